@@ -1,0 +1,1 @@
+//! Admission, partitioning, placement, permits, the barrier, status and cron.

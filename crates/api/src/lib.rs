@@ -1,0 +1,1 @@
+//! The REST server, its client and the web page.

@@ -1,0 +1,1 @@
+//! Pods and objects, and their Kubernetes implementation.

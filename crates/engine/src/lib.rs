@@ -1,0 +1,1 @@
+//! The shard state machine, the pod builder and the Argo view.

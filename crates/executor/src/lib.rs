@@ -1,0 +1,1 @@
+//! The static program inside a pod.

@@ -1,0 +1,1 @@
+//! Argo's language: YAML, spec, tags, expressions, validation and the compiled plan.

@@ -1,0 +1,1 @@
+//! Ids and persisted records.

@@ -1,0 +1,1 @@
+//! All SQL, for PostgreSQL and SQLite.

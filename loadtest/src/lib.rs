@@ -1,0 +1,1 @@
+//! A test cluster, a scripted kubelet, faults, the checker of the promises, and benchmarks.

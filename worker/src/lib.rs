@@ -1,0 +1,1 @@
+//! Owns shards: feeds the engine, commits and drives pods.
