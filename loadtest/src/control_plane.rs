@@ -1,0 +1,310 @@
+//! A real etcd and kube-apiserver on loopback, with the CRDs of `deploy/crds`.
+//!
+//! Nothing else of Kubernetes runs: no scheduler, kubelet or controller. Every method but
+//! [`ControlPlane::client`] blocks, so that it works in a static's initializer and in any runtime.
+//!
+//! ```no_run
+//! # async fn test() {
+//! use tiphys_loadtest::control_plane::{ADMIN, ControlPlane};
+//!
+//! let Some(cluster) = ControlPlane::shared() else { return };
+//! let namespace = cluster.create_namespace().unwrap();
+//! let client = cluster.client(ADMIN).await.unwrap();
+//! # }
+//! ```
+
+use std::fs;
+use std::net::{SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use http::Method;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+
+use crate::ports::Port;
+use crate::process::{Process, Scratch};
+use crate::tools;
+
+/// The users that may do anything: one per role, so that an audit log tells their requests apart.
+pub const ADMIN: &str = "admin";
+pub const CONTROLLER: &str = "controller";
+pub const KUBELET: &str = "kubelet";
+/// Users with a valid token and no rights, until a test binds a role to them.
+pub const UNPRIVILEGED: [&str; 4] = ["reader", "writer", "operator", "stranger"];
+
+const PROGRAMS: [&str; 3] = ["etcd", "kube-apiserver", "openssl"];
+
+const CRDS: [&str; 4] = [
+    include_str!("../../deploy/crds/clusterworkflowtemplates.yaml"),
+    include_str!("../../deploy/crds/cronworkflows.yaml"),
+    include_str!("../../deploy/crds/workflows.yaml"),
+    include_str!("../../deploy/crds/workflowtemplates.yaml"),
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// More users like [`UNPRIVILEGED`].
+    pub users: Vec<String>,
+    pub api_server_flags: Vec<String>,
+    /// The API server's `GOMEMLIMIT`, such as `11GiB`.
+    pub memory_limit: Option<String>,
+}
+
+/// Stops when dropped, or when this process dies.
+#[derive(Debug)]
+pub struct ControlPlane {
+    api_server: Mutex<Option<Process>>,
+    etcd: Process,
+    options: Options,
+    secret: String,
+    api_port: Port,
+    etcd_ports: [Port; 2],
+    namespaces: AtomicU32,
+    scratch: Scratch,
+}
+
+impl ControlPlane {
+    /// One cluster for all the tests of this process that do not restart it. `None` skips the test.
+    pub fn shared() -> Option<&'static Self> {
+        static SHARED: OnceLock<ControlPlane> = OnceLock::new();
+        installed().then(|| SHARED.get_or_init(|| Self::start().expect("the control plane starts")))
+    }
+
+    /// A cluster for this test alone. `None` skips the test.
+    pub fn for_test() -> Option<Self> {
+        installed().then(|| Self::start().expect("the control plane starts"))
+    }
+
+    pub fn start() -> Result<Self> {
+        Self::start_with(Options::default())
+    }
+
+    pub fn start_with(options: Options) -> Result<Self> {
+        let scratch = Scratch::in_memory("control-plane")?;
+        let etcd_ports = [Port::reserve()?, Port::reserve()?];
+        let cluster = Self {
+            api_server: Mutex::new(None),
+            etcd: start_etcd(scratch.path(), &etcd_ports).context("starting etcd")?,
+            options,
+            secret: uuid::Uuid::new_v4().simple().to_string(),
+            api_port: Port::reserve()?,
+            etcd_ports,
+            namespaces: AtomicU32::new(0),
+            scratch,
+        };
+        cluster.write_credentials()?;
+        cluster.restart()?;
+        cluster.install_crds()?;
+        Ok(cluster)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.api_port.address()
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}", self.address())
+    }
+
+    /// The PEM file that the API server's certificate is checked against.
+    pub fn certificate_authority(&self) -> PathBuf {
+        self.dir().join("certs/apiserver.crt")
+    }
+
+    pub fn token(&self, user: &str) -> String {
+        format!("{user}-{}", self.secret)
+    }
+
+    /// The kubeconfig file of a user. Its namespace is `default`.
+    pub fn kubeconfig(&self, user: &str) -> PathBuf {
+        self.dir().join(format!("{user}.kubeconfig"))
+    }
+
+    /// A kubeconfig's text. `server` is [`Self::address`], or a TCP proxy to it on 127.0.0.1.
+    pub fn kubeconfig_text(&self, user: &str, server: SocketAddr, namespace: &str) -> String {
+        let cluster = json!({
+            "server": format!("https://{server}"),
+            "certificate-authority": self.certificate_authority(),
+        });
+        let context = json!({"cluster": "local", "user": user, "namespace": namespace});
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "local",
+            "clusters": [{"name": "local", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": self.token(user)}}],
+            "contexts": [{"name": "local", "context": context}],
+        });
+        format!("{config:#}\n")
+    }
+
+    /// A client that belongs to the current runtime, so tests cannot share one.
+    pub async fn client(&self, user: &str) -> Result<kube::Client> {
+        connect(&self.kubeconfig(user)).await
+    }
+
+    /// Runs `kubectl` as [`ADMIN`] and returns what it printed.
+    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        let mut kubectl = Command::new(tools::locate("kubectl")?);
+        kubectl.env("KUBECONFIG", self.kubeconfig(ADMIN)).env("KUBECACHEDIR", self.dir().join("cache"));
+        tools::output(kubectl.args(arguments))
+    }
+
+    /// Makes a namespace with a new name, and returns that.
+    pub fn create_namespace(&self) -> Result<String> {
+        let name = format!("test-{}", self.namespaces.fetch_add(1, Ordering::Relaxed));
+        self.request(Method::POST, "/api/v1/namespaces", Some(&json!({"metadata": {"name": name}})))?;
+        Ok(name)
+    }
+
+    /// Sends one request as [`ADMIN`] and returns the body of its successful reply.
+    pub fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<String> {
+        let body = body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
+        let request = http::Request::builder().method(&method).uri(path);
+        let request = request.header("content-type", "application/json").body(body)?;
+        let send = async {
+            let client = self.client(ADMIN).await?;
+            Ok(tokio::time::timeout(Duration::from_secs(120), client.request_text(request)).await??)
+        };
+        // The caller may be inside a runtime, where starting another one panics.
+        let run = || -> Result<String> {
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(send)
+        };
+        std::thread::scope(|scope| scope.spawn(run).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .with_context(|| format!("{method} {path}"))
+    }
+
+    /// `kill -9` of the API server. etcd runs on.
+    pub fn kill(&self) {
+        self.api_server().take();
+    }
+
+    /// Kills the API server if it runs, then starts it on the same port and data. Watches expire.
+    pub fn restart(&self) -> Result<()> {
+        self.kill();
+        let mut server = Process::spawn(&mut self.api_server_command()?, &self.log())?;
+        let ready = || {
+            TcpStream::connect(self.address())?;
+            self.request(Method::GET, "/readyz", None)?;
+            self.request(Method::GET, "/api/v1/namespaces/default", None).map(drop)
+        };
+        server.wait_until_ready(ready).context("starting kube-apiserver")?;
+        *self.api_server() = Some(server);
+        Ok(())
+    }
+
+    /// The id of the API server's process, while it runs.
+    pub fn api_server_id(&self) -> Option<u32> {
+        self.api_server().as_ref().map(Process::id)
+    }
+
+    pub fn etcd_id(&self) -> u32 {
+        self.etcd.id()
+    }
+
+    /// The API server's log.
+    pub fn log(&self) -> PathBuf {
+        self.dir().join("kube-apiserver.log")
+    }
+
+    fn dir(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    fn write_credentials(&self) -> Result<()> {
+        let masters = [ADMIN, CONTROLLER, KUBELET].map(|user| (user, ",system:masters"));
+        let others = UNPRIVILEGED.into_iter().chain(self.options.users.iter().map(String::as_str));
+        let mut tokens = String::new();
+        for (user, groups) in masters.into_iter().chain(others.map(|user| (user, ""))) {
+            tokens += &format!("{},{user},{user}{groups}\n", self.token(user));
+            fs::write(self.kubeconfig(user), self.kubeconfig_text(user, self.address(), "default"))?;
+        }
+        fs::write(self.dir().join("tokens.csv"), tokens)?;
+        let mut openssl = Command::new(tools::locate("openssl")?);
+        let key = tools::output(openssl.args(["ecparam", "-genkey", "-noout", "-name", "prime256v1"]))?;
+        Ok(fs::write(self.dir().join("service-account.key"), key)?)
+    }
+
+    fn api_server_command(&self) -> Result<Command> {
+        let mut command = Command::new(tools::locate("kube-apiserver")?);
+        command
+            .current_dir(self.dir())
+            .arg(format!("--etcd-servers=http://{}", self.etcd_ports[0].address()))
+            .arg(format!("--secure-port={}", self.api_port.number()))
+            .args([
+                "--etcd-compaction-interval=1m",
+                "--bind-address=127.0.0.1",
+                "--advertise-address=127.0.0.1",
+                "--cert-dir=certs",
+                "--endpoint-reconciler-type=none",
+                "--service-cluster-ip-range=10.96.0.0/24",
+                "--token-auth-file=tokens.csv",
+                "--authorization-mode=RBAC",
+                // No controller makes the default service account that this plugin asks for.
+                "--disable-admission-plugins=ServiceAccount",
+                "--service-account-issuer=https://kubernetes.default.svc",
+                "--service-account-key-file=service-account.key",
+                "--service-account-signing-key-file=service-account.key",
+            ])
+            .args(&self.options.api_server_flags)
+            .envs(self.options.memory_limit.iter().map(|limit| ("GOMEMLIMIT", limit)));
+        Ok(command)
+    }
+
+    fn install_crds(&self) -> Result<()> {
+        const PATH: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        for crd in CRDS {
+            self.request(Method::POST, PATH, Some(&serde_saphyr::from_str(crd)?))?;
+        }
+        // Discovery comes last, and kubectl needs it.
+        let served = || {
+            let group = self.request(Method::GET, "/apis/argoproj.io/v1alpha1", None)?;
+            let group: Value = serde_json::from_str(&group)?;
+            ensure!(group["resources"].as_array().map(Vec::len) == Some(CRDS.len()), "served: {group}");
+            self.request(Method::GET, "/apis/argoproj.io/v1alpha1/workflows", None).map(drop)
+        };
+        let mut server = self.api_server();
+        server.as_mut().context("the API server is down")?.wait_until_ready(served).context("installing CRDs")
+    }
+
+    fn api_server(&self) -> MutexGuard<'_, Option<Process>> {
+        self.api_server.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A client for the cluster that a kubeconfig file names. It never retries by itself.
+pub async fn connect(kubeconfig: &Path) -> Result<kube::Client> {
+    let file = Kubeconfig::read_from(kubeconfig)?;
+    let mut config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+    config.default_retry = false;
+    config.proxy_url = None;
+    // On loopback it only costs CPU.
+    config.disable_compression = true;
+    Ok(config.try_into()?)
+}
+
+fn installed() -> bool {
+    PROGRAMS.iter().all(|program| tools::require(program).is_some())
+}
+
+fn start_etcd(dir: &Path, [client, peer]: &[Port; 2]) -> Result<Process> {
+    let (client_url, peer_url) =
+        (format!("http://{}", client.address()), format!("http://{}", peer.address()));
+    let mut command = Command::new(tools::locate("etcd")?);
+    command
+        .current_dir(dir)
+        .args(["--data-dir=etcd", "--logger=zap", "--log-level=error"])
+        .arg(format!("--quota-backend-bytes={}", 8u64 << 30))
+        .args(["--listen-client-urls", &client_url, "--advertise-client-urls", &client_url])
+        .args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url])
+        .arg(format!("--initial-cluster=default={peer_url}"));
+    let mut etcd = Process::spawn(&mut command, &dir.join("etcd.log"))?;
+    etcd.wait_until_ready(|| Ok(TcpStream::connect(client.address()).map(drop)?))?;
+    Ok(etcd)
+}

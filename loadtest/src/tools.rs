@@ -1,0 +1,70 @@
+//! Finds the programs that tests need, and decides what a missing one means.
+//!
+//! ```no_run
+//! let Some(argo) = tiphys_loadtest::tools::require("argo") else { return };
+//! ```
+
+use std::env;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// The root of the checkout that this crate was built from.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the workspace")
+}
+
+/// Looks on `PATH`, then where `scripts/install-tools` installs, then where Debian keeps PostgreSQL.
+pub fn find(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .chain([repository().join("target/tools/bin")])
+        .chain(newest_debian_postgres())
+        .map(|dir| dir.join(program))
+        .find(|file| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0))
+}
+
+fn newest_debian_postgres() -> Option<PathBuf> {
+    let root = Path::new("/usr/lib/postgresql");
+    let versions = root.read_dir().ok()?.filter_map(|it| it.ok()?.file_name().to_str()?.parse::<u32>().ok());
+    Some(root.join(versions.max()?.to_string()).join("bin"))
+}
+
+/// Like [`find`], for callers that cannot go on without the program.
+pub fn locate(program: &str) -> Result<PathBuf> {
+    find(program).with_context(|| format!("{program} is not on PATH: `make tools` installs it"))
+}
+
+/// Like [`find`], for tests: a missing program is a [`skip`].
+pub fn require(program: &str) -> Option<PathBuf> {
+    let found = find(program);
+    if found.is_none() {
+        skip(&format!("{program} is not installed"));
+    }
+    found
+}
+
+/// Says that the current test is skipped. The caller then returns.
+///
+/// # Panics
+///
+/// When `CI` is set, so that a broken installation cannot pass for a green run.
+pub fn skip(reason: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or("a test");
+    assert!(env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{test} may not be skipped in CI: {reason}");
+    // `eprintln!` would be captured, and hidden because the test passes.
+    let _ = writeln!(std::io::stderr(), "skipped {test}: {reason}");
+}
+
+/// Runs a command to its end and returns its standard output. A failure carries its standard error.
+pub fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let output = command.output().with_context(|| format!("running {program}"))?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{program} failed ({}): {}", output.status, errors.trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

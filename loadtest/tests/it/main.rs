@@ -1,0 +1,3 @@
+//! The test tools, tested against real servers and without Tiphys.
+
+mod servers;
