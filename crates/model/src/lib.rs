@@ -1,1 +1,41 @@
-//! Ids and persisted records.
+//! Ids and persisted records: the words that every other crate shares. No I/O and no decisions.
+//!
+//! A run is a tree of [`Node`]s, cut into shards. One engine owns each shard, and changes it only
+//! by a [`Commit`]. Shards and the coordinator talk through durable [`mail`], which is written in
+//! the transaction of its cause and deleted in the transaction of its effect.
+//!
+//! Whatever derives `Serialize` here is stored, so a later release must still read it.
+
+mod data;
+mod ids;
+pub mod labels;
+pub mod mail;
+mod node;
+mod path;
+mod permit;
+mod phase;
+pub mod pod;
+mod query;
+mod run;
+mod shard;
+mod summary;
+mod time;
+
+pub use data::{Artifact, Items, Member, Memo, NodeData, Parameter, Values};
+pub use ids::{Epoch, RunId, ShardId, SiteId, Slot, TemplateId};
+pub use node::{
+    Boundary, Fanout, Halt, Holds, Lineage, Node, PodState, Retry, Role, RootStage, Signs, Stage, State,
+};
+pub use path::{BadPath, Path};
+pub use permit::{Account, Key, Lock, PermitChange};
+pub use phase::{Phase, Tally};
+pub use query::{Answer, CacheEntry, Query};
+pub use run::{ObjectKind, ObjectRef, RunSpec, Settings, Source};
+pub use shard::{Commit, Discard, Due, Head, NodeWrite, ShardRow};
+pub use summary::{FailureGroup, LockUse, Summary, Wait, Waiting};
+pub use time::Time;
+
+/// Keeps default values out of rows, of which a run may have millions.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

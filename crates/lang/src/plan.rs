@@ -1,0 +1,304 @@
+//! The compiled workflow: references and defaults resolved, and what the engine needs precomputed.
+//!
+//! Text fields still hold their `{{ }}` tags, so a number that Argo lets a tag give is text here too.
+//! Stored nodes refer to templates and sites by index, so the same `Source` must always compile to
+//! the same order.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use serde_json::Value;
+use tiphys_model::{Artifact, Phase, SiteId, TemplateId};
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The workflow's `spec` after `workflowTemplateRef` and the controller's defaults are merged in,
+    /// less `templates`. The pod builder and the coordinator read their fields from it.
+    pub spec: Value,
+    /// The workflow's labels and annotations, with the defaults merged in.
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    /// `spec.arguments.parameters`, with ConfigMap values filled in.
+    pub parameters: BTreeMap<String, String>,
+    pub templates: Vec<Template>,
+    pub sites: Vec<Site>,
+    /// Calls the entrypoint with `spec.arguments`. Its `hooks` and `exit` are the workflow's.
+    pub entry: SiteId,
+    pub parallelism: Option<u32>,
+    pub active_deadline_seconds: Option<i64>,
+    pub locks: Vec<LockSpec>,
+    pub metrics: Vec<Metric>,
+    /// Something mentions `workflow.failures`.
+    pub reads_failures: bool,
+}
+
+impl Index<TemplateId> for Plan {
+    type Output = Template;
+
+    fn index(&self, id: TemplateId) -> &Template {
+        &self.templates[id.0 as usize]
+    }
+}
+
+impl Index<SiteId> for Plan {
+    type Output = Site;
+
+    fn index(&self, id: SiteId) -> &Site {
+        &self.sites[id.0 as usize]
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Template {
+    /// Empty for an inline template.
+    pub name: String,
+    /// Argo's `templateScope` for the nodes that this template makes: `local/<workflow>` and so on.
+    pub scope: String,
+    /// The template as written, with `templateDefaults` merged in. The pod builder reads it.
+    pub raw: Value,
+    pub display_name: Option<String>,
+    pub inputs: Declared,
+    pub outputs: Declared,
+    pub body: Body,
+    /// `None` for 0 too, which Argo reads as no limit.
+    pub parallelism: Option<u32>,
+    pub fail_fast: bool,
+    pub budget: Option<Budget>,
+    /// Its own, else that of `templateDefaults`, else the workflow's.
+    pub retry: Option<RetryStrategy>,
+    pub locks: Vec<LockSpec>,
+    pub memoize: Option<Memoize>,
+    pub timeout: Option<String>,
+    pub pending_timeout: Option<String>,
+    pub daemon: bool,
+    pub metrics: Vec<Metric>,
+    /// The estimated pods of one call. It saturates. A loop of unknown width counts as one item, and
+    /// a recursive call as one pod.
+    pub weight: u32,
+    /// It, or something that it calls, reads or writes `globalName` outputs.
+    pub uses_globals: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Body {
+    #[default]
+    Container,
+    Script,
+    ContainerSet,
+    Resource,
+    Data,
+    Http,
+    Suspend {
+        duration: Option<String>,
+    },
+    /// Groups of steps.
+    Steps(Vec<Vec<SiteId>>),
+    Dag(Dag),
+}
+
+impl Body {
+    pub fn is_pod(&self) -> bool {
+        !matches!(self, Self::Suspend { .. } | Self::Steps(_) | Self::Dag(_))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Dag {
+    /// As declared. Tasks refer to each other by their index here.
+    pub tasks: Vec<Task>,
+    pub by_name: BTreeMap<String, u32>,
+    /// `dag.target`: names, separated by spaces.
+    pub target: Option<String>,
+    /// `dag.failFast`, which is true unless set.
+    pub fail_fast: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Task {
+    pub site: SiteId,
+    /// `depends`, or `dependencies` as the AND of its names. Bare names are expanded into results.
+    pub depends: Option<Depends>,
+    /// The distinct tasks that `depends` names, in the order of their names.
+    pub needs: Vec<u32>,
+    /// The tasks that have this one in `needs`, as declared.
+    pub needed_by: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Depends {
+    Result(u32, TaskResult),
+    Not(Box<Depends>),
+    All(Vec<Depends>),
+    Any(Vec<Depends>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskResult {
+    Is(Phase),
+    Daemoned,
+    AnySucceeded,
+    AllFailed,
+}
+
+impl Depends {
+    pub fn holds(&self, has: &impl Fn(u32, TaskResult) -> bool) -> bool {
+        match self {
+            Self::Result(task, result) => has(*task, *result),
+            Self::Not(inner) => !inner.holds(has),
+            Self::All(parts) => parts.iter().all(|part| part.holds(has)),
+            Self::Any(parts) => parts.iter().any(|part| part.holds(has)),
+        }
+    }
+}
+
+/// A place that calls a template: a step, a task, a hook or the entrypoint.
+#[derive(Clone, Debug, Default)]
+pub struct Site {
+    /// The name of the step, task or hook. Empty for the entrypoint, and `exit` for an exit handler.
+    pub name: String,
+    /// The template in which it is written. `None` at the level of the workflow.
+    pub owner: Option<TemplateId>,
+    pub target: Target,
+    /// `templateRef` as written, for the node's status.
+    pub template_ref: Option<Value>,
+    pub arguments: Declared,
+    pub when: Option<String>,
+    pub items: Option<Loop>,
+    pub continue_on_failed: bool,
+    pub continue_on_error: bool,
+    /// Lifecycle hooks, in the order of their names.
+    pub hooks: Vec<Hook>,
+    /// `onExit` or `hooks.exit`.
+    pub exit: Option<Hook>,
+    /// The variables that its target's name, arguments, `when` and hooks mention, each as far as it is
+    /// static. An offer copies these, and all that lies under them, for the child shards.
+    pub reads: Vec<String>,
+    /// Something in the owner mentions its `outputs.result`, so standard output is captured.
+    pub result_read: bool,
+    /// Something in the owner mentions any of its outputs, so a fan-out aggregates them.
+    pub outputs_read: bool,
+    /// The estimated pods of one call, hooks included. At least 1.
+    pub weight: u32,
+    /// Its items cannot go to another shard: they are daemons, or they or their hooks use `globalName`.
+    pub pinned: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    Template(TemplateId),
+    /// A name with tags, which is looked up when the node starts.
+    Named {
+        name: String,
+        candidates: BTreeMap<String, TemplateId>,
+    },
+}
+
+impl Default for Target {
+    fn default() -> Self {
+        Self::Template(TemplateId::default())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Hook {
+    pub site: SiteId,
+    /// Optional for an exit handler only.
+    pub expression: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Loop {
+    Items(Vec<Value>),
+    Param(String),
+    Sequence { count: Option<String>, start: Option<String>, end: Option<String>, format: Option<String> },
+}
+
+/// `inputs`, `outputs` or `arguments`.
+#[derive(Clone, Debug, Default)]
+pub struct Declared {
+    pub parameters: Vec<Parameter>,
+    pub artifacts: Vec<Artifact>,
+}
+
+/// Numbers and booleans have been turned into text, as Argo does.
+#[derive(Clone, Debug, Default)]
+pub struct Parameter {
+    pub name: String,
+    pub value: Option<String>,
+    pub default: Option<String>,
+    /// As written, but that its `default` is text too.
+    pub value_from: Option<Value>,
+    pub global_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RetryStrategy {
+    pub limit: Option<String>,
+    /// `OnFailure`, `OnError`, `Always` or `OnTransientError`.
+    pub policy: Option<String>,
+    pub expression: Option<String>,
+    pub backoff: Option<Backoff>,
+    /// `affinity.nodeAntiAffinity` is set.
+    pub avoid_hosts: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Backoff {
+    pub duration: Option<String>,
+    pub factor: Option<String>,
+    pub max_duration: Option<String>,
+    pub cap: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct LockSpec {
+    pub kind: LockKind,
+    /// The workflow's if `None`.
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum LockKind {
+    Mutex,
+    ConfigMap { key: String },
+    DatabaseMutex,
+    DatabaseSemaphore,
+}
+
+#[derive(Clone, Debug)]
+pub struct Memoize {
+    pub cache: String,
+    pub key: String,
+    pub max_age: Option<String>,
+}
+
+/// How many items of each of a template's fan-outs may fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Budget {
+    Count(u32),
+    Percent(f64),
+}
+
+#[derive(Clone, Debug)]
+pub struct Metric {
+    pub name: String,
+    pub help: String,
+    pub labels: Vec<(String, String)>,
+    pub when: Option<String>,
+    pub value: String,
+    pub kind: MetricKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum MetricKind {
+    Counter,
+    /// `operation` is `Set`, `Add` or `Sub`.
+    Gauge {
+        realtime: bool,
+        operation: String,
+    },
+    Histogram {
+        buckets: Vec<f64>,
+    },
+}

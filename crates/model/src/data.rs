@@ -1,0 +1,139 @@
+//! The parts of a node that may be large and rarely change. They are written only when they do.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Lock, Phase, Time, is_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeData {
+    /// The arguments at first, and the template's resolved inputs once the node is past `Stage::Inputs`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inputs: Values,
+    /// On the root: the `globalName` outputs. On a fan-out: the aggregates, if something reads them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub outputs: Values,
+    /// On a fan-out: its items. The top of a child shard has only those of its range.
+    #[serde(skip_serializing_if = "is_default")]
+    pub items: Option<Items>,
+    /// Variables by flat name: `lastRetry.*` on an attempt, `workflow.status` on the root, and on the
+    /// top of a child shard whatever its items read from the parent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vars: BTreeMap<String, Option<Value>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub locks: Vec<Lock>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memo: Option<Memo>,
+    /// The containers of a containerSet, which Argo shows as nodes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub members: Vec<Member>,
+    /// From the template's `display-name` annotation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub display_name: Option<String>,
+}
+
+/// Inputs, outputs or arguments, in the form of Argo's status.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Values {
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Vec<Parameter>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub artifacts: Vec<Artifact>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub result: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub exit_code: Option<String>,
+}
+
+impl Values {
+    pub fn is_empty(&self) -> bool {
+        is_default(self)
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&Parameter> {
+        self.parameters.iter().find(|parameter| parameter.name == name)
+    }
+
+    pub fn artifact(&self, name: &str) -> Option<&Artifact> {
+        self.artifacts.iter().find(|artifact| artifact.name == name)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Parameter {
+    pub name: String,
+    /// `None` until it is supplied, or while its ConfigMap is being read.
+    #[serde(skip_serializing_if = "is_default")]
+    pub value: Option<String>,
+    /// As Argo writes it: `path`, `supplied`, `configMapKeyRef` and so on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub value_from: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub global_name: Option<String>,
+}
+
+impl Parameter {
+    pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { name: name.into(), value: Some(value.into()), ..Self::default() }
+    }
+}
+
+/// An artifact as Argo writes it. The engine only passes these on, so the fields stay JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Artifact {
+    pub name: String,
+    #[serde(flatten)]
+    pub fields: Map<String, Value>,
+}
+
+impl Artifact {
+    /// The fields of which one says where an artifact is kept.
+    pub const LOCATIONS: [&str; 10] =
+        ["s3", "gcs", "azure", "http", "git", "raw", "artifactory", "hdfs", "oss", "plugin"];
+
+    pub fn text(&self, field: &str) -> Option<&str> {
+        self.fields.get(field)?.as_str()
+    }
+
+    pub fn is_optional(&self) -> bool {
+        self.fields.get("optional") == Some(&Value::Bool(true))
+    }
+
+    pub fn has_location(&self) -> bool {
+        Self::LOCATIONS.iter().any(|location| self.fields.contains_key(*location))
+    }
+}
+
+/// What a fan-out loops over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Items {
+    /// `values[0]` is the item with index `first`.
+    List { first: u32, values: Vec<Value> },
+    /// Item `i` is `start + i * step`, printed with Go's `format`.
+    Sequence { start: i64, step: i64, format: Option<String> },
+    /// A single step that was offered for the size of its subtree. Its one item has the plain name.
+    Single,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Memo {
+    pub hit: bool,
+    pub key: String,
+    pub cache_name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    pub name: String,
+    pub phase: Phase,
+    pub message: String,
+    pub started_at: Option<Time>,
+    pub finished_at: Option<Time>,
+}

@@ -1,0 +1,34 @@
+//! The labels, annotations, gates and finalizers that Tiphys reads and writes.
+
+// Argo's labels.
+pub const WORKFLOW: &str = "workflows.argoproj.io/workflow";
+pub const COMPLETED: &str = "workflows.argoproj.io/completed";
+pub const PHASE: &str = "workflows.argoproj.io/phase";
+pub const ON_EXIT: &str = "workflows.argoproj.io/on-exit";
+pub const INSTANCE_ID: &str = "workflows.argoproj.io/controller-instanceid";
+pub const CRON_WORKFLOW: &str = "workflows.argoproj.io/cron-workflow";
+pub const WORKFLOW_TEMPLATE: &str = "workflows.argoproj.io/workflow-template";
+pub const CLUSTER_WORKFLOW_TEMPLATE: &str = "workflows.argoproj.io/cluster-workflow-template";
+pub const CONFIGMAP_TYPE: &str = "workflows.argoproj.io/configmap-type";
+
+// Argo's annotations.
+pub const NODE_NAME: &str = "workflows.argoproj.io/node-name";
+pub const NODE_ID: &str = "workflows.argoproj.io/node-id";
+pub const POD_NAME_FORMAT: &str = "workflows.argoproj.io/pod-name-format";
+pub const SCHEDULED_TIME: &str = "workflows.argoproj.io/scheduled-time";
+pub const DISPLAY_NAME: &str = "workflows.argoproj.io/display-name";
+pub const PROGRESS: &str = "workflows.argoproj.io/progress";
+
+/// The scheduling gate that keeps a pod from running until its UID is committed.
+pub const GATE: &str = "tiphys.io/start";
+/// Keeps a pod until its result is committed, and a Workflow until its pods have ended.
+pub const FINALIZER: &str = "tiphys.io/tracking";
+/// On an unreleased pod: the slot of its shard.
+pub const SLOT: &str = "tiphys.io/slot";
+/// On a pod: the id of the database that knows about it.
+pub const DATABASE: &str = "tiphys.io/database";
+/// An annotation on a pod: its [`crate::pod::Attempt`].
+pub const ATTEMPT: &str = "tiphys.io/attempt";
+/// An annotation on a Steps or DAG template: how many items of each of its fan-outs may fail, as a
+/// count or a percentage.
+pub const FAILURE_BUDGET: &str = "tiphys.io/failure-budget";

@@ -1,0 +1,136 @@
+//! The durable letters between shards and the coordinator.
+//!
+//! A letter is a row. It is written in the transaction of its cause and deleted in the transaction
+//! of its effect, so it takes effect exactly once. Each mailbox is read in the order of [`LetterId`].
+//! gRPC messages only say that there is mail, and a slow poll finds it when they are lost.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LetterId(pub i64);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToShard {
+    /// Written with a new shard, so that its worker loads it.
+    Start,
+    Grant {
+        key: Key,
+        count: u32,
+    },
+    /// The locks can never be had, as when a semaphore's ConfigMap is missing. Their waiters end in
+    /// Error, and the shard withdraws its wish itself.
+    Deny {
+        key: Key,
+        message: String,
+    },
+    /// For the whole shard. Users' commands go to the root shard, which passes them down.
+    Halt(Halt),
+    /// `spec.suspend`. The coordinator sends it to every unsealed shard, and to new ones.
+    Pause(bool),
+    /// From the child shard that has a range of the fan-out at `fanout`.
+    Report {
+        fanout: Path,
+        report: Report,
+    },
+    /// A user's edit of a Suspend node, sent to the shard that has its row.
+    Edit(Edit),
+    /// A manual retry. Whoever writes this also marks the shard unsealed, in the same transaction.
+    Reopen(Reopen),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToCoordinator {
+    Offer(Box<Offer>),
+    Permits(Vec<PermitChange>),
+    /// Send `ToShard::Halt` to the sender's unsealed children under `fanout`. It goes by way of the
+    /// coordinator so that it cannot overtake the offer that makes those children.
+    Halt {
+        fanout: Path,
+        halt: Halt,
+    },
+    /// For each of the sender's children under `fanout`: if [`Reopen::concerns`] it, unseal it and
+    /// send it [`Reopen::narrowed`]; otherwise send its final report to the sender again.
+    Reopen {
+        fanout: Path,
+        order: Reopen,
+    },
+    /// The sender has sealed. Its accounts are void, grants still under way included. For the root
+    /// shard this asks for the barrier, and its accounts go in that transaction.
+    Sealed,
+}
+
+/// A fan-out that is too large for the shard where it began.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// The top node of each child shard, but for its range.
+    pub top: Node,
+    pub data: NodeData,
+    /// The number of items.
+    pub len: u32,
+    /// The estimated pods of one item. At least 1.
+    pub weight: u32,
+    /// The `parallelism` of the enclosing template, whose slots the items take.
+    pub slots: Option<u32>,
+    pub generation: u32,
+}
+
+/// What has become of some items of a fan-out. It is absolute, never a delta.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// The first index of the range.
+    pub start: u32,
+    /// Finished items only. `unstarted` counts those that a halt kept from starting.
+    pub tally: Tally,
+    /// The index and node id of the first item that failed.
+    pub first_failure: Option<(u32, String)>,
+    /// The index and phase of the last item that failed.
+    pub last_failure: Option<(u32, Phase)>,
+    /// The first item that could not even be started, with the cause.
+    pub error: Option<(u32, String)>,
+    pub sealed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Edit {
+    pub path: Path,
+    /// A terminal phase ends the node.
+    pub phase: Option<Phase>,
+    pub message: Option<String>,
+    /// Values for `supplied` output parameters.
+    pub outputs: BTreeMap<String, String>,
+}
+
+/// What a manual retry runs again. Whatever follows a node that runs again does so too, and so do the
+/// exit handlers above it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reopen {
+    pub generation: u32,
+    /// Run what failed, or was halted or omitted. Without it, only `restart` runs.
+    pub failed: bool,
+    /// Nodes to run again, whatever their phase.
+    pub restart: Vec<Path>,
+}
+
+impl Reopen {
+    /// Whether the child shard under `fanout` that ended with `report` has anything to run again.
+    pub fn concerns(&self, fanout: &Path, report: &Report) -> bool {
+        let unfinished = report.tally.failures() + report.tally.unstarted > 0;
+        self.failed && unfinished || !self.narrowed(fanout, report).restart.is_empty()
+    }
+
+    /// The order for that child shard alone.
+    pub fn narrowed(&self, fanout: &Path, report: &Report) -> Self {
+        let range = report.start..report.start + report.tally.total();
+        let inside = |path: &&Path| {
+            path.starts_with(fanout) && path.segments().get(fanout.depth()).is_some_and(|i| range.contains(i))
+        };
+        Self { restart: self.restart.iter().filter(inside).cloned().collect(), ..*self }
+    }
+}

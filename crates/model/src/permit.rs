@@ -1,0 +1,89 @@
+//! The limits that may span shards, and how shards and the ledger keep count of them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Path;
+
+/// One limit. All but `Locks` belong to a single run.
+///
+/// A run's own limits are counted inside the shard where they begin, until that shard offers a
+/// fan-out under them. So a small run asks the ledger for nothing but locks.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Key {
+    /// The `parallelism` of the Steps or DAG node at this path.
+    Template(Path),
+    /// One permit is a hold on each of these locks, which are sorted and distinct.
+    Locks(Vec<Lock>),
+    /// The workflow's `parallelism`.
+    Parallelism,
+    /// The cap on the run's pods that no node has taken yet.
+    Unscheduled,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Lock {
+    Mutex {
+        namespace: String,
+        name: String,
+    },
+    /// A semaphore whose size is in a ConfigMap.
+    ConfigMap {
+        namespace: String,
+        name: String,
+        key: String,
+    },
+    /// A mutex with `database: true`.
+    DatabaseMutex {
+        namespace: String,
+        name: String,
+    },
+    /// A semaphore whose size is in the database.
+    DatabaseSemaphore {
+        namespace: String,
+        name: String,
+    },
+}
+
+impl Lock {
+    pub fn is_mutex(&self) -> bool {
+        matches!(self, Self::Mutex { .. } | Self::DatabaseMutex { .. })
+    }
+}
+
+/// The name that Argo gives the lock in statuses and messages.
+impl fmt::Display for Lock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mutex { namespace, name } => write!(f, "{namespace}/Mutex/{name}"),
+            Self::ConfigMap { namespace, name, key } => write!(f, "{namespace}/ConfigMap/{name}/{key}"),
+            Self::DatabaseMutex { namespace, name } | Self::DatabaseSemaphore { namespace, name } => {
+                write!(f, "{namespace}/Database/{name}")
+            }
+        }
+    }
+}
+
+/// One shard's standing with one limit. The shard and the ledger each keep a copy, and the two agree
+/// whenever no letter is under way: a grant of `n` lowers `wanted` and raises `held` by `n` on both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    /// Below zero for a moment when a grant crosses the letter that withdrew the wish.
+    pub wanted: i64,
+    pub held: i64,
+}
+
+/// What a shard's commit changed in one of its accounts. Mail arrives exactly once, so deltas are safe.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PermitChange {
+    pub key: Key,
+    /// The size of the limit. `None` for locks, whose size the coordinator looks up.
+    pub limit: Option<u32>,
+    pub wanted: i64,
+    /// Negative when permits are returned. Positive once, when a shard that has counted a limit by
+    /// itself hands it to the ledger.
+    pub held: i64,
+    /// `failFast` has tripped: grant no more of this limit in this generation of the run.
+    pub close: bool,
+}

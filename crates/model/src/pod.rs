@@ -1,0 +1,151 @@
+//! Pods as the engine orders and sees them. `cluster` turns Kubernetes' pods into these.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BadPath, Path, RunId, ShardId, Time};
+
+/// What one pod is for. No two pods that may run have the same.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Attempt {
+    pub run: RunId,
+    pub shard: ShardId,
+    pub generation: u32,
+    pub incarnation: u32,
+    pub path: Path,
+}
+
+/// The value of the pod's annotation: `run/shard/generation/incarnation/path`.
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}/{}/{}", self.run, self.shard, self.generation, self.incarnation, self.path)
+    }
+}
+
+impl FromStr for Attempt {
+    type Err = BadPath;
+
+    fn from_str(text: &str) -> Result<Self, BadPath> {
+        fn next<'a, T: FromStr>(parts: &mut impl Iterator<Item = &'a str>) -> Result<T, BadPath> {
+            parts.next().and_then(|part| part.parse().ok()).ok_or(BadPath)
+        }
+        let parts = &mut text.splitn(5, '/');
+        Ok(Self {
+            run: RunId(next(parts)?),
+            shard: ShardId(next(parts)?),
+            generation: next(parts)?,
+            incarnation: next(parts)?,
+            path: next(parts)?,
+        })
+    }
+}
+
+/// One pod in the namespace of its run.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PodRef {
+    pub name: String,
+    pub uid: String,
+}
+
+/// The fields of a pod that Tiphys needs. A worker keeps one for each unreleased pod, so it is slim.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodView {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    /// `None` if the annotation is missing or unreadable.
+    pub attempt: Option<Attempt>,
+    pub slot: Option<crate::Slot>,
+    pub database: Option<String>,
+    /// Our gate is on.
+    pub gated: bool,
+    /// Our finalizer is on.
+    pub tracked: bool,
+    pub deletion: Option<Deletion>,
+    pub node_name: Option<String>,
+    pub phase: PodPhase,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    pub ip: Option<String>,
+    pub start_time: Option<Time>,
+    /// Only `PodScheduled`, `Ready`, `PodReadyToStartContainers` and `DisruptionTarget`.
+    pub conditions: Vec<Condition>,
+    pub init_containers: Vec<Container>,
+    pub containers: Vec<Container>,
+    /// Argo's progress annotation.
+    pub progress: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Deletion {
+    /// `deletionTimestamp`, which is the end of the grace period and may move back.
+    pub at: Time,
+    pub grace_seconds: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PodPhase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Condition {
+    pub kind: String,
+    pub status: bool,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Container {
+    pub name: String,
+    pub ready: bool,
+    pub restart_count: u32,
+    /// It has a container id or a `lastState`, so the runtime has known it.
+    pub known_to_runtime: bool,
+    pub state: ContainerState,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ContainerState {
+    Waiting {
+        reason: Option<String>,
+        message: Option<String>,
+    },
+    Running {
+        started_at: Option<Time>,
+    },
+    Terminated {
+        exit_code: i32,
+        reason: Option<String>,
+        message: Option<String>,
+        started_at: Option<Time>,
+        finished_at: Option<Time>,
+    },
+}
+
+impl Default for ContainerState {
+    fn default() -> Self {
+        Self::Waiting { reason: None, message: None }
+    }
+}
+
+impl PodView {
+    /// Whether it can run no more. The phase decides, and a deleted pod with no node never gets one.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+            || self.deletion.is_some() && self.node_name.is_none()
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.kind == kind)
+    }
+}

@@ -1,0 +1,44 @@
+//! What an engine asks of the world. A query is not stored: a reloaded engine asks again.
+
+use serde::{Deserialize, Serialize};
+
+use crate::pod::Attempt;
+use crate::{Node, Path, Time, Values};
+
+/// The worker keeps trying until it has an answer. Trouble with the database or the API server is none.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Query {
+    /// The direct children of a node, in any shard of the run, in order, with their data.
+    Children(Path),
+    /// Every row of this shard, with its data.
+    Shard,
+    /// Every Failed or Error node of the run, in any order. Their data is not needed.
+    Failures,
+    /// A key of a ConfigMap that is labelled as a source of parameters.
+    Parameter { namespace: String, name: String, key: String },
+    /// An entry of a memoization cache.
+    Recall { cache: String, key: String },
+    /// Saves one.
+    Remember { cache: String, key: String, entry: CacheEntry },
+    /// The result that an executor uploaded because it was too large for a termination message.
+    Upload(Attempt),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Nodes(Vec<Node>),
+    /// `None` if the ConfigMap or its key is missing.
+    Parameter(Option<String>),
+    Recalled(Option<CacheEntry>),
+    Remembered,
+    Upload(Option<Vec<u8>>),
+    /// A definite refusal, such as a ConfigMap without the label or an entry that is too large.
+    Refused(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CacheEntry {
+    pub node_id: String,
+    pub outputs: Values,
+    pub created_at: Time,
+}

@@ -1,0 +1,103 @@
+//! What is frozen when a run is admitted. Plans are compiled from it, and never stored.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Replaced only by a manual retry, which raises `generation`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunSpec {
+    pub generation: u32,
+    pub source: Source,
+    pub settings: Settings,
+}
+
+/// A Workflow and all that it refers to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    /// The object's `metadata` and `spec`.
+    pub workflow: Value,
+    /// The controller's `workflowDefaults`: also `metadata` and `spec`.
+    pub defaults: Option<Value>,
+    /// The objects that were looked up for it, and `None` for those that do not exist.
+    pub library: Vec<(ObjectRef, Option<Value>)>,
+}
+
+impl Source {
+    /// A text field of the workflow's metadata, or "".
+    pub fn metadata(&self, field: &str) -> &str {
+        self.workflow["metadata"][field].as_str().unwrap_or_default()
+    }
+}
+
+/// An object in the workflow's namespace, or a cluster-wide one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ObjectRef {
+    pub kind: ObjectKind,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ObjectKind {
+    WorkflowTemplate,
+    ClusterWorkflowTemplate,
+    ConfigMap,
+}
+
+/// The coordinator's settings at admission. Workers need no flags for them, and a change does not
+/// reach runs under way.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// The estimated pods above which a fan-out is offered.
+    pub shard_size: u32,
+    pub unscheduled_cap: u32,
+    /// How often a pod that a node turned away is replaced. 0 turns that off.
+    pub replacements: u32,
+    /// More messages that `OnTransientError` retries, as a regular expression.
+    pub transient_pattern: Option<String>,
+    pub executor_image: String,
+    /// Where pods reach the API, for inputs and results that are too large for the pod.
+    pub api_url: Option<String>,
+    /// The PEM certificates that sign the API's, when it is not a public authority.
+    pub api_ca: Option<String>,
+    /// The artifact repository in force, as Argo's configuration writes it.
+    pub artifact_repository: Option<Value>,
+    pub instance_id: Option<String>,
+    /// Where memoization caches are kept.
+    pub controller_namespace: String,
+    /// Random, and of this run alone. The tokens of its attempts are derived from it.
+    pub secret: String,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            shard_size: 500,
+            unscheduled_cap: 5000,
+            replacements: 3,
+            transient_pattern: None,
+            executor_image: format!("tiphys-executor:{}", env!("CARGO_PKG_VERSION")),
+            api_url: None,
+            api_ca: None,
+            artifact_repository: None,
+            instance_id: None,
+            controller_namespace: "default".into(),
+            secret: String::new(),
+        }
+    }
+}
+
+/// By hand, to keep the secret out of logs.
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings")
+            .field("shard_size", &self.shard_size)
+            .field("unscheduled_cap", &self.unscheduled_cap)
+            .field("executor_image", &self.executor_image)
+            .finish_non_exhaustive()
+    }
+}
