@@ -1,1 +1,16 @@
-//! Pods and objects, and their Kubernetes implementation.
+//! The cluster as the servers see it: [`Pods`] and [`Objects`], and both of them on Kubernetes.
+//!
+//! Nothing here retries a write or decides anything. An [`Error`] says what is known about the
+//! request's fate, and the caller chooses.
+
+mod error;
+mod objects;
+mod pods;
+mod view;
+mod watch;
+
+pub use error::{Error, Result, found};
+pub use objects::{Access, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
+pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods, track};
+pub use view::{pod_view, pod_view_of};
+pub use watch::{Watch, Watched};
