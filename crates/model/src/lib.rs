@@ -7,6 +7,7 @@
 //! Whatever derives `Serialize` here is stored, so a later release must still read it.
 
 mod data;
+pub mod exec;
 mod ids;
 pub mod labels;
 pub mod mail;

@@ -1,0 +1,329 @@
+//! The contract between the pod builder, the executor, the API and the local runtime.
+//!
+//! # The pods that the builder makes
+//!
+//! | Step | Containers |
+//! |---|---|
+//! | Needs nothing | The user's, untouched. |
+//! | Script, outputs, artifacts, containerSet | The init container [`INIT_CONTAINER`] runs `IMAGE_PROGRAM init`: it copies the executor and the [`Task`] to [`DIR`] and fetches input artifacts. Each main container runs `PROGRAM run NAME -- COMMAND...`. |
+//! | `http`, `resource`, `data` | One container, `main`, runs `IMAGE_PROGRAM step`. |
+//!
+//! Sidecars are Kubernetes' own: init containers with `restartPolicy: Always`.
+//!
+//! The task is JSON in the variable [`TASK_VAR`] of the container that runs `init` or `step`. If it is
+//! too large for that, the variable is missing, and the task is a [`Direction::Download`] parcel. The
+//! [`Report`] is the termination message of `main`. If that is too large, it is a [`Direction::Upload`]
+//! parcel, and the message only says so.
+//!
+//! # The API's two routes
+//!
+//! Both take `Authorization: Bearer TOKEN`, and no Kubernetes identity. [`claimed_attempt`] says which
+//! run's `Settings::secret` to load, and `tiphys_engine::pod::verify_token` checks the token against it.
+//!
+//! | Request | Answer |
+//! |---|---|
+//! | `GET` [`TASK_ROUTE`] | 200 with the download parcel, or 404. |
+//! | `PUT` [`REPORT_ROUTE`], at most [`MAX_PARCEL_BYTES`] | 2xx once the upload parcel is committed. It may be repeated. |
+//!
+//! A bad token or an unknown run is 401. The executor gives up on 400, 401, 403, 404, 410 and 413, and
+//! tries anything else again for as long as it lives. So trouble with the database must be a 5xx.
+//!
+//! # A pod as local processes
+//!
+//! Run the init containers in order, then the containers together, each with its `env` (secrets
+//! included, and with `$(VAR)` expanded as Kubernetes does). Leave a sidecar running, and end it when
+//! the containers have ended. Where [`executor_args`] matches, pass those arguments to
+//! `tiphys_executor::main` in a new process. Ignore every mount of [`VOLUME`], and set these instead:
+//!
+//! | Variable | Value |
+//! |---|---|
+//! | [`DIR_VAR`] | A directory of this pod alone, the same for all its containers. The executor then does not copy itself, and moves input artifacts to their paths itself. |
+//! | [`TERMINATION_LOG_VAR`] | A file of this container alone. What it holds in the end is the container's `terminated.message`. |
+//! | [`ARTIFACT_DIR_VAR`] | The folder behind [`local_repository`], which goes in `Settings::artifact_repository`. |
+//! | [`MESSAGE_LIMIT_VAR`] | Optional. With [`MAX_PARCEL_BYTES`], no report is ever uploaded. |
+//!
+//! A runtime that also writes the download parcel, if there is one, to [`TASK_FILE`] in that directory
+//! needs no API at all. A simulated pod runs nothing, and ends with [`simulated_message`].
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::pod::Attempt;
+use crate::{Artifact, Parameter, Values, is_default};
+
+/// The executor in its own image.
+pub const IMAGE_PROGRAM: &str = "/tiphys-executor";
+/// Its copy in [`DIR`].
+pub const PROGRAM: &str = "/var/run/tiphys/executor";
+/// The `emptyDir` that a pod's containers share, and where they mount it.
+pub const VOLUME: &str = "tiphys";
+pub const DIR: &str = "/var/run/tiphys";
+pub const TASK_FILE: &str = "task.json";
+pub const INIT_CONTAINER: &str = "tiphys-init";
+/// The container whose outputs and exit code are the step's.
+pub const MAIN_CONTAINER: &str = "main";
+
+pub const TASK_VAR: &str = "TIPHYS_TASK";
+/// A [`Link`], as JSON.
+pub const LINK_VAR: &str = "TIPHYS_LINK";
+pub const DIR_VAR: &str = "TIPHYS_POD_DIR";
+pub const TERMINATION_LOG_VAR: &str = "TIPHYS_TERMINATION_LOG";
+pub const ARTIFACT_DIR_VAR: &str = "TIPHYS_ARTIFACT_DIR";
+pub const MESSAGE_LIMIT_VAR: &str = "TIPHYS_MESSAGE_LIMIT";
+/// Begins every [`secret_variable`]. The user's command does not inherit them.
+pub const SECRET_PREFIX: &str = "TIPHYS_SECRET_";
+
+pub const TASK_ROUTE: &str = "/api/v1/executor/task";
+pub const REPORT_ROUTE: &str = "/api/v1/executor/report";
+
+/// The most that a step's `result` and output parameters may hold together.
+pub const MAX_OUTPUT_BYTES: usize = 64 << 20;
+/// The most that a task or a report may take as JSON, which escapes some bytes.
+pub const MAX_PARCEL_BYTES: usize = 256 << 20;
+
+/// The executor's exit code for trouble of its own. It is Argo's.
+pub const EXECUTOR_ERROR: u8 = 64;
+
+/// The `endpoint` of [`local_repository`].
+pub const LOCAL_ENDPOINT: &str = "folder";
+
+/// Which of an attempt's two parcels, as the executor sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// A [`Task`], as JSON.
+    Download,
+    /// A [`Report`], as JSON.
+    Upload,
+}
+
+/// How an executor reaches the API. It has no `Debug`, to keep the token out of logs.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub url: String,
+    /// `ATTEMPT~HASH`.
+    pub token: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ca: Option<String>,
+}
+
+/// The attempt that a token names. Nothing is verified.
+pub fn claimed_attempt(token: &str) -> Option<Attempt> {
+    token.rsplit_once('~')?.0.parse().ok()
+}
+
+/// What the executor does for one pod. Every tag has been substituted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Task {
+    /// The longest termination message that the kubelet will pass on whole.
+    pub message_limit: usize,
+    /// By container. Every member of a containerSet is here, and others only if they need to be.
+    #[serde(skip_serializing_if = "is_default")]
+    pub processes: BTreeMap<String, Process>,
+    /// Goes to a file, whose path is the last argument of `main`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub script: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub step: Option<Step>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub inputs: Vec<Input>,
+    /// Standard output is the `result`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub result: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Vec<Output>,
+    /// The output artifacts, each with at least a key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub artifacts: Vec<Artifact>,
+    /// Where the output of `main` is archived.
+    #[serde(skip_serializing_if = "is_default")]
+    pub logs: Option<Artifact>,
+    /// Completes the artifacts that have only a key: `{"s3": {"bucket": ...}}` and so on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub repository: Option<Value>,
+    /// The step reports its progress in a file.
+    #[serde(skip_serializing_if = "is_default")]
+    pub progress: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Process {
+    /// Arguments and variables that are too large for the pod. The arguments follow the pod's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Vec<(String, String)>,
+    /// The containers that must succeed first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub after: Vec<String>,
+    /// How often a failed command is run again, and the pause before that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_pause_ms: u64,
+}
+
+/// A step that the executor performs itself: the template's field of that name, as Argo writes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Step {
+    Http(Value),
+    /// `owner` is the Workflow's owner reference, if the template asks for it.
+    Resource {
+        spec: Value,
+        namespace: String,
+        owner: Option<Value>,
+    },
+    Data(Value),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Input {
+    pub artifact: Artifact,
+    /// Its path is on one of the user's volumes, so it is written there. The others go to
+    /// `inputs/NAME` in [`DIR`], which is mounted at their path.
+    #[serde(skip_serializing_if = "is_default")]
+    pub in_place: bool,
+}
+
+/// An output parameter: its name, and Argo's `valueFrom`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Output {
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub path: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub json_path: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub jq_filter: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub default: Option<String>,
+}
+
+/// What the executor has to say about a container.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    #[serde(skip_serializing_if = "is_default")]
+    pub outputs: Values,
+    /// The whole report is the upload parcel. This one lacks `outputs` and `exchange`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub uploaded: bool,
+    /// Why the step failed, or the termination message that the user's command wrote.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: Option<String>,
+    /// Why the executor could not do its part. Unless the command failed too, the node is Error.
+    #[serde(skip_serializing_if = "is_default")]
+    pub error: Option<String>,
+    /// The command succeeded, so the container's exit code is the executor's own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub command_succeeded: bool,
+    /// For the engine to judge, since the executor knows no expression language.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exchange: Option<Exchange>,
+}
+
+/// An `http` step's `successCondition`, and its variables by flat name. `response.body` is the `result`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Exchange {
+    pub condition: String,
+    pub vars: BTreeMap<String, Value>,
+}
+
+impl Report {
+    /// Tells a report from a message of the user's, and from a later format.
+    const MARK: &str = "tiphys/1 ";
+
+    pub fn to_message(&self) -> String {
+        format!("{}{}", Self::MARK, json!(self))
+    }
+
+    /// `None` if this termination message is no report, and an error if it was cut short.
+    pub fn from_message(message: &str) -> Option<Result<Self, serde_json::Error>> {
+        message.strip_prefix(Self::MARK).map(serde_json::from_str)
+    }
+}
+
+impl Task {
+    /// The task in a pod's manifest. `None` if it has no executor, or its task is a parcel.
+    pub fn of_pod(pod: &Value) -> Option<Self> {
+        let containers = ["initContainers", "containers"].map(|list| pod["spec"][list].as_array());
+        let vars = containers.into_iter().flatten().flatten().filter_map(|each| each["env"].as_array());
+        serde_json::from_str(vars.flatten().find(|var| var["name"] == TASK_VAR)?["value"].as_str()?).ok()
+    }
+}
+
+/// The executor's arguments, if a container's `command` and `args` run it.
+pub fn executor_args(argv: &[String]) -> Option<&[String]> {
+    let (program, args) = argv.split_first()?;
+    (program == PROGRAM || program == IMAGE_PROGRAM).then_some(args)
+}
+
+/// The variable in which the executor finds a key of a Secret.
+pub fn secret_variable(name: &str, key: &str) -> String {
+    // A hash, since both may hold characters that a variable's name may not.
+    let bytes = name.bytes().chain([b'/']).chain(key.bytes());
+    let hash = bytes
+        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    format!("{SECRET_PREFIX}{hash:016X}")
+}
+
+/// An artifact repository that the executor keeps in the folder [`ARTIFACT_DIR_VAR`].
+pub fn local_repository() -> Value {
+    json!({"s3": {"endpoint": LOCAL_ENDPOINT, "bucket": "local"}})
+}
+
+/// The termination message of `main` in a pod that succeeds without running, if it would leave one.
+///
+/// `download` is the attempt's download parcel, if it has one. `scripted` gives the `result` and any
+/// parameters. Otherwise a parameter takes its default or is empty, and the `result` is `[]`, which a
+/// `withParam` and an aggregation can both read.
+pub fn simulated_message(pod: &Value, download: Option<&[u8]>, scripted: &Values) -> Option<String> {
+    let task = Task::of_pod(pod).or_else(|| serde_json::from_slice(download?).ok())?;
+    let parameter = |output: Output| {
+        let value = scripted.parameter(&output.name).and_then(|parameter| parameter.value.clone());
+        Parameter::new(output.name, value.or(output.default).unwrap_or_default())
+    };
+    let outputs = Values {
+        parameters: task.parameters.into_iter().map(parameter).collect(),
+        artifacts: task.artifacts,
+        result: task.result.then(|| scripted.result.clone().unwrap_or_else(|| "[]".into())),
+        exit_code: None,
+    };
+    Some(Report { outputs, ..Report::default() }.to_message())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_report_is_an_error_and_a_users_message_is_no_report() {
+        let message = Report { message: Some("why".into()), ..Report::default() }.to_message();
+        assert_eq!(Report::from_message(&message).unwrap().unwrap().message.as_deref(), Some("why"));
+        assert!(Report::from_message(&message[..message.len() - 1]).unwrap().is_err());
+        assert!(Report::from_message(r#"{"message": "why"}"#).is_none());
+    }
+
+    #[test]
+    fn a_simulated_pod_gives_scripted_values_then_defaults() {
+        let task = json!({"result": true, "parameters": [
+            {"name": "a", "default": "1"}, {"name": "b", "default": "2"}, {"name": "c"}]});
+        let pod =
+            json!({"spec": {"initContainers": [{"env": [{"name": TASK_VAR, "value": task.to_string()}]}]}});
+        let scripted = Values { parameters: vec![Parameter::new("a", "x")], ..Values::default() };
+        let message = simulated_message(&pod, None, &scripted).unwrap();
+        let outputs = Report::from_message(&message).unwrap().unwrap().outputs;
+        assert_eq!(
+            outputs.parameters,
+            [("a", "x"), ("b", "2"), ("c", "")].map(|(n, v)| Parameter::new(n, v))
+        );
+        assert_eq!(outputs.result.as_deref(), Some("[]"));
+        assert_eq!(simulated_message(&json!({"spec": {}}), None, &scripted), None);
+    }
+}
