@@ -32,3 +32,8 @@ pub const ATTEMPT: &str = "tiphys.io/attempt";
 /// An annotation on a Steps or DAG template: how many items of each of its fan-outs may fail, as a
 /// count or a percentage.
 pub const FAILURE_BUDGET: &str = "tiphys.io/failure-budget";
+/// An annotation on a Workflow, written with its status: `<database>/<UID>/<generation>`. The UID tells
+/// it from a copy that `argo resubmit` made.
+pub const RUN: &str = "tiphys.io/run";
+/// An annotation on a Workflow that an archive retry made: the id of that command.
+pub const RETRY_COMMAND: &str = "tiphys.io/retry-command";

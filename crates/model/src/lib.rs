@@ -6,6 +6,7 @@
 //!
 //! Whatever derives `Serialize` here is stored, so a later release must still read it.
 
+pub mod control;
 mod data;
 pub mod exec;
 mod ids;
@@ -17,6 +18,7 @@ mod permit;
 mod phase;
 pub mod pod;
 mod query;
+mod record;
 mod run;
 mod shard;
 mod summary;
@@ -31,6 +33,7 @@ pub use path::{BadPath, Path};
 pub use permit::{Account, Key, Lock, PermitChange};
 pub use phase::{Phase, Tally};
 pub use query::{Answer, CacheEntry, Query};
+pub use record::{Command, CommandId, LockStanding, Outcome, Picture, Run};
 pub use run::{ObjectKind, ObjectRef, RunSpec, Settings, Source};
 pub use shard::{Commit, Discard, Due, Head, NodeWrite, ShardRow};
 pub use summary::{FailureGroup, LockUse, Summary, Wait, Waiting};
