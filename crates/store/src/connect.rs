@@ -1,0 +1,172 @@
+//! Opening a database: waiting for it, and bringing its schema up to date.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::ConnectOptions;
+use sqlx::postgres::PgConnectOptions;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+
+use crate::pool::{Pool, TIMEOUT, Target};
+use crate::sql::sql;
+use crate::{Error, Result, Tx, values};
+
+/// Enough to share out evenly among tens of workers, and few enough to name in one label selector.
+pub const SLOTS: u16 = 64;
+
+/// For PostgreSQL and for SQLite. A schema's version is the number of these that it has had.
+const MIGRATIONS: [(&str, &str); 1] = [(
+    include_str!("../migrations/postgres/0001_initial.sql"),
+    include_str!("../migrations/sqlite/0001_initial.sql"),
+)];
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
+/// "tiphys" in ASCII.
+const MIGRATION_LOCK: i64 = 0x7469_7068_7973;
+/// Older ones can lose commits when several processes write.
+const OLDEST_SQLITE: [u32; 3] = [3, 51, 3];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Postgres,
+    Sqlite,
+}
+
+/// Drawn at random when the database is first migrated.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Identity {
+    /// The value of the database label on our pods.
+    pub database: String,
+    /// Authenticates a worker's stream.
+    pub secret: String,
+}
+
+/// A migrated database. Clones share their connections.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) pool: Arc<Pool>,
+    identity: Arc<Identity>,
+}
+
+impl Store {
+    /// Opens `postgres://...` or `sqlite://PATH`, and waits for as long as the database is unavailable.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let mut pause = Duration::from_millis(50);
+        loop {
+            match Self::try_connect(url).await {
+                Err(error) if error.is_transient() => tracing::warn!(%error, "waiting for the database"),
+                result => return result,
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(2));
+        }
+    }
+
+    /// Like [`Store::connect`], but tries once.
+    pub async fn try_connect(url: &str) -> Result<Self> {
+        let pool = Pool::new(target(url)?);
+        let mut tx = pool.begin(true).await?;
+        let identity = Arc::new(migrate(&mut tx).await?);
+        tx.commit().await?;
+        Ok(Self { pool, identity })
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.pool.backend()
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// A transaction that writes. On PostgreSQL each statement sees what was committed before it.
+    pub async fn begin(&self) -> Result<Tx> {
+        self.pool.begin(true).await
+    }
+
+    /// A transaction whose reads all see one moment. Drop it when done.
+    pub async fn snapshot(&self) -> Result<Tx> {
+        self.pool.begin(false).await
+    }
+}
+
+/// By hand, to keep the URL's password and the secret out of logs.
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("backend", &self.backend()).finish_non_exhaustive()
+    }
+}
+
+fn target(url: &str) -> Result<Target> {
+    let invalid = |cause: sqlx::Error| Error::Setup(format!("invalid database URL: {cause}"));
+    match url.split_once(':') {
+        Some(("postgres" | "postgresql", _)) => {
+            let mut options: PgConnectOptions = url.parse().map_err(invalid)?;
+            if options.get_application_name().is_none() {
+                options = options.application_name("tiphys");
+            }
+            Ok(Target::Postgres(Box::new(options.disable_statement_logging())))
+        }
+        Some(("sqlite", _)) => {
+            let options: SqliteConnectOptions = url.parse().map_err(invalid)?;
+            let file = options.get_filename();
+            if file.parent().is_some_and(|folder| folder != "" && !folder.is_dir()) || file.is_dir() {
+                return Err(Error::Setup(format!("cannot make a database file at {}", file.display())));
+            }
+            // NORMAL keeps every commit through the death of a process, though not of the machine.
+            let options = options
+                .create_if_missing(true)
+                .journal_mode(SqliteJournalMode::Wal)
+                .synchronous(SqliteSynchronous::Normal)
+                .busy_timeout(TIMEOUT - Duration::from_secs(5))
+                .statement_cache_capacity(256);
+            Ok(Target::Sqlite(Box::new(options.disable_statement_logging())))
+        }
+        _ => Err(Error::Setup("the database URL must start with postgres:// or sqlite://".into())),
+    }
+}
+
+/// One transaction under one lock, so that servers may start at once and die at any point.
+async fn migrate(tx: &mut Tx) -> Result<Identity> {
+    match tx.backend() {
+        Backend::Postgres => {
+            sql("SELECT pg_advisory_xact_lock($1)").bind(MIGRATION_LOCK).run(&mut *tx).await?;
+            tx.script("SET LOCAL client_min_messages = warning", TIMEOUT).await?;
+        }
+        Backend::Sqlite => {
+            let version: String = sql("SELECT sqlite_version()").one(&mut *tx).await?.get(0)?;
+            if version.split('.').map(|part| part.parse().unwrap_or(0)).lt(OLDEST_SQLITE) {
+                return Err(Error::Setup(format!("SQLite {version} is too old: Tiphys needs 3.51.3")));
+            }
+        }
+    }
+    tx.script("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)", TIMEOUT).await?;
+    let found: usize = sql("SELECT COALESCE(MAX(version), 0) FROM migrations").one(&mut *tx).await?.get(0)?;
+    if found > MIGRATIONS.len() {
+        return Err(Error::Setup(format!(
+            "the database has schema version {found}, and this Tiphys knows only up to {}: upgrade Tiphys",
+            MIGRATIONS.len()
+        )));
+    }
+    for (index, (postgres, sqlite)) in MIGRATIONS.into_iter().enumerate().skip(found) {
+        let script = if tx.backend() == Backend::Postgres { postgres } else { sqlite };
+        tx.script(script, MIGRATION_TIMEOUT).await?;
+        sql("INSERT INTO migrations (version) VALUES ($1)").bind(index + 1).run(&mut *tx).await?;
+    }
+    if found == 0 {
+        seed(tx).await?;
+    }
+    let meta = sql("SELECT database_id, secret FROM meta").one(tx).await?;
+    Ok(Identity { database: meta.get(0)?, secret: meta.get(1)? })
+}
+
+async fn seed(tx: &mut Tx) -> Result<()> {
+    sql("INSERT INTO meta (id, database_id, secret) VALUES (1, $1, $2)")
+        .bind(format!("{:016x}", rand::random::<u64>()))
+        .bind(format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()))
+        .run(&mut *tx)
+        .await?;
+    sql("INSERT INTO leader (id) VALUES (1)").run(&mut *tx).await?;
+    let slots = (0..u32::from(SLOTS)).map(|slot| values![slot]);
+    sql("INSERT INTO slots (slot) SELECT slot FROM {each slot}").each(slots).run(tx).await.map(drop)
+}

@@ -1,0 +1,107 @@
+//! How runs, shards and nodes lie in their rows.
+
+use std::sync::Arc;
+
+use tiphys_model::{Head, Node, Path, RunId, RunSpec, ShardId, ShardRow, Slot};
+
+use crate::sql::{Row, json, sql};
+use crate::{Result, Store, Tx};
+
+/// What [`shard`] reads.
+pub(crate) const SHARD_COLUMNS: &str = "id, run, parent, slot, version, sealed, head, data";
+
+pub(crate) fn shard(row: &Row) -> Result<ShardRow> {
+    let mut head: Head = row.json(6)?;
+    head.top.data = Arc::new(row.json(7)?);
+    Ok(ShardRow {
+        id: row.get(0)?,
+        run: row.get(1)?,
+        parent: row.get(2)?,
+        slot: row.get(3)?,
+        version: row.get(4)?,
+        sealed: row.get(5)?,
+        head,
+    })
+}
+
+/// Reads a row that starts with `node, data`. Select NULL for data that is not needed.
+pub(crate) fn node(row: &Row) -> Result<Node> {
+    let mut node: Node = row.json(0)?;
+    if !row.is_null(1) {
+        node.data = Arc::new(row.json(1)?);
+    }
+    Ok(node)
+}
+
+/// The keys of `path` and all that is under it lie from the first of these up to, but not at, the second.
+pub(crate) fn subtree(path: &Path) -> (Vec<u8>, Vec<u8>) {
+    let key = path.to_key();
+    let end = [key.as_slice(), &[0xFF]].concat();
+    (key, end)
+}
+
+impl Store {
+    pub async fn run_spec(&self, run: RunId) -> Result<Option<RunSpec>> {
+        let row = sql("SELECT spec FROM runs WHERE id = $1").bind(run).optional(self).await?;
+        row.map(|row| row.json(0)).transpose()
+    }
+
+    pub async fn shard(&self, id: ShardId) -> Result<Option<ShardRow>> {
+        let row =
+            sql(format!("SELECT {SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id).optional(self).await?;
+        row.as_ref().map(shard).transpose()
+    }
+
+    /// The direct children of a node, in any shard, in order and with their data.
+    pub async fn children(&self, run: RunId, parent: &Path) -> Result<Vec<Node>> {
+        // Pages keep each statement short, however wide the fan-out.
+        const PAGE: usize = 5000;
+        let (mut after, end) = subtree(parent);
+        let mut children: Vec<Node> = Vec::new();
+        loop {
+            let page = sql("SELECT node, data, path FROM nodes
+                 WHERE run = $1 AND depth = $2 AND path > $3 AND path < $4 ORDER BY path LIMIT $5");
+            let page = page.bind(run).bind(parent.depth() + 1).bind(after).bind(end.as_slice()).bind(PAGE);
+            let rows = page.all(self).await?;
+            for row in &rows {
+                children.push(node(row)?);
+            }
+            match rows.get(PAGE - 1) {
+                Some(last) => after = last.get(2)?,
+                None => return Ok(children),
+            }
+        }
+    }
+}
+
+impl Tx {
+    /// Makes a shard. Its worker loads it once it has mail, so post it `ToShard::Start`.
+    pub async fn insert_shard(
+        &mut self,
+        run: RunId,
+        parent: Option<ShardId>,
+        slot: Slot,
+        head: &Head,
+    ) -> Result<ShardId> {
+        sql("INSERT INTO shards (run, parent, top, slot, head, data) VALUES ($1, $2, $3, $4, $5, $6) RETURNING id")
+            .bind(run)
+            .bind(parent)
+            .bind(&head.top.path)
+            .bind(slot)
+            .bind(json(head)?)
+            .bind(json(&head.top.data)?)
+            .one(self)
+            .await?
+            .get(0)
+    }
+
+    /// For the barrier: starts the delay of the run's discards that waited for its end.
+    pub async fn arm_discards(&mut self, run: RunId, succeeded: bool) -> Result<u64> {
+        sql("UPDATE discards SET due_at = {now} + delay_ms
+             WHERE run = $1 AND due_at IS NULL AND (due = 'completion' OR $2)")
+        .bind(run)
+        .bind(succeeded)
+        .run(self)
+        .await
+    }
+}
