@@ -6,6 +6,8 @@ pub mod expr;
 pub mod gofmt;
 pub mod scope;
 pub mod tags;
+#[cfg(test)]
+mod testing;
 pub mod when;
 
 pub use scope::{Lookup, MapScope, Scope};

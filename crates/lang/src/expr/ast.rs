@@ -1,0 +1,132 @@
+//! The syntax tree. Sequences are flat, so that only brackets and the like make it deep.
+
+use super::function::Function;
+use super::loops::Loop;
+use super::operators::{Binary, Unary};
+use super::value::Value;
+
+#[derive(Debug, Clone)]
+pub(super) enum Node {
+    Literal(Value),
+    List(Vec<Node>),
+    Map(Vec<(Node, Node)>),
+    /// A name from the scope. Its first links spell the rest of the flat name.
+    Variable(String, Vec<Link>),
+    /// A `let` binding, counted from the outermost.
+    Local(usize),
+    Pointer(Pointer),
+    Chain(Box<Node>, Vec<Link>),
+    Unary(Unary, Box<Node>),
+    /// Operators applied from left to right.
+    Fold(Box<Node>, Vec<(Operator, Node)>),
+    /// The condition, then the two branches.
+    If(Box<[Node; 3]>),
+    /// Statements, then the result.
+    Block(Vec<Statement>, Box<Node>),
+    Call(&'static Function, Vec<Node>),
+    /// The list, then the predicate and a further argument if there are any.
+    Loop(Loop, Vec<Node>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Operator {
+    And,
+    Or,
+    Coalesce,
+    Binary(Binary),
+    /// As in `not in`.
+    Negated(Binary),
+    /// The second comparison of `a < b < c`, whose left operand is `b`.
+    Chained(Binary),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Pointer {
+    Element,
+    Index,
+    Accumulator,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Statement {
+    Let(Node),
+    Discard(Node),
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Link {
+    pub access: Access,
+    /// Written with `?.`: nil on its left ends the chain.
+    pub optional: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Access {
+    Key(Node),
+    Slice(Option<Node>, Option<Node>),
+    Method(&'static Function, Vec<Node>),
+}
+
+/// One mention of a variable.
+pub(super) struct Use<'n> {
+    pub keys: Vec<&'n str>,
+    /// The expression says what to do without it.
+    pub optional: bool,
+}
+
+impl Node {
+    pub fn uses(&self) -> Vec<Use<'_>> {
+        let mut uses = Vec::new();
+        self.collect(false, &mut uses);
+        uses
+    }
+
+    fn collect<'n>(&'n self, guarded: bool, uses: &mut Vec<Use<'n>>) {
+        let mut visit = |node: &'n Node| node.collect(guarded, uses);
+        match self {
+            Node::Literal(_) | Node::Local(_) | Node::Pointer(_) => {}
+            Node::List(nodes) | Node::Call(_, nodes) | Node::Loop(_, nodes) => nodes.iter().for_each(visit),
+            Node::Map(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).for_each(visit),
+            Node::If(parts) => parts.iter().for_each(visit),
+            Node::Unary(_, operand) => visit(operand),
+            Node::Block(statements, result) => {
+                statements.iter().for_each(|(Statement::Let(node) | Statement::Discard(node))| visit(node));
+                visit(result);
+            }
+            Node::Chain(base, links) => {
+                visit(base);
+                links.iter().flat_map(Link::operands).for_each(visit);
+            }
+            Node::Variable(root, links) => {
+                let keys =
+                    [root.as_str()].into_iter().chain(links.iter().map_while(Link::static_key)).collect();
+                uses.push(Use { keys, optional: guarded || links.iter().any(|link| link.optional) });
+                links.iter().flat_map(Link::operands).for_each(|node| node.collect(guarded, uses));
+            }
+            Node::Fold(first, rest) => {
+                let fallback = rest.iter().rposition(|(operator, _)| *operator == Operator::Coalesce);
+                let operands = [&**first].into_iter().chain(rest.iter().map(|(_, operand)| operand));
+                for (index, operand) in operands.enumerate() {
+                    operand.collect(guarded || fallback.is_some_and(|last| index <= last), uses);
+                }
+            }
+        }
+    }
+}
+
+impl Link {
+    pub fn static_key(&self) -> Option<&str> {
+        match &self.access {
+            Access::Key(Node::Literal(Value::Text(key))) => Some(key),
+            _ => None,
+        }
+    }
+
+    fn operands(&self) -> Vec<&Node> {
+        match &self.access {
+            Access::Key(key) => vec![key],
+            Access::Slice(from, to) => from.iter().chain(to).collect(),
+            Access::Method(_, arguments) => arguments.iter().collect(),
+        }
+    }
+}

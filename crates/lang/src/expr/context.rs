@@ -1,0 +1,120 @@
+//! What one evaluation may use: its scope, a budget, and a stream of random numbers.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use jiff::Zoned;
+use jiff::tz::TimeZone;
+use regex::Regex;
+
+use super::value::{VALUE_BYTES, Value};
+use super::{ExprError, Result};
+use crate::gofmt;
+use crate::scope::Scope;
+
+/// Enough for a predicate of thirty nodes over each of 150,000 items.
+const MAX_STEPS: usize = 5_000_000;
+
+/// Bytes read or built. Nothing is refunded, so this bounds both time and memory.
+const MAX_BYTES: usize = 512 << 20;
+
+/// A little deeper than the JSON parser goes.
+const MAX_VALUE_DEPTH: usize = 144;
+
+/// What a compiled pattern is taken to cost.
+const REGEX_BYTES: usize = 512 << 10;
+
+/// The work that is left. Several evaluations may share one, so that a text cannot multiply the
+/// limits by holding many expressions.
+pub(crate) struct Budget {
+    steps: Cell<usize>,
+    bytes: Cell<usize>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { steps: Cell::new(MAX_STEPS), bytes: Cell::new(MAX_BYTES) }
+    }
+}
+
+fn deduct(left: &Cell<usize>, amount: usize, limit: &'static str) -> Result<()> {
+    left.get().checked_sub(amount).map(|rest| left.set(rest)).ok_or(ExprError::Limit(limit))
+}
+
+pub(super) struct Context<'s> {
+    pub scope: &'s dyn Scope,
+    budget: &'s Budget,
+    salt: u64,
+    draws: u64,
+    patterns: HashMap<String, Rc<Regex>>,
+}
+
+impl<'s> Context<'s> {
+    pub fn new(scope: &'s dyn Scope, budget: &'s Budget, salt: u64) -> Self {
+        Self { scope, budget, salt, draws: 0, patterns: HashMap::new() }
+    }
+
+    pub fn step(&mut self) -> Result<()> {
+        deduct(&self.budget.steps, 1, "steps")
+    }
+
+    pub fn spend(&mut self, bytes: usize) -> Result<()> {
+        deduct(&self.budget.bytes, bytes, "memory")
+    }
+
+    /// Checks, before something is built that may dwarf its inputs, that it could be paid for.
+    pub fn afford(&self, count: usize, bytes_each: usize) -> Result<()> {
+        if count.saturating_mul(bytes_each) <= self.budget.bytes.get() {
+            Ok(())
+        } else {
+            Err(ExprError::Limit("memory"))
+        }
+    }
+
+    /// Pays for a value that has just been built.
+    pub fn keep(&mut self, value: Value) -> Result<Value> {
+        self.spend(value.bytes())?;
+        if value.depth() <= MAX_VALUE_DEPTH { Ok(value) } else { Err(ExprError::Limit("nesting")) }
+    }
+
+    /// Collects a list, and gives up as soon as it could not be paid for.
+    pub fn list<T: Into<Value>>(&self, items: impl Iterator<Item = T>) -> Result<Value> {
+        self.afford(items.size_hint().0, VALUE_BYTES)?;
+        let mut bytes = 0_usize;
+        let checked = items.map(Into::into).map(|item: Value| {
+            bytes = bytes.saturating_add(item.bytes());
+            self.afford(1, bytes).map(|()| item)
+        });
+        checked.collect()
+    }
+
+    pub fn regex(&mut self, pattern: &str) -> Result<Rc<Regex>> {
+        if let Some(regex) = self.patterns.get(pattern) {
+            return Ok(regex.clone());
+        }
+        self.spend(REGEX_BYTES)?;
+        let regex = Rc::new(gofmt::compile_regex(pattern).map_err(ExprError::Eval)?);
+        self.patterns.insert(pattern.to_owned(), regex.clone());
+        Ok(regex)
+    }
+
+    pub fn now(&self) -> Zoned {
+        gofmt::timestamp(self.scope.now()).to_zoned(TimeZone::UTC)
+    }
+
+    /// A function of the seed, the salt and the number of earlier draws, and of nothing else.
+    pub fn random(&mut self) -> u64 {
+        self.draws += 1;
+        mix(mix(mix(self.scope.seed()) ^ self.salt) ^ self.draws)
+    }
+}
+
+/// One round of SplitMix64. It is spelled out because a run that resumes on a newer build must
+/// draw the same values.
+pub(super) fn mix(state: u64) -> u64 {
+    let z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}

@@ -1,0 +1,50 @@
+//! The part of the sprig library that manifests use, under `sprig.`.
+//!
+//! Many sprig functions swallow an error and give a zero value. Those have a `must` twin that
+//! fails instead; for the others the twin is only a second name.
+
+mod collections;
+mod dates;
+mod encoding;
+mod numbers;
+mod random;
+mod text;
+
+use super::function::{self, Function};
+
+pub(super) const TABLES: [&[Function]; 6] = [
+    text::FUNCTIONS,
+    encoding::FUNCTIONS,
+    numbers::FUNCTIONS,
+    collections::FUNCTIONS,
+    dates::FUNCTIONS,
+    random::FUNCTIONS,
+];
+
+const ALIASES: &[(&str, &str)] = &[
+    ("biggest", "max"),
+    ("date_in_zone", "dateInZone"),
+    ("date_modify", "dateModify"),
+    ("int64", "int"),
+    ("must_date_modify", "mustDateModify"),
+    ("osBase", "base"),
+    ("osClean", "clean"),
+    ("osDir", "dir"),
+    ("osExt", "ext"),
+    ("osIsAbs", "isAbs"),
+    ("push", "append"),
+    ("trimall", "trimAll"),
+    ("tuple", "list"),
+];
+
+pub(super) fn find(name: &str) -> Option<&'static Function> {
+    exact(name).or_else(|| {
+        let (initial, rest) = name.strip_prefix("must")?.split_at_checked(1)?;
+        exact(&format!("{}{rest}", initial.to_lowercase()))
+    })
+}
+
+fn exact(name: &str) -> Option<&'static Function> {
+    let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, name)| name);
+    TABLES.iter().find_map(|table| function::find(table, name))
+}

@@ -1,0 +1,38 @@
+//! sprig's random values. They follow from the scope's seed, so they are not fit for secrets.
+
+use std::ops::RangeInclusive;
+
+use crate::expr::context::Context;
+use crate::expr::function::{Function, function, ok};
+use crate::expr::value::Value;
+use crate::expr::{Result, fail, strings};
+
+pub(super) const FUNCTIONS: &[Function] = &[
+    function("randAlphaNum", 1..=1, |cx, a| text(cx, a.count(0)?, &[b'0'..=b'9', b'A'..=b'Z', b'a'..=b'z'])),
+    function("randAlpha", 1..=1, |cx, a| text(cx, a.count(0)?, &[b'A'..=b'Z', b'a'..=b'z'])),
+    function("randNumeric", 1..=1, |cx, a| text(cx, a.count(0)?, &[b'0'..=b'9'])),
+    function("randAscii", 1..=1, |cx, a| text(cx, a.count(0)?, &[b' '..=b'~'])),
+    function("randBytes", 1..=1, |cx, a| ok(strings::to_base64(draw(cx, a.count(0)?, &[0..=u8::MAX])?))),
+    function("randInt", 2..=2, |cx, a| match (a.int(0)?, a.int(1)?) {
+        (low, high) if low < high => ok(low.wrapping_add_unsigned(cx.random() % high.abs_diff(low))),
+        _ => fail("the maximum must be above the minimum"),
+    }),
+    function("uuidv4", 0..=0, |cx, _| ok(uuid(cx))),
+];
+
+fn draw(cx: &mut Context<'_>, count: usize, ranges: &[RangeInclusive<u8>]) -> Result<Vec<u8>> {
+    let alphabet: Vec<u8> = ranges.iter().cloned().flatten().collect();
+    cx.afford(count, 1)?;
+    (0..count).map(|_| cx.step().map(|()| alphabet[(cx.random() % alphabet.len() as u64) as usize])).collect()
+}
+
+fn text(cx: &mut Context<'_>, count: usize, ranges: &[RangeInclusive<u8>]) -> Result<Value> {
+    ok(draw(cx, count, ranges)?.into_iter().map(char::from).collect::<String>())
+}
+
+fn uuid(cx: &mut Context<'_>) -> String {
+    let version_4 = cx.random() & !0xf000 | 0x4000;
+    let variant_1 = cx.random() >> 2 | 1 << 63;
+    let hex = format!("{version_4:016x}{variant_1:016x}");
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}

@@ -1,0 +1,80 @@
+//! What tags and expressions may know of the world: variables, the time and a seed.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use tiphys_model::Time;
+
+/// A scope's answer for one name.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Lookup<'a> {
+    Text(Cow<'a, str>),
+    /// A typed value: a map or number `item`, `response.statusCode`, an artifact.
+    Json(Value),
+    /// The variable exists but has no value, like the output of a Skipped node. It is nil in an
+    /// expression, so that `??` works, and an error in a simple tag.
+    Absent,
+    Unknown,
+}
+
+pub trait Scope {
+    /// Looks up a flat dotted name, such as `steps.a-b.outputs.result`.
+    fn get(&self, name: &str) -> Lookup<'_>;
+
+    /// Every full flat name under `prefix.`. Called only when an expression uses a namespace as a
+    /// map, or to tell whether a namespace exists, so it may be slow.
+    fn names(&self, prefix: &str) -> Vec<String>;
+
+    fn now(&self) -> Time;
+
+    /// Feeds sprig's random functions. The same seed gives the same values.
+    fn seed(&self) -> u64;
+}
+
+/// A scope over a fixed set of variables. Strings answer as text, and `null` as absent.
+#[derive(Debug, Clone)]
+pub struct MapScope {
+    pub vars: BTreeMap<String, Value>,
+    pub now: Time,
+}
+
+impl Default for MapScope {
+    fn default() -> Self {
+        Self { vars: BTreeMap::new(), now: Time(0) }
+    }
+}
+
+impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for MapScope {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(vars: I) -> Self {
+        Self {
+            vars: vars.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            now: Time(0),
+        }
+    }
+}
+
+impl Scope for MapScope {
+    fn get(&self, name: &str) -> Lookup<'_> {
+        match self.vars.get(name) {
+            Some(Value::String(text)) => Lookup::Text(Cow::Borrowed(text)),
+            Some(Value::Null) => Lookup::Absent,
+            Some(value) => Lookup::Json(value.clone()),
+            None => Lookup::Unknown,
+        }
+    }
+
+    fn names(&self, prefix: &str) -> Vec<String> {
+        let start = format!("{prefix}.");
+        let from_start = self.vars.range(start.clone()..).map(|(name, _)| name);
+        from_start.take_while(|name| name.starts_with(&start)).cloned().collect()
+    }
+
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn seed(&self) -> u64 {
+        self.now.0.cast_unsigned()
+    }
+}
