@@ -1,14 +1,28 @@
 //! Argo's language: YAML, spec, tags, expressions, validation and the compiled plan.
 
+mod calls;
+mod compile;
 pub mod cron;
+mod depends;
+mod diagnostic;
 pub mod duration;
 pub mod expr;
+mod field;
 pub mod gofmt;
+mod manifest;
+pub mod merge;
+pub mod plan;
+mod schema;
 pub mod scope;
 pub mod tags;
 #[cfg(test)]
 mod testing;
+mod validate;
 pub mod when;
+mod world;
+pub mod yaml;
 
+pub use diagnostic::{Diagnostic, Position, Severity};
+pub use field::{Field, Origin};
+pub use manifest::{KINDS, compile, lint, missing};
 pub use scope::{Lookup, MapScope, Scope};
-pub mod plan;

@@ -30,6 +30,23 @@ pub struct Plan {
     pub metrics: Vec<Metric>,
     /// Something mentions `workflow.failures`.
     pub reads_failures: bool,
+    /// `spec.workflowMetadata`, which is put on the workflow once, when it starts.
+    pub workflow_metadata: WorkflowMetadata,
+}
+
+impl Plan {
+    /// Argo's `status.storedTemplates`: the templates that came from other objects.
+    pub fn stored_templates(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.templates.iter().filter_map(|template| Some((template.stored_as.as_deref()?, &template.raw)))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WorkflowMetadata {
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    /// Labels, each with the expression that gives its value.
+    pub labels_from: BTreeMap<String, String>,
 }
 
 impl Index<TemplateId> for Plan {
@@ -54,6 +71,8 @@ pub struct Template {
     pub name: String,
     /// Argo's `templateScope` for the nodes that this template makes: `local/<workflow>` and so on.
     pub scope: String,
+    /// Its key in `status.storedTemplates`, if it came from another object.
+    pub stored_as: Option<String>,
     /// The template as written, with `templateDefaults` merged in. The pod builder reads it.
     pub raw: Value,
     pub display_name: Option<String>,
@@ -186,7 +205,8 @@ pub struct Site {
 #[derive(Clone, Debug)]
 pub enum Target {
     Template(TemplateId),
-    /// A name with tags, which is looked up when the node starts.
+    /// A name with tags, which is looked up when the node starts. Where the name of a `templateRef`'s
+    /// object has tags too, `name` and the keys are `<object>/<template>`.
     Named {
         name: String,
         candidates: BTreeMap<String, TemplateId>,

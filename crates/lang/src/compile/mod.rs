@@ -1,0 +1,235 @@
+//! Builds the plan of a workflow that has passed validation.
+
+mod dag;
+mod estimate;
+mod mentions;
+pub(crate) mod parts;
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use tiphys_model::{ObjectKind, SiteId, TemplateId, labels};
+
+use self::mentions::Mentions;
+use crate::calls::{self, Call, Callee, Definition, Graph};
+use crate::field::{At, list, scalar};
+use crate::plan::{Body, Hook, Plan, Site, Target, Template};
+use crate::world::{Unit, World};
+
+const GLOBAL_OUTPUTS: &str = "workflow.outputs";
+const FAILURES: &str = "workflow.failures";
+
+pub(crate) fn plan(world: &World<'_>) -> Plan {
+    let graph = Graph::reachable(world);
+    let spec = &world.spec;
+    let mut compiler =
+        Compiler { graph: &graph, sites: Vec::new(), widths: Vec::new(), reads_failures: false };
+    let entry = compiler.entry();
+    let templates =
+        graph.templates.iter().zip(0..).map(|(one, id)| compiler.template(one, TemplateId(id))).collect();
+    let mut plan = Plan {
+        spec: spec.clone(),
+        labels: world.labels.clone(),
+        annotations: world.annotations.clone(),
+        parameters: world.parameters.clone(),
+        templates,
+        sites: compiler.sites,
+        entry,
+        parallelism: parts::limit(&spec["parallelism"]),
+        active_deadline_seconds: spec["activeDeadlineSeconds"].as_i64(),
+        locks: parts::locks(&spec["synchronization"]),
+        metrics: parts::metrics(&spec["metrics"]),
+        reads_failures: compiler.reads_failures || Mentions::of(spec).touches(FAILURES),
+        workflow_metadata: parts::workflow_metadata(&spec["workflowMetadata"]),
+    };
+    estimate::finish(&mut plan, &compiler.widths);
+    plan
+}
+
+/// An annotation of a template. Argo has two places for them.
+pub(crate) fn annotation<'v>(template: &At<'v>, name: &'static str) -> Option<At<'v>> {
+    template.get("annotations").find(name).or_else(|| template.get("metadata").get("annotations").find(name))
+}
+
+struct Compiler<'w> {
+    graph: &'w Graph<'w>,
+    sites: Vec<Site>,
+    widths: Vec<u32>,
+    reads_failures: bool,
+}
+
+/// The template, or the workflow, in which sites are written.
+#[derive(Clone, Copy)]
+struct Owner<'w> {
+    id: Option<TemplateId>,
+    unit: &'w Unit,
+}
+
+impl<'w> Compiler<'w> {
+    fn entry(&mut self) -> SiteId {
+        let world = self.graph.world;
+        let owner = Owner { id: None, unit: &world.local };
+        let mut site = self.site("", &world.get("entrypoint"), owner);
+        site.arguments = self.workflow_arguments();
+        self.attach_hooks(&mut site, calls::hooks(&world.get("hooks"), world.get("onExit")), owner);
+        if let Some(exit) = &site.exit {
+            let arguments = &mut self.sites[exit.site.0 as usize].arguments;
+            if arguments.parameters.is_empty() && arguments.artifacts.is_empty() {
+                *arguments = site.arguments.clone();
+            }
+        }
+        self.push(site, 1)
+    }
+
+    /// `spec.arguments`, with the values that ConfigMaps and defaults gave.
+    fn workflow_arguments(&self) -> crate::plan::Declared {
+        let world = self.graph.world;
+        let mut arguments = parts::declared(&world.spec["arguments"]);
+        for parameter in arguments.parameters.iter_mut().filter(|parameter| parameter.value.is_none()) {
+            if let Some(value) = world.parameters.get(&parameter.name) {
+                parameter.value = Some(value.clone());
+                parameter.value_from = None;
+            }
+        }
+        arguments
+    }
+
+    fn template(&mut self, definition: &Definition<'w>, id: TemplateId) -> Template {
+        let Definition { unit, at, .. } = definition;
+        let raw = at.value;
+        let name = at.text("name");
+        let mentions = Mentions::of(raw);
+        self.reads_failures |= mentions.touches(FAILURES);
+        let outputs = || ["parameters", "artifacts"].into_iter().flat_map(|kind| list(&raw["outputs"][kind]));
+        let noted = |name| annotation(at, name).and_then(|found| found.value.as_str());
+        let retry = raw.get("retryStrategy").or(self.graph.world.spec.get("retryStrategy"));
+        Template {
+            name: name.to_owned(),
+            scope: unit.scope.clone(),
+            stored_as: unit.object.as_ref().filter(|_| !name.is_empty()).map(|object| {
+                let level =
+                    if object.kind == ObjectKind::WorkflowTemplate { "namespaced" } else { "cluster" };
+                format!("{level}/{}/{name}", object.name)
+            }),
+            raw: raw.clone(),
+            display_name: scalar(&raw["annotations"][labels::DISPLAY_NAME]),
+            inputs: parts::declared(&raw["inputs"]),
+            outputs: parts::declared(&raw["outputs"]),
+            body: self.body(at, Owner { id: Some(id), unit }, &mentions),
+            parallelism: parts::limit(&raw["parallelism"]).filter(|limit| *limit > 0),
+            fail_fast: raw["failFast"] == true,
+            budget: noted(labels::FAILURE_BUDGET).and_then(|text| parts::budget(&self.graph.fill(text))),
+            retry: retry.map(parts::retry),
+            locks: parts::locks(&raw["synchronization"]),
+            memoize: raw.get("memoize").map(parts::memoize),
+            timeout: scalar(&raw["timeout"]),
+            pending_timeout: scalar(&raw["pendingTimeout"]),
+            daemon: raw["daemon"] == true,
+            metrics: parts::metrics(&raw["metrics"]),
+            weight: 0,
+            uses_globals: mentions.touches(GLOBAL_OUTPUTS)
+                || outputs().any(|one| one.get("globalName").is_some()),
+        }
+    }
+
+    fn body(&mut self, template: &At<'w>, owner: Owner<'w>, mentions: &Mentions) -> Body {
+        let mut steps =
+            |list: At<'w>, prefix| list.items().map(|at| self.step(&at, prefix, owner, mentions)).collect();
+        if let Some(groups) = template.find("steps") {
+            Body::Steps(groups.items().map(|group| steps(group, "steps")).collect())
+        } else if let Some(dag) = template.find("dag") {
+            Body::Dag(dag::compile(dag.value, steps(dag.get("tasks"), "tasks")))
+        } else if let Some(suspend) = template.find("suspend") {
+            Body::Suspend { duration: scalar(&suspend.value["duration"]) }
+        } else {
+            let pods = [
+                ("script", Body::Script),
+                ("containerSet", Body::ContainerSet),
+                ("resource", Body::Resource),
+                ("data", Body::Data),
+                ("http", Body::Http),
+            ];
+            pods.into_iter().find(|(key, _)| template.has(key)).map_or(Body::Container, |(_, body)| body)
+        }
+    }
+
+    /// A step or a task. `mentions` are those of its whole template.
+    fn step(&mut self, at: &At<'w>, prefix: &str, owner: Owner<'w>, mentions: &Mentions) -> SiteId {
+        let name = at.text("name");
+        let mut site = Site {
+            when: scalar(&at.value["when"]),
+            items: parts::items(at.value),
+            continue_on_failed: at.value["continueOn"]["failed"] == true,
+            continue_on_error: at.value["continueOn"]["error"] == true,
+            result_read: mentions.touches(&format!("{prefix}.{name}.outputs.result")),
+            outputs_read: mentions.touches(&format!("{prefix}.{name}.outputs")),
+            ..self.site(name, at, owner)
+        };
+        self.attach_hooks(&mut site, calls::site_hooks(at), owner);
+        let width = parts::width(at.value, |text| self.graph.fill(text)).unwrap_or(1);
+        self.push(site, u32::try_from(width).unwrap_or(u32::MAX))
+    }
+
+    fn attach_hooks(&mut self, site: &mut Site, hooks: BTreeMap<&str, At<'w>>, owner: Owner<'w>) {
+        for (name, at) in hooks {
+            let hook = Hook {
+                site: self.push(self.site(name, &at, owner), 1),
+                expression: scalar(&at.value["expression"]),
+            };
+            if name == "exit" {
+                site.exit = Some(hook);
+            } else {
+                site.hooks.push(hook);
+            }
+        }
+    }
+
+    /// What every kind of site has.
+    fn site(&self, name: &str, at: &At<'w>, owner: Owner<'w>) -> Site {
+        let reads = reads(at.value);
+        Site {
+            name: name.to_owned(),
+            owner: owner.id,
+            target: self.target(&Call { unit: owner.unit, at: at.clone() }),
+            template_ref: at.value.get("templateRef").cloned(),
+            arguments: parts::declared(&at.value["arguments"]),
+            pinned: reads.touches(GLOBAL_OUTPUTS),
+            reads: reads.into_names(),
+            ..Site::default()
+        }
+    }
+
+    fn target(&self, call: &Call<'w>) -> Target {
+        let id = |template: &Definition<'w>| TemplateId(self.graph.id(template) as u32);
+        match self.graph.callee(call) {
+            Callee::Template(template) => Target::Template(id(&template)),
+            Callee::Named { name, candidates } => {
+                let candidates =
+                    candidates.into_iter().map(|(name, template)| (name, id(&template))).collect();
+                Target::Named { name, candidates }
+            }
+            // Validation has refused these. A name that matches nothing would fail its node.
+            Callee::NoObject(..) | Callee::NoTemplate { .. } | Callee::Unspecified => {
+                Target::Named { name: String::new(), candidates: BTreeMap::new() }
+            }
+        }
+    }
+
+    fn push(&mut self, site: Site, width: u32) -> SiteId {
+        self.sites.push(site);
+        self.widths.push(width);
+        SiteId(self.sites.len() as u32 - 1)
+    }
+}
+
+/// `withParam` and `withSequence` are read before there are any items to offer.
+fn reads(site: &Value) -> Mentions {
+    let Some(members) = site.as_object() else { return Mentions::of(site) };
+    let mut mentions = Mentions::default();
+    for (key, value) in
+        members.iter().filter(|(key, _)| !matches!(key.as_str(), "withParam" | "withSequence"))
+    {
+        mentions.add_member(key, value);
+    }
+    mentions
+}

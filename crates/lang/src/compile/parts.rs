@@ -1,0 +1,156 @@
+//! The small records of a plan, each read from its cleaned JSON.
+
+use serde_json::Value;
+use tiphys_model::Artifact;
+
+use crate::field::{list, scalar};
+use crate::plan::{
+    Backoff, Budget, Declared, LockKind, LockSpec, Loop, Memoize, Metric, MetricKind, Parameter,
+    RetryStrategy, WorkflowMetadata,
+};
+use crate::world::text_map;
+
+pub(super) fn text(value: &Value) -> String {
+    scalar(value).unwrap_or_default()
+}
+
+pub(super) fn declared(value: &Value) -> Declared {
+    let parameter = |one: &Value| Parameter {
+        name: text(&one["name"]),
+        value: scalar(&one["value"]),
+        default: scalar(&one["default"]),
+        value_from: one.get("valueFrom").cloned(),
+        global_name: scalar(&one["globalName"]),
+    };
+    let artifact = |one: &Value| {
+        let mut fields = one.as_object().cloned().unwrap_or_default();
+        Artifact { name: text(&fields.remove("name").unwrap_or_default()), fields }
+    };
+    Declared {
+        parameters: list(&value["parameters"]).iter().map(parameter).collect(),
+        artifacts: list(&value["artifacts"]).iter().map(artifact).collect(),
+    }
+}
+
+pub(super) fn items(site: &Value) -> Option<Loop> {
+    let sequence = |sequence: &Value| Loop::Sequence {
+        count: scalar(&sequence["count"]),
+        start: scalar(&sequence["start"]),
+        end: scalar(&sequence["end"]),
+        format: scalar(&sequence["format"]),
+    };
+    let written = site["withItems"].as_array().cloned().map(Loop::Items);
+    written
+        .or_else(|| scalar(&site["withParam"]).map(Loop::Param))
+        .or_else(|| site.get("withSequence").map(sequence))
+}
+
+pub(super) fn limit(value: &Value) -> Option<u32> {
+    value.as_u64().map(|limit| u32::try_from(limit).unwrap_or(u32::MAX))
+}
+
+pub(super) fn retry(value: &Value) -> RetryStrategy {
+    RetryStrategy {
+        limit: scalar(&value["limit"]),
+        policy: scalar(&value["retryPolicy"]),
+        expression: scalar(&value["expression"]),
+        backoff: value.get("backoff").map(|backoff| Backoff {
+            duration: scalar(&backoff["duration"]),
+            factor: scalar(&backoff["factor"]),
+            max_duration: scalar(&backoff["maxDuration"]),
+            cap: scalar(&backoff["cap"]),
+        }),
+        avoid_hosts: value["affinity"].get("nodeAntiAffinity").is_some(),
+    }
+}
+
+/// Semaphores come first, as in Argo, whose message names the first lock that is not free.
+pub(super) fn locks(value: &Value) -> Vec<LockSpec> {
+    let lock = |one: &Value, kind, name: &Value| LockSpec {
+        kind,
+        namespace: scalar(&one["namespace"]),
+        name: text(name),
+    };
+    let semaphores = list(&value["semaphores"]).iter().map(|one| match one.get("configMapKeyRef") {
+        Some(source) => lock(one, LockKind::ConfigMap { key: text(&source["key"]) }, &source["name"]),
+        None => lock(one, LockKind::DatabaseSemaphore, &one["database"]["key"]),
+    });
+    let mutexes = list(&value["mutexes"]).iter().map(|one| {
+        lock(
+            one,
+            if one["database"] == true { LockKind::DatabaseMutex } else { LockKind::Mutex },
+            &one["name"],
+        )
+    });
+    semaphores.chain(mutexes).collect()
+}
+
+pub(super) fn memoize(value: &Value) -> Memoize {
+    Memoize {
+        cache: text(&value["cache"]["configMap"]["name"]),
+        key: text(&value["key"]),
+        max_age: scalar(&value["maxAge"]),
+    }
+}
+
+pub(super) fn metrics(value: &Value) -> Vec<Metric> {
+    let metric = |one: &Value| {
+        let (body, kind) = if let Some(gauge) = one.get("gauge") {
+            let operation = scalar(&gauge["operation"]).unwrap_or_else(|| "Set".to_owned());
+            (gauge, MetricKind::Gauge { realtime: gauge["realtime"] == true, operation })
+        } else if let Some(histogram) = one.get("histogram") {
+            let buckets = list(&histogram["buckets"]).iter().filter_map(Value::as_f64).collect();
+            (histogram, MetricKind::Histogram { buckets })
+        } else {
+            (&one["counter"], MetricKind::Counter)
+        };
+        Metric {
+            name: text(&one["name"]),
+            help: text(&one["help"]),
+            labels: list(&one["labels"])
+                .iter()
+                .map(|label| (text(&label["key"]), text(&label["value"])))
+                .collect(),
+            when: scalar(&one["when"]),
+            value: text(&body["value"]),
+            kind,
+        }
+    };
+    list(&value["prometheus"]).iter().map(metric).collect()
+}
+
+pub(super) fn workflow_metadata(value: &Value) -> WorkflowMetadata {
+    let computed = value["labelsFrom"].as_object().into_iter().flatten();
+    WorkflowMetadata {
+        labels: text_map(&value["labels"]).collect(),
+        annotations: text_map(&value["annotations"]).collect(),
+        labels_from: computed.map(|(label, from)| (label.clone(), text(&from["expression"]))).collect(),
+    }
+}
+
+/// Reads a failure budget: `25`, or `0.5%`.
+pub(crate) fn budget(text: &str) -> Option<Budget> {
+    match text.trim().strip_suffix('%') {
+        Some(share) => {
+            share.trim().parse().ok().filter(|share| (0.0..=100.0).contains(share)).map(Budget::Percent)
+        }
+        None => text.trim().parse().ok().map(Budget::Count),
+    }
+}
+
+/// The number of items in a loop, if the manifest spells it out. `fill` puts in the workflow's parameters.
+pub(crate) fn width(site: &Value, fill: impl Fn(&str) -> String) -> Option<u64> {
+    if let Some(items) = site["withItems"].as_array() {
+        return Some(items.len() as u64);
+    }
+    if let Some(text) = site["withParam"].as_str() {
+        return serde_json::from_str::<Vec<serde::de::IgnoredAny>>(&fill(text))
+            .ok()
+            .map(|items| items.len() as u64);
+    }
+    let sequence = site.get("withSequence")?;
+    let number = |value: &Value| fill(&scalar(value)?).parse::<i64>().ok();
+    let Some(end) = sequence.get("end") else { return u64::try_from(number(&sequence["count"])?).ok() };
+    let start = sequence.get("start").map_or(Some(0), number)?;
+    Some(number(end)?.abs_diff(start).saturating_add(1))
+}

@@ -1,0 +1,132 @@
+//! Checks an object against the table of all fields, and brings it into one form.
+//!
+//! Afterwards there are no nulls, no empty strings or lists where they mean "not set", no singular
+//! `mutex`, `semaphore` or `schedule`, and parameter values are text.
+
+mod refused;
+mod table;
+
+use serde_json::{Map, Value};
+
+use self::table::{RECORDS, Record, Type};
+use crate::diagnostic::{Diagnostic, quoted, suggestion};
+use crate::field::{Field, scalar};
+
+pub(crate) use refused::refusal;
+
+/// Older manifests write the first of each pair.
+const SINGULARS: [(&str, &str); 3] =
+    [("mutex", "mutexes"), ("semaphore", "semaphores"), ("schedule", "schedules")];
+
+/// A cleaned copy of `value`, which should be a `record` of `fields.txt`. What is reported is left out.
+pub(crate) fn clean(value: &Value, record: &'static str, field: &Field, out: &mut Vec<Diagnostic>) -> Value {
+    typed(value, &Type::Record(record), field, out).unwrap_or_else(|| Map::new().into())
+}
+
+fn typed(value: &Value, expected: &Type, field: &Field, out: &mut Vec<Diagnostic>) -> Option<Value> {
+    let whole = value.is_i64();
+    match (expected, value) {
+        (Type::Any, _)
+        | (Type::Text | Type::Mixed | Type::Quantity, Value::String(_))
+        | (Type::Number | Type::Quantity, Value::Number(_))
+        | (Type::Bool, Value::Bool(_))
+        | (Type::Opaque, Value::Object(_)) => Some(value.clone()),
+        (Type::Int | Type::Mixed, _) if whole => Some(value.clone()),
+        (Type::Value, Value::String(_) | Value::Number(_) | Value::Bool(_)) => scalar(value).map(Value::from),
+        // Go reads a null in a list or map of strings as an empty one.
+        (Type::Text | Type::Value, Value::Null) => Some("".into()),
+        (Type::List(inner), Value::Array(_)) if **inner == Type::Any => Some(value.clone()),
+        (Type::List(inner), Value::Array(items)) => {
+            // A bad item stays as a null, so that the paths of those after it are right.
+            let clean = |(index, item)| typed(item, inner, &field.index(index), out).unwrap_or_default();
+            Some(items.iter().enumerate().map(clean).collect())
+        }
+        (Type::Map(inner), Value::Object(members)) => {
+            let clean = |(key, member): (&String, _)| {
+                Some((key.clone(), typed(member, inner, &field.key(key.clone()), out)?))
+            };
+            Some(members.iter().filter_map(clean).collect())
+        }
+        (Type::Record(name), Value::Object(members)) => {
+            Some(record(members, &RECORDS[name], field, out).into())
+        }
+        _ => {
+            out.push(Diagnostic::error(field, mismatch(expected, value)));
+            None
+        }
+    }
+}
+
+fn record(
+    members: &Map<String, Value>,
+    record: &Record,
+    field: &Field,
+    out: &mut Vec<Diagnostic>,
+) -> Map<String, Value> {
+    let mut cleaned = Map::new();
+    for (key, value) in members {
+        let Some((name, member)) = record.get_key_value(key.as_str()) else {
+            let message = format!("unknown field{}", suggestion(key, record.keys()));
+            out.push(Diagnostic::error(&field.key(key.clone()), message));
+            continue;
+        };
+        let unset = match value {
+            Value::Null => true,
+            Value::String(text) => text.is_empty() && matches!(member.expected, Type::Text | Type::Mixed),
+            Value::Array(items) => items.is_empty() && matches!(member.expected, Type::List(_)),
+            _ => false,
+        };
+        if unset {
+            continue;
+        }
+        let field = field.key(*name);
+        if let Some(feature) = member.refused {
+            out.push(Diagnostic::error(&field, refusal(feature)));
+        }
+        cleaned.extend(typed(value, &member.expected, &field, out).map(|value| (key.clone(), value)));
+    }
+    for (singular, plural) in SINGULARS {
+        if let Some(one) = cleaned.remove(singular)
+            && let Value::Array(all) = cleaned.entry(plural).or_insert_with(|| Value::Array(Vec::new()))
+            && !all.contains(&one)
+        {
+            all.push(one);
+        }
+    }
+    cleaned
+}
+
+fn mismatch(expected: &Type, value: &Value) -> String {
+    let wanted = match expected {
+        Type::Text | Type::Value => "text",
+        Type::Mixed => "text or a whole number",
+        Type::Quantity => "a quantity",
+        Type::Int => "a whole number",
+        Type::Number => "a number",
+        Type::Bool => "true or false",
+        Type::List(_) => "a list",
+        Type::Any | Type::Opaque | Type::Map(_) | Type::Record(_) => "a map",
+    };
+    let found = match value {
+        Value::Null => "nothing".to_owned(),
+        Value::Bool(_) => format!("the boolean {value}"),
+        Value::Number(_) => format!("the number {value}"),
+        Value::String(text) => format!("the text {}", quoted(text)),
+        Value::Array(_) => "a list".to_owned(),
+        Value::Object(_) => "a map".to_owned(),
+    };
+    let advice = match (expected, value) {
+        (Type::Text, Value::Bool(_)) => {
+            ": put it in quotes (YAML also reads yes, no, on, off, y and n as booleans)"
+        }
+        (Type::Text | Type::Value, _) if !value.is_null() => ": put it in quotes",
+        (Type::Int | Type::Bool, Value::String(text)) if text.contains("{{") => {
+            ": this field cannot hold a tag"
+        }
+        (Type::List(inner), Value::Object(_)) if **inner == Type::Record("Step") => {
+            ": steps is a list of lists, so a group's first step starts with \"- -\""
+        }
+        _ => "",
+    };
+    format!("expected {wanted}, found {found}{advice}")
+}

@@ -1,0 +1,304 @@
+//! A workflow with all that it refers to: cleaned, merged with its defaults, and indexed by name.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+use tiphys_model::{Artifact, ObjectKind, ObjectRef, labels};
+
+use crate::diagnostic::{Diagnostic, quoted, suggestion};
+use crate::field::{At, Field, Origin, list};
+use crate::{merge, schema};
+
+/// The fields of which one says what a template does.
+pub(crate) const BODIES: [&str; 9] =
+    ["container", "script", "containerSet", "resource", "data", "http", "suspend", "steps", "dag"];
+
+pub(crate) type Library = [(ObjectRef, Option<Value>)];
+
+pub(crate) struct World<'s> {
+    /// The merged spec, less `templates`.
+    pub spec: Value,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    /// The arguments that have a value.
+    pub parameters: BTreeMap<String, String>,
+    /// The templates that a plain `template:` in the spec means.
+    pub local: Unit,
+    /// `None` for an object that does not exist.
+    pub units: BTreeMap<&'s ObjectRef, Option<Unit>>,
+    /// The objects that the spec itself needs and the library lacks, with the fields that name them.
+    pub lacking: Vec<(ObjectRef, Field)>,
+    pub problems: Vec<Diagnostic>,
+    /// The specs that were merged, strongest first.
+    layers: Vec<Layer>,
+}
+
+struct Layer {
+    spec: Value,
+    field: Field,
+}
+
+/// The templates of one object.
+#[derive(Default)]
+pub(crate) struct Unit {
+    /// Argo's `templateScope`.
+    pub scope: String,
+    pub object: Option<ObjectRef>,
+    pub templates: Vec<Entry>,
+    pub by_name: BTreeMap<String, usize>,
+    /// The names of a referenced object's own arguments.
+    pub arguments: Vec<String>,
+}
+
+pub(crate) struct Entry {
+    /// With `templateDefaults` merged in.
+    pub value: Value,
+    pub field: Field,
+    /// What the schema found. It counts only if the template is used.
+    pub problems: Vec<Diagnostic>,
+}
+
+impl<'s> World<'s> {
+    /// `spec` has been through the schema, and `field` is where it is written.
+    pub fn new(
+        metadata: &Value,
+        spec: Value,
+        field: Field,
+        defaults: Option<&Value>,
+        library: &'s Library,
+    ) -> Self {
+        let mut world = Self {
+            spec: Value::Null,
+            labels: BTreeMap::new(),
+            annotations: BTreeMap::new(),
+            parameters: BTreeMap::new(),
+            local: Unit::default(),
+            units: BTreeMap::new(),
+            lacking: Vec::new(),
+            problems: Vec::new(),
+            layers: Vec::new(),
+        };
+        let base = template_object(&spec["workflowTemplateRef"]);
+        let name = metadata["name"].as_str().filter(|_| base.is_none());
+        world.local.scope = format!("local/{}", name.unwrap_or_default());
+        let reference = field.key("workflowTemplateRef").key("name");
+        world.layers.push(Layer { spec, field });
+        if let Some(base) = base {
+            match find(library, &base) {
+                Some(object) => world.add_layer(object, Origin::Library(base.clone())),
+                None => world.lacking.push((base.clone(), reference)),
+            }
+            world.local.object = Some(base);
+        }
+        if let Some(defaults) = defaults {
+            world.add_layer(defaults, Origin::Defaults);
+        }
+        for metadata in defaults.map(|defaults| &defaults["metadata"]).into_iter().chain([metadata]) {
+            world.labels.extend(text_map(&metadata["labels"]));
+            world.annotations.extend(text_map(&metadata["annotations"]));
+        }
+        world.merge_layers();
+        world.read_parameters(library);
+        for (object, value) in library.iter().filter(|(object, _)| object.kind != ObjectKind::ConfigMap) {
+            let unit =
+                value.as_ref().map(|value| Unit::referenced(object, value, &world.spec["templateDefaults"]));
+            world.units.entry(object).or_insert(unit);
+        }
+        world
+    }
+
+    /// A field of the merged spec, placed in the strongest spec that sets it.
+    pub fn get(&self, key: &'static str) -> At<'_> {
+        let layer = self.layers.iter().find(|layer| !layer.spec[key].is_null()).unwrap_or(&self.layers[0]);
+        At { value: &self.spec[key], field: layer.field.key(key) }
+    }
+
+    /// The whole merged spec, placed in the workflow.
+    pub fn root(&self) -> At<'_> {
+        At { value: &self.spec, field: self.layers[0].field.clone() }
+    }
+
+    /// The spec is incomplete, as its `workflowTemplateRef` was not found.
+    pub fn lacks_base(&self) -> bool {
+        self.lacking.iter().any(|(object, _)| object.kind != ObjectKind::ConfigMap)
+    }
+
+    fn add_layer(&mut self, object: &Value, origin: Origin) {
+        if !object["spec"].is_null() {
+            let field = Field::root(origin).key("spec");
+            let spec = schema::clean(&object["spec"], "Spec", &field, &mut self.problems);
+            self.layers.push(Layer { spec, field });
+        }
+    }
+
+    fn merge_layers(&mut self) {
+        let written: Vec<_> =
+            self.layers.iter_mut().map(|layer| remove(&mut layer.spec, "templates")).collect();
+        let mut spec = Value::Object(Map::new());
+        for layer in self.layers.iter().rev() {
+            if let Err(cause) = overlay(&mut spec, &layer.spec) {
+                self.problems.push(Diagnostic::error(&layer.field, cause));
+            }
+        }
+        // Only the workflow itself can be suspended: clients resume it by clearing its own field.
+        remove(&mut spec, "suspend");
+        if let Some(suspend) = self.layers[0].spec.get("suspend") {
+            spec["suspend"] = suspend.clone();
+        }
+        for (layer, templates) in self.layers.iter().zip(written) {
+            let Value::Array(templates) = templates else { continue };
+            let stronger = self.local.templates.len();
+            let field = layer.field.key("templates");
+            for (index, value) in templates.into_iter().enumerate() {
+                let name = value["name"].as_str().unwrap_or_default();
+                if self.local.by_name.get(name).is_none_or(|at| *at >= stronger) {
+                    let entry = Entry { value, field: field.index(index), problems: Vec::new() };
+                    self.local.add(entry, &spec["templateDefaults"]);
+                }
+            }
+        }
+        self.spec = spec;
+    }
+
+    fn read_parameters(&mut self, library: &Library) {
+        let field = self.get("arguments").field;
+        let arguments = At { value: &self.spec["arguments"], field };
+        for parameter in arguments.get("parameters").items() {
+            let from = parameter.get("valueFrom");
+            let mut value = parameter.value["value"].as_str();
+            if let Some(source) = from.find("configMapKeyRef").filter(|_| value.is_none()) {
+                let object = ObjectRef { kind: ObjectKind::ConfigMap, name: source.text("name").to_owned() };
+                let default = from.value["default"].as_str();
+                match find(library, &object).map(|found| config_value(found, &source, default)) {
+                    Some(Ok(found)) => value = Some(found),
+                    Some(Err(cause)) => self.problems.push(Diagnostic::error(&source.field, cause)),
+                    None if object.name.is_empty() => {}
+                    None if default.is_some() && library.iter().any(|(known, _)| *known == object) => {
+                        value = default
+                    }
+                    None => self.lacking.push((object, source.field.key("name"))),
+                }
+            }
+            let value = value.or(parameter.value["default"].as_str());
+            self.parameters.extend(value.map(|value| (parameter.text("name").to_owned(), value.to_owned())));
+        }
+    }
+}
+
+impl Unit {
+    fn referenced(object: &ObjectRef, value: &Value, template_defaults: &Value) -> Self {
+        let level = if object.kind == ObjectKind::WorkflowTemplate { "namespaced" } else { "cluster" };
+        let arguments = list(&value["spec"]["arguments"]["parameters"]).iter();
+        let mut unit = Self {
+            scope: format!("{level}/{}", object.name),
+            object: Some(object.clone()),
+            arguments: arguments.filter_map(|argument| Some(argument["name"].as_str()?.to_owned())).collect(),
+            ..Self::default()
+        };
+        let whole = At { value, field: Field::root(Origin::Library(object.clone())) };
+        for At { value, field } in whole.get("spec").get("templates").items() {
+            let mut problems = Vec::new();
+            let value = schema::clean(value, "Template", &field, &mut problems);
+            unit.add(Entry { value, field, problems }, template_defaults);
+        }
+        unit
+    }
+
+    fn add(&mut self, mut entry: Entry, template_defaults: &Value) {
+        let name = entry.value["name"].as_str().unwrap_or_default();
+        self.by_name.entry(name.to_owned()).or_insert(self.templates.len());
+        if let Err(cause) = apply_defaults(&mut entry.value, template_defaults) {
+            entry
+                .problems
+                .push(Diagnostic::error(&entry.field, format!("cannot merge templateDefaults: {cause}")));
+        }
+        self.templates.push(entry);
+    }
+}
+
+/// The object that a `templateRef` or `workflowTemplateRef` names.
+pub(crate) fn template_object(reference: &Value) -> Option<ObjectRef> {
+    let cluster = reference["clusterScope"] == true;
+    let kind = if cluster { ObjectKind::ClusterWorkflowTemplate } else { ObjectKind::WorkflowTemplate };
+    Some(ObjectRef { kind, name: reference["name"].as_str()?.to_owned() })
+}
+
+pub(crate) fn text_map(map: &Value) -> impl Iterator<Item = (String, String)> {
+    let entries = map.as_object().into_iter().flatten();
+    entries.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())))
+}
+
+fn find<'s>(library: &'s Library, wanted: &ObjectRef) -> Option<&'s Value> {
+    library.iter().find(|(object, _)| object == wanted)?.1.as_ref()
+}
+
+fn remove(map: &mut Value, key: &str) -> Value {
+    map.as_object_mut().and_then(|map| map.remove(key)).unwrap_or_default()
+}
+
+/// The label is what keeps a workflow's author from reading any ConfigMap through the controller.
+fn config_value<'v>(object: &'v Value, source: &At<'_>, default: Option<&'v str>) -> Result<&'v str, String> {
+    let (name, key) = (quoted(source.text("name")), source.text("key"));
+    if object["metadata"]["labels"][labels::CONFIGMAP_TYPE] != "Parameter" {
+        let label = labels::CONFIGMAP_TYPE;
+        return default.ok_or_else(|| format!("ConfigMap {name} needs the label {label}=Parameter"));
+    }
+    object["data"][key].as_str().or(default).ok_or_else(|| {
+        let keys = object["data"].as_object().into_iter().flat_map(Map::keys);
+        format!("ConfigMap {name} has no key {}{}", quoted(key), suggestion(key, keys))
+    })
+}
+
+/// Lays `strong` over `spec`. A hook, a parameter that has a value and an artifact each come whole
+/// from one of the two, since a mixture would have two sources.
+fn overlay(spec: &mut Value, strong: &Value) -> Result<(), String> {
+    merge::over_defaults(spec, strong)?;
+    for (name, hook) in strong["hooks"].as_object().into_iter().flatten() {
+        spec["hooks"][name] = hook.clone();
+    }
+    for kind in ["parameters", "artifacts"] {
+        let own: BTreeMap<_, _> =
+            list(&strong["arguments"][kind]).iter().map(|one| (one["name"].as_str(), one)).collect();
+        let merged = spec.get_mut("arguments").and_then(|arguments| arguments.get_mut(kind)?.as_array_mut());
+        for merged in merged.into_iter().flatten() {
+            let Some(&own) = own.get(&merged["name"].as_str()) else { continue };
+            if kind == "artifacts" {
+                let location = Artifact::LOCATIONS.into_iter().find(|location| own.get(location).is_some());
+                let inherited = location.map(|location| (location, merged[location].take()));
+                *merged = own.clone();
+                if let Some((location, value)) = inherited {
+                    merged[location] = value;
+                }
+            } else if ["value", "valueFrom", "default"].iter().any(|source| own.get(source).is_some()) {
+                *merged = own.clone();
+            }
+        }
+    }
+    Ok(())
+}
+
+fn apply_defaults(template: &mut Value, defaults: &Value) -> Result<(), String> {
+    let (Some(members), Some(own)) = (defaults.as_object(), template.as_object_mut()) else { return Ok(()) };
+    // Only the fields that have a default are merged, which spares a copy of a large list of steps.
+    let applies = |key: &String| key != "name" && (!BODIES.contains(&key.as_str()) || own.contains_key(key));
+    let mut merged: Value =
+        members.iter().filter(|(key, _)| applies(key)).map(|(k, v)| (k, v.clone())).collect();
+    let overrides = members.keys().filter_map(|key| Some((key, own.get(key)?.clone()))).collect();
+    for (key, body) in own.iter_mut() {
+        let sites: Vec<_> = match key.as_str() {
+            "steps" => items_mut(Some(body)).flat_map(|group| items_mut(Some(group))).collect(),
+            "dag" => items_mut(body.get_mut("tasks")).collect(),
+            _ => continue,
+        };
+        for inline in sites.into_iter().filter_map(|site| site.get_mut("inline")) {
+            apply_defaults(inline, defaults)?;
+        }
+    }
+    merge::over_defaults(&mut merged, &overrides)?;
+    own.extend(merged.as_object_mut().map(std::mem::take).unwrap_or_default());
+    Ok(())
+}
+
+fn items_mut(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
+    list.and_then(Value::as_array_mut).into_iter().flatten()
+}
