@@ -18,16 +18,17 @@ use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use http::Method;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 
+pub use crate::api::connect;
+use crate::api::{Api, Failure};
 use crate::ports::Port;
-use crate::process::{Process, Scratch};
+use crate::process::{self, Process, Scratch};
+use crate::runtime::lock;
 use crate::tools;
 
 /// The users that may do anything: one per role, so that an audit log tells their requests apart.
@@ -98,8 +99,8 @@ impl ControlPlane {
             scratch,
         };
         cluster.write_credentials()?;
-        cluster.restart()?;
-        cluster.install_crds()?;
+        cluster.launch()?;
+        install_crds(&cluster.api(ADMIN)?)?;
         Ok(cluster)
     }
 
@@ -148,6 +149,11 @@ impl ControlPlane {
         connect(&self.kubeconfig(user)).await
     }
 
+    /// A blocking client.
+    pub fn api(&self, user: &str) -> Result<Api> {
+        Api::connect(&self.kubeconfig(user))
+    }
+
     /// Runs `kubectl` as [`ADMIN`] and returns what it printed.
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
         let mut kubectl = Command::new(tools::locate("kubectl")?);
@@ -164,20 +170,7 @@ impl ControlPlane {
 
     /// Sends one request as [`ADMIN`] and returns the body of its successful reply.
     pub fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<String> {
-        let body = body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
-        let request = http::Request::builder().method(&method).uri(path);
-        let request = request.header("content-type", "application/json").body(body)?;
-        let send = async {
-            let client = self.client(ADMIN).await?;
-            Ok(tokio::time::timeout(Duration::from_secs(120), client.request_text(request)).await??)
-        };
-        // The caller may be inside a runtime, where starting another one panics.
-        let run = || -> Result<String> {
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(send)
-        };
-        std::thread::scope(|scope| scope.spawn(run).join())
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            .with_context(|| format!("{method} {path}"))
+        self.api(ADMIN)?.request(method, path, body)
     }
 
     /// `kill -9` of the API server. etcd runs on.
@@ -188,6 +181,12 @@ impl ControlPlane {
     /// Kills the API server if it runs, then starts it on the same port and data. Watches expire.
     pub fn restart(&self) -> Result<()> {
         self.kill();
+        self.launch()?;
+        let api = self.api(ADMIN)?;
+        process::until_ok(|| crds_served(&api))
+    }
+
+    fn launch(&self) -> Result<()> {
         let mut server = Process::spawn(&mut self.api_server_command()?, &self.log())?;
         let ready = || {
             TcpStream::connect(self.address())?;
@@ -257,36 +256,30 @@ impl ControlPlane {
         Ok(command)
     }
 
-    fn install_crds(&self) -> Result<()> {
-        const PATH: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-        for crd in CRDS {
-            self.request(Method::POST, PATH, Some(&serde_saphyr::from_str(crd)?))?;
-        }
-        // Discovery comes last, and kubectl needs it.
-        let served = || {
-            let group = self.request(Method::GET, "/apis/argoproj.io/v1alpha1", None)?;
-            let group: Value = serde_json::from_str(&group)?;
-            ensure!(group["resources"].as_array().map(Vec::len) == Some(CRDS.len()), "served: {group}");
-            self.request(Method::GET, "/apis/argoproj.io/v1alpha1/workflows", None).map(drop)
-        };
-        let mut server = self.api_server();
-        server.as_mut().context("the API server is down")?.wait_until_ready(served).context("installing CRDs")
-    }
-
     fn api_server(&self) -> MutexGuard<'_, Option<Process>> {
-        self.api_server.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.api_server)
     }
 }
 
-/// A client for the cluster that a kubeconfig file names. It never retries by itself.
-pub async fn connect(kubeconfig: &Path) -> Result<kube::Client> {
-    let file = Kubeconfig::read_from(kubeconfig)?;
-    let mut config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-    config.default_retry = false;
-    config.proxy_url = None;
-    // On loopback it only costs CPU.
-    config.disable_compression = true;
-    Ok(config.try_into()?)
+/// Creates those of our CRDs that are missing, and waits until they are served.
+pub fn install_crds(api: &Api) -> Result<()> {
+    for crd in CRDS {
+        let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        match api.create(path, &serde_saphyr::from_str(crd)?) {
+            Err(error) if error.downcast_ref::<Failure>().is_none_or(|it| it.code != Some(409)) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+    }
+    process::until_ok(|| crds_served(api)).context("installing the CRDs")
+}
+
+/// Discovery comes last, and kubectl needs it.
+fn crds_served(api: &Api) -> Result<()> {
+    let group = api.get("/apis/argoproj.io/v1alpha1")?;
+    ensure!(group["resources"].as_array().map(Vec::len) == Some(CRDS.len()), "served so far: {group}");
+    api.get("/apis/argoproj.io/v1alpha1/workflows?limit=1").map(drop)
 }
 
 fn installed() -> bool {

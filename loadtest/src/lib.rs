@@ -1,9 +1,22 @@
 //! A test cluster, a scripted kubelet, faults, the checker of the promises, and benchmarks.
 //!
 //! This crate judges Tiphys from outside, so it depends on no other crate of the workspace.
+//! [`stack::Stack`] puts the parts together for a test, and [`bench`](mod@bench) for the `loadtest` program.
 
+pub mod api;
+pub mod bench;
+pub mod checker;
 pub mod control_plane;
+pub mod faults;
+pub mod floor;
+pub mod kubelet;
+pub mod metrics;
+pub mod objects;
 pub mod ports;
 pub mod postgres;
 pub mod process;
+pub mod proxy;
+mod runtime;
+pub mod stack;
 pub mod tools;
+mod watch;

@@ -14,13 +14,14 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use crate::ports::Port;
 use crate::process::{self, Process, Scratch, Signal};
+use crate::runtime::lock;
 use crate::tools;
 
 const NOBODY: u32 = 65534;
@@ -204,6 +205,6 @@ impl Postgres {
     }
 
     fn server(&self) -> MutexGuard<'_, Option<Process>> {
-        self.server.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.server)
     }
 }

@@ -161,6 +161,17 @@ impl Drop for Process {
     }
 }
 
+/// Repeats `attempt` until it succeeds, for as long as a server may take to start.
+pub(crate) fn until_ok<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + START_TIMEOUT;
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)),
+            last => return last,
+        }
+    }
+}
+
 pub(crate) fn send(id: u32, signal: Signal) {
     // The only failure is a process that has ended already.
     let _ = nix::sys::signal::kill(Pid::from_raw(id.cast_signed()), signal);
@@ -198,5 +209,24 @@ pub fn tail(log: &Path, lines: usize) -> String {
             all[all.len().saturating_sub(lines)..].join("\n")
         }
         Err(error) => format!("cannot read {}: {error}", log.display()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_paused_child_is_killed_when_our_end_of_the_pipe_closes() {
+        let scratch = Scratch::on_disk("process").unwrap();
+        let mut process =
+            Process::spawn(Command::new("sleep").arg("600"), &scratch.path().join("log")).unwrap();
+        process.signal(Signal::SIGSTOP);
+        // This is all that the kernel does for us when we are killed.
+        process.will.as_mut().unwrap().0.stdin.take();
+        let status = until_ok(|| process.exit_status().context("it still runs")).unwrap();
+        assert_eq!(status.signal(), Some(Signal::SIGKILL as i32));
     }
 }

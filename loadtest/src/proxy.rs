@@ -1,0 +1,109 @@
+//! A TCP proxy on loopback whose link can be broken.
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::ports::Port;
+use crate::runtime::{Task, block_on};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Healthy,
+    /// Every connection, old or new, is closed.
+    Cut,
+    /// Connections stay open and nothing passes. What was sent meanwhile arrives late.
+    Stalled,
+}
+
+/// Stops, with all its connections, when dropped.
+#[derive(Debug)]
+pub struct Proxy {
+    condition: watch::Sender<Condition>,
+    port: Port,
+    _accept: Task,
+}
+
+impl Proxy {
+    pub fn start(target: SocketAddr) -> Result<Self> {
+        ensure!(target.ip().is_loopback(), "a proxy's target must be on loopback, not {target}");
+        let port = Port::reserve()?;
+        let listener = block_on(TcpListener::bind(port.address()))?;
+        let (condition, receiver) = watch::channel(Condition::Healthy);
+        let _accept = Task::spawn(async move {
+            let mut connections = JoinSet::new();
+            loop {
+                if let Ok((client, _)) = listener.accept().await {
+                    connections.spawn(relay(client, target, receiver.clone()));
+                }
+                while connections.try_join_next().is_some() {}
+            }
+        });
+        Ok(Self { condition, port, _accept })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.port.address()
+    }
+
+    pub fn set(&self, condition: Condition) {
+        self.condition.send_replace(condition);
+    }
+}
+
+async fn relay(mut client: TcpStream, target: SocketAddr, mut condition: watch::Receiver<Condition>) {
+    let copy = async {
+        let mut server = TcpStream::connect(target).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        tokio::io::copy_bidirectional(&mut client, &mut server).await
+    };
+    tokio::pin!(copy);
+    loop {
+        let now = *condition.borrow_and_update();
+        if now == Condition::Cut {
+            return;
+        }
+        tokio::select! {
+            // A change comes first, so that a busy connection cannot put it off.
+            biased;
+            changed = condition.changed() => if changed.is_err() { return },
+            _ = &mut copy, if now == Condition::Healthy => return,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_stall_delays_bytes_and_a_cut_closes_the_connection() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = Proxy::start(listener.local_addr().unwrap()).unwrap();
+        let mut client = std::net::TcpStream::connect(proxy.address()).unwrap();
+        let (mut server, _) = listener.accept().unwrap();
+        let mut byte = [0];
+
+        proxy.set(Condition::Stalled);
+        // A copy that is being polled just now may finish that turn.
+        std::thread::sleep(Duration::from_millis(500));
+        client.write_all(b"x").unwrap();
+        server.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+        assert!(server.read(&mut byte).is_err());
+
+        proxy.set(Condition::Healthy);
+        server.set_read_timeout(None).unwrap();
+        server.read_exact(&mut byte).unwrap();
+        assert_eq!(&byte, b"x");
+
+        proxy.set(Condition::Cut);
+        assert_eq!(server.read(&mut byte).unwrap(), 0);
+    }
+}

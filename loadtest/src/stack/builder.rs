@@ -1,0 +1,349 @@
+//! Chooses what a [`Stack`] is made of, and starts it.
+
+use std::env;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::Stack;
+use super::server::{Link, Server};
+use crate::api::Api;
+use crate::checker::Checker;
+use crate::control_plane::{ADMIN, CONTROLLER, ControlPlane, install_crds};
+use crate::kubelet::{Kubelet, Playwright, Script};
+use crate::objects::Pod;
+use crate::ports::Port;
+use crate::postgres::Postgres;
+use crate::process::{self, Scratch};
+use crate::proxy::Proxy;
+use crate::tools;
+
+/// A server that is this stack's alone, or that other tests use too.
+pub(super) enum Held<T: 'static> {
+    Own(Box<T>),
+    Shared(&'static T),
+}
+
+impl<T> Deref for Held<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        match self {
+            Self::Own(server) => server,
+            Self::Shared(server) => server,
+        }
+    }
+}
+
+pub(super) enum Cluster {
+    Scripted {
+        control_plane: Held<ControlPlane>,
+        kubelet: Kubelet,
+    },
+    /// The cluster of `scripts/real-node`.
+    RealNode {
+        kubeconfig: PathBuf,
+        address: IpAddr,
+    },
+}
+
+/// How each coordinator and worker is started.
+pub(super) struct Settings {
+    pub tiphys: PathBuf,
+    pub lease: Duration,
+    pub user: String,
+    pub proxies: bool,
+    pub coordinator_flags: Vec<String>,
+    pub worker_flags: Vec<String>,
+    pub environment: Vec<(String, String)>,
+}
+
+pub struct Builder {
+    settings: Settings,
+    coordinators: usize,
+    workers: usize,
+    own_database: bool,
+    own_control_plane: bool,
+    logs: Option<PathBuf>,
+    playwright: Playwright,
+}
+
+impl Builder {
+    pub(super) fn new(tiphys: PathBuf) -> Self {
+        let settings = Settings {
+            tiphys,
+            lease: Duration::from_secs(10),
+            user: CONTROLLER.to_owned(),
+            proxies: false,
+            coordinator_flags: Vec::new(),
+            worker_flags: Vec::new(),
+            environment: Vec::new(),
+        };
+        Self {
+            settings,
+            coordinators: 1,
+            workers: 1,
+            own_database: false,
+            own_control_plane: false,
+            logs: None,
+            playwright: Box::new(|_| Script::default()),
+        }
+    }
+
+    pub fn coordinators(self, coordinators: usize) -> Self {
+        Self { coordinators, ..self }
+    }
+
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers, ..self }
+    }
+
+    pub fn shard_size(self, pods: usize) -> Self {
+        self.coordinator_flags(["--shard-size".to_owned(), pods.to_string()])
+    }
+
+    pub fn lease_seconds(mut self, seconds: u64) -> Self {
+        self.settings.lease = Duration::from_secs(seconds);
+        self.coordinator_flags(["--lease-seconds".to_owned(), seconds.to_string()])
+    }
+
+    pub fn coordinator_flags(mut self, flags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.coordinator_flags.extend(flags.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn worker_flags(mut self, flags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.worker_flags.extend(flags.into_iter().map(Into::into));
+        self
+    }
+
+    /// An environment variable of every coordinator and worker.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.settings.environment.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Runs Tiphys as another user of the control plane, whose rights the test grants.
+    pub fn user(mut self, user: &str) -> Self {
+        user.clone_into(&mut self.settings.user);
+        self
+    }
+
+    /// Puts a proxy on every [`Link`], so that [`Server::set_link`] can break it.
+    pub fn proxies(mut self) -> Self {
+        self.settings.proxies = true;
+        self
+    }
+
+    /// For a test that kills PostgreSQL.
+    pub fn own_database(self) -> Self {
+        Self { own_database: true, ..self }
+    }
+
+    /// For a test that restarts the API server.
+    pub fn own_control_plane(self) -> Self {
+        Self { own_control_plane: true, ..self }
+    }
+
+    /// Keeps the servers' logs in this folder, instead of a temporary one.
+    pub fn logs(self, folder: PathBuf) -> Self {
+        Self { logs: Some(folder), ..self }
+    }
+
+    /// Scripts the pods. Their annotations apply on top of it.
+    pub fn script(self, playwright: impl FnMut(&Pod) -> Script + Send + 'static) -> Self {
+        Self { playwright: Box::new(playwright), ..self }
+    }
+
+    /// Starts a test's stack, with the scripted kubelet. `None` skips the test.
+    ///
+    /// # Panics
+    ///
+    /// If a server does not start.
+    pub fn start(self) -> Option<Stack> {
+        let control_plane = match self.own_control_plane {
+            true => Held::Own(Box::new(ControlPlane::for_test()?)),
+            false => Held::Shared(ControlPlane::shared()?),
+        };
+        let postgres = self.test_database()?;
+        Some(self.scripted(control_plane, postgres).expect("the stack starts"))
+    }
+
+    /// Starts a test's stack on the cluster of the `scripts/real-node` that runs this process. `None`
+    /// skips the test.
+    ///
+    /// # Panics
+    ///
+    /// If a server does not start.
+    pub fn start_on_real_node(self) -> Option<Stack> {
+        let (Some(kubeconfig), Ok(address)) = (env::var_os("KUBECONFIG"), env::var("NODE_IP")) else {
+            tools::skip("it needs the real node of `make test-node`");
+            return None;
+        };
+        let postgres = self.test_database()?;
+        Some(self.real(kubeconfig.into(), &address, postgres).expect("the stack starts"))
+    }
+
+    /// Starts a stack on servers that the caller has configured, with the scripted kubelet.
+    pub fn start_on(self, control_plane: ControlPlane, postgres: Postgres) -> Result<Stack> {
+        self.scripted(Held::Own(Box::new(control_plane)), Held::Own(Box::new(postgres)))
+    }
+
+    fn test_database(&self) -> Option<Held<Postgres>> {
+        Some(match self.own_database {
+            true => Held::Own(Box::new(Postgres::for_test()?)),
+            false => Held::Shared(Postgres::shared()?),
+        })
+    }
+
+    fn scripted(mut self, control_plane: Held<ControlPlane>, postgres: Held<Postgres>) -> Result<Stack> {
+        let api = control_plane.api(ADMIN)?;
+        let namespace = control_plane.create_namespace()?;
+        let playwright = std::mem::replace(&mut self.playwright, Box::new(|_| Script::default()));
+        let kubelet = Kubelet::start(api.clone(), &namespace, playwright);
+        self.assemble(Cluster::Scripted { control_plane, kubelet }, api, namespace, postgres)
+    }
+
+    fn real(self, kubeconfig: PathBuf, address: &str, postgres: Held<Postgres>) -> Result<Stack> {
+        let api = Api::connect(&kubeconfig)?;
+        install_crds(&api)?;
+        let made = api.create("/api/v1/namespaces", &json!({"metadata": {"generateName": "test-"}}))?;
+        let namespace = made["metadata"]["name"].as_str().context("a namespace has no name")?.to_owned();
+        // Pods are refused, or cannot mount their token, until the controllers have made these.
+        for object in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
+            process::until_ok(|| api.get(&format!("/api/v1/namespaces/{namespace}/{object}")))?;
+        }
+        let cluster = Cluster::RealNode { kubeconfig, address: address.parse().context("NODE_IP")? };
+        self.assemble(cluster, api, namespace, postgres)
+    }
+
+    fn assemble(
+        self,
+        cluster: Cluster,
+        api: Api,
+        namespace: String,
+        postgres: Held<Postgres>,
+    ) -> Result<Stack> {
+        let scratch = Scratch::on_disk("stack")?;
+        let logs = self.logs.unwrap_or_else(|| scratch.path().to_owned());
+        fs::create_dir_all(&logs).with_context(|| format!("making {}", logs.display()))?;
+        let mut stack = Stack {
+            coordinators: Vec::new(),
+            workers: Vec::new(),
+            checker: Checker::start(api.clone(), &namespace)?,
+            database_url: postgres.create_database()?,
+            settings: self.settings,
+            cluster,
+            postgres,
+            api,
+            namespace,
+            logs,
+            scratch,
+        };
+        for _ in 0..self.coordinators {
+            stack.add_coordinator()?;
+        }
+        for _ in 0..self.workers {
+            stack.add_worker()?;
+        }
+        Ok(stack)
+    }
+}
+
+impl Stack {
+    /// Starts one more coordinator, and returns its index.
+    pub fn add_coordinator(&mut self) -> Result<usize> {
+        let mut server = self.new_server("coordinator", self.coordinators.len())?;
+        let (grpc, http) = (Port::reserve()?, Port::reserve()?);
+        let http_host = match self.cluster {
+            Cluster::Scripted { .. } => Ipv4Addr::LOCALHOST.into(),
+            // Pods send their large results there.
+            Cluster::RealNode { address, .. } => address,
+        };
+        let http_address = SocketAddr::new(http_host, http.number());
+        server.flag("--namespace", &self.namespace);
+        server.flag("--grpc", grpc.address().to_string());
+        server.flag("--http", http_address.to_string());
+        if self.settings.proxies {
+            let advertised = proxy(&mut server, Link::Workers, grpc.address())?;
+            server.flag("--advertise", format!("http://{advertised}"));
+        }
+        if let Cluster::RealNode { .. } = self.cluster {
+            server.flag("--executor-image", "tiphys-executor:local");
+        }
+        server.arguments.extend(self.settings.coordinator_flags.iter().map(Into::into));
+        (server.grpc, server.http, server.ports) =
+            (Some(grpc.address()), Some(http_address), vec![grpc, http]);
+        server.restart()?;
+        self.coordinators.push(server);
+        Ok(self.coordinators.len() - 1)
+    }
+
+    /// Starts one more worker, and returns its index.
+    pub fn add_worker(&mut self) -> Result<usize> {
+        let mut server = self.new_server("worker", self.workers.len())?;
+        server.arguments.extend(self.settings.worker_flags.iter().map(Into::into));
+        server.restart()?;
+        self.workers.push(server);
+        Ok(self.workers.len() - 1)
+    }
+
+    fn new_server(&self, role: &str, index: usize) -> Result<Server> {
+        let mut server = Server::new(format!("{role}-{index}"), &self.settings.tiphys, &self.logs)?;
+        server.arguments.push(role.into());
+        server.environment.clone_from(&self.settings.environment);
+        server.flag("--metrics", server.metrics_address().to_string());
+
+        let mut database_url = self.database_url.clone();
+        if self.settings.proxies {
+            let direct = self.postgres.address();
+            let proxied = proxy(&mut server, Link::Database, direct)?;
+            database_url = database_url.replace(&direct.to_string(), &proxied.to_string());
+        }
+        server.flag("--database-url", database_url);
+
+        let kubeconfig = match &self.cluster {
+            Cluster::RealNode { kubeconfig, .. } => kubeconfig.clone(),
+            Cluster::Scripted { control_plane, .. } => {
+                let mut address = control_plane.address();
+                if self.settings.proxies {
+                    address = proxy(&mut server, Link::Kubernetes, address)?;
+                }
+                let file = self.scratch.path().join(format!("{}.kubeconfig", server.name()));
+                fs::write(
+                    &file,
+                    control_plane.kubeconfig_text(&self.settings.user, address, &self.namespace),
+                )?;
+                file
+            }
+        };
+        server.flag("--kubeconfig", kubeconfig);
+        Ok(server)
+    }
+
+    /// The administrator's kubeconfig file.
+    pub fn kubeconfig(&self) -> PathBuf {
+        match &self.cluster {
+            Cluster::Scripted { control_plane, .. } => control_plane.kubeconfig(ADMIN),
+            Cluster::RealNode { kubeconfig, .. } => kubeconfig.clone(),
+        }
+    }
+
+    /// The administrator's bearer token.
+    pub fn token(&self) -> Result<String> {
+        let config: Value = serde_saphyr::from_str(&fs::read_to_string(self.kubeconfig())?)?;
+        Ok(config["users"][0]["user"]["token"].as_str().context("the kubeconfig has no token")?.to_owned())
+    }
+}
+
+fn proxy(server: &mut Server, link: Link, target: SocketAddr) -> Result<SocketAddr> {
+    let proxy = Proxy::start(target)?;
+    let address = proxy.address();
+    server.proxies.push((link, proxy));
+    Ok(address)
+}

@@ -1,0 +1,106 @@
+//! Runs the real command-line clients against a [`Stack`].
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+use super::{PATIENCE, Stack};
+use crate::runtime::block_on;
+use crate::tools;
+
+/// How the argo CLI reaches the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Straight to the API server.
+    Kubernetes,
+    /// Through a coordinator's REST API.
+    Http1,
+}
+
+/// A client that has ended.
+#[derive(Clone, Debug)]
+pub struct Ran {
+    /// `None` after a signal.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Stack {
+    /// Runs `argo` in this stack's namespace, and returns what it printed. It must exit 0.
+    pub fn argo(&self, mode: Mode, arguments: &[&str]) -> Result<String> {
+        self.succeed(self.argo_command(mode)?, arguments)
+    }
+
+    /// The same for a client command of `tiphys`.
+    pub fn tiphys(&self, arguments: &[&str]) -> Result<String> {
+        self.succeed(self.tiphys_command()?, arguments)
+    }
+
+    /// The same for `kubectl`.
+    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        let mut kubectl = self.client(Command::new(tools::locate("kubectl")?), Mode::Kubernetes)?;
+        kubectl.args(["--namespace", &self.namespace]);
+        self.succeed(kubectl, arguments)
+    }
+
+    /// `argo` without arguments, as the administrator, for [`Self::run`].
+    pub fn argo_command(&self, mode: Mode) -> Result<Command> {
+        self.client(Command::new(tools::locate("argo")?), mode)
+    }
+
+    /// `tiphys` without arguments, as the administrator, for [`Self::run`].
+    pub fn tiphys_command(&self) -> Result<Command> {
+        self.client(Command::new(&self.settings.tiphys), Mode::Http1)
+    }
+
+    /// Runs a client to its end, whatever its exit code. One that hangs is killed.
+    pub fn run(&self, command: Command, arguments: &[&str]) -> Result<Ran> {
+        let mut command = tokio::process::Command::from(command);
+        command.args(arguments).stdin(Stdio::null()).kill_on_drop(true);
+        let Ok(output) = block_on(async { tokio::time::timeout(PATIENCE, command.output()).await }) else {
+            bail!("{arguments:?} did not end in {PATIENCE:?}\n{}", self.diagnosis());
+        };
+        let output =
+            output.with_context(|| format!("running {}", command.as_std().get_program().display()))?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ok(Ran { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+    }
+
+    /// The base URL of the REST API of the first coordinator that is up.
+    pub fn api_url(&self) -> Result<String> {
+        let address = self.coordinators.iter().filter(|it| it.is_up()).find_map(|it| it.http_address());
+        Ok(format!("http://{}", address.context("no coordinator is up")?))
+    }
+
+    fn succeed(&self, command: Command, arguments: &[&str]) -> Result<String> {
+        let Ran { code, stdout, stderr } = self.run(command, arguments)?;
+        if code != Some(0) {
+            bail!("{arguments:?} exited with {code:?}\n{stdout}{stderr}\n{}", self.diagnosis());
+        }
+        Ok(stdout)
+    }
+
+    fn client(&self, mut command: Command, mode: Mode) -> Result<Command> {
+        clear_settings(&mut command);
+        command.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.scratch.path().join("cache"));
+        command.env("ARGO_NAMESPACE", &self.namespace);
+        if mode == Mode::Http1 {
+            command.env("ARGO_SERVER", self.api_url()?.trim_start_matches("http://"));
+            command.env("ARGO_TOKEN", format!("Bearer {}", self.token()?));
+            command.envs([("ARGO_HTTP1", "true"), ("ARGO_SECURE", "false")]);
+        }
+        Ok(command)
+    }
+}
+
+/// The developer's own settings would point a test at their real cluster, or through their proxy.
+pub(super) fn clear_settings(command: &mut Command) {
+    for (name, _) in std::env::vars_os() {
+        let upper = name.to_string_lossy().to_uppercase();
+        let ours = ["ARGO_", "TIPHYS_", "KUBE"].iter().any(|prefix| upper.starts_with(prefix));
+        if ours || upper.ends_with("_PROXY") {
+            command.env_remove(name);
+        }
+    }
+}
