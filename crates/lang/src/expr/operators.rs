@@ -120,7 +120,11 @@ impl Binary {
             },
             (Binary::Remainder, Value::Int(_), Value::Int(0)) => return fail("division by zero"),
             (Binary::Add, Value::Text(a), Value::Text(b)) => Some([&**a, &**b].concat().into()),
-            _ if self.orders() => compare(left, right).map(|ordering| self.accepts(ordering).into()),
+            _ if self.orders() => match compare(left, right) {
+                Some(ordering) => Some(self.accepts(ordering).into()),
+                // Two numbers without an order: one is NaN.
+                None => left.as_float().and(right.as_float()).map(|_| false.into()),
+            },
             _ => self.on_numbers(left, right).or_else(|| self.on_times(left, right)),
         };
         result.map_or_else(|| self.mismatch(left, right), Ok)

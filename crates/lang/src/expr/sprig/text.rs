@@ -18,7 +18,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     function("title", 1..=1, |_, a| ok(title(a.text(0)?))),
     function("snakecase", 1..=1, |_, a| ok(delimited(a.text(0)?, '_'))),
     function("kebabcase", 1..=1, |_, a| ok(delimited(a.text(0)?, '-'))),
-    function("camelcase", 1..=1, |_, a| ok(title(&a.text(0)?.replace(['_', '-'], " ")).replace(' ', ""))),
+    function("camelcase", 1..=1, |_, a| ok(pascal_case(a.text(0)?))),
     function("repeat", 2..=2, |cx, a| ok(strings::repeat(cx, a.text(1)?, a.count(0)?)?)),
     function("substr", 3..=3, |_, a| {
         let end = Some(a.int(1)?).filter(|end| *end >= 0).unwrap_or(i64::MAX);
@@ -111,6 +111,11 @@ fn title(text: &str) -> String {
         in_word = c.is_alphanumeric() || c == '_';
     }
     out
+}
+
+fn pascal_case(text: &str) -> String {
+    let words = text.split(|c: char| c == '_' || c == '-' || c.is_whitespace()).map(str::chars);
+    words.flat_map(|mut word| word.next().into_iter().flat_map(char::to_uppercase).chain(word)).collect()
 }
 
 /// A word starts at a capital that follows a small letter or a digit, or that ends an acronym.
