@@ -6,6 +6,7 @@
 
 use std::env;
 use std::io::Write;
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -53,11 +54,28 @@ pub fn require(program: &str) -> Option<PathBuf> {
 ///
 /// When `CI` is set, so that a broken installation cannot pass for a green run.
 pub fn skip(reason: &str) {
-    let thread = std::thread::current();
-    let test = thread.name().unwrap_or("a test");
-    assert!(env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{test} may not be skipped in CI: {reason}");
+    assert!(env::var_os("CI").is_none_or(|ci| ci.is_empty()), "no test may be skipped in CI: {reason}");
+    say_skipped(reason);
+}
+
+/// The address at which pods reach this process, if `scripts/real-node` runs it.
+///
+/// Elsewhere it says that the test is skipped. That is no failure in CI, which runs `make test-node` too.
+pub fn real_node() -> Option<IpAddr> {
+    let address = env::var("NODE_IP").ok().filter(|_| env::var_os("REAL_NODE_CGROUPS").is_some());
+    if address.is_none() {
+        say_skipped("it runs in `make test-node`");
+    }
+    address.map(|address| address.parse().expect("NODE_IP is an address"))
+}
+
+fn say_skipped(reason: &str) {
     // `eprintln!` would be captured, and hidden because the test passes.
-    let _ = writeln!(std::io::stderr(), "skipped {test}: {reason}");
+    let _ = writeln!(
+        std::io::stderr(),
+        "skipped {}: {reason}",
+        std::thread::current().name().unwrap_or("a test")
+    );
 }
 
 /// Runs a command to its end and returns its standard output. A failure carries its standard error.

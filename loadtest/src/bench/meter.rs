@@ -1,12 +1,7 @@
-//! Measures what a run costs: CPU and memory from `/proc`, and writes from the API server's own metrics.
+//! Measures each server's CPU and memory, from `/proc`.
 
 use std::collections::HashMap;
-use std::ops::{Add, Sub};
 
-use anyhow::Result;
-use http::Method;
-
-use crate::metrics::Metrics;
 use crate::process;
 use crate::stack::Stack;
 
@@ -29,59 +24,19 @@ impl Usage {
     }
 }
 
-/// Requests to create, change or delete, whatever their answer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Writes {
-    pub pods: i64,
-    pub workflows: i64,
-    pub events: i64,
-}
-
-impl Writes {
-    pub fn total(self) -> i64 {
-        self.pods + self.workflows + self.events
-    }
-}
-
-impl Add for Writes {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            pods: self.pods + other.pods,
-            workflows: self.workflows + other.workflows,
-            events: self.events + other.events,
-        }
-    }
-}
-
-impl Sub for Writes {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self {
-            pods: self.pods - other.pods,
-            workflows: self.workflows - other.workflows,
-            events: self.events - other.events,
-        }
-    }
-}
-
 #[derive(Debug)]
 pub struct Meter {
     pub usage: Vec<Usage>,
-    /// What API servers that have since been killed had counted, less what came before the run.
-    carried: Writes,
 }
 
 impl Meter {
-    pub fn start(stack: &Stack) -> Result<Self> {
-        let mut meter = Self { usage: Vec::new(), carried: own_writes(stack) - served_writes(stack)? };
+    pub fn start(stack: &Stack) -> Self {
+        let mut meter = Self { usage: Vec::new() };
         meter.sample(stack);
         for usage in &mut meter.usage {
             usage.ticks_at_start = usage.ticks.values().sum();
         }
-        Ok(meter)
+        meter
     }
 
     /// A process that is killed counts up to the last of these calls.
@@ -94,17 +49,6 @@ impl Meter {
         self.record("kube-apiserver", control_plane.api_server_id(), alone);
         self.record("etcd", Some(control_plane.etcd_id()), alone);
         self.record("loadtest", Some(std::process::id()), alone);
-    }
-
-    /// The API server's counters die with it, so this comes before each kill.
-    pub fn carry_writes(&mut self, stack: &Stack) -> Result<()> {
-        self.carried = self.carried + served_writes(stack)?;
-        Ok(())
-    }
-
-    /// The contender's writes: all that were served, less those of the kubelet, the checker and the submitter.
-    pub fn writes(&self, stack: &Stack) -> Result<Writes> {
-        Ok(self.carried + served_writes(stack)? - own_writes(stack))
     }
 
     fn record(&mut self, name: &str, id: Option<u32>, measure: fn(u32) -> Option<(u64, u64)>) {
@@ -146,26 +90,4 @@ fn ticks(id: u32, fields: std::ops::Range<usize>) -> Option<u64> {
 fn kibibytes(id: u32, file: &str, key: &str) -> Option<u64> {
     let text = std::fs::read_to_string(format!("/proc/{id}/{file}")).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
-}
-
-fn own_writes(stack: &Stack) -> Writes {
-    let (pods, workflows) = stack.api().written();
-    Writes { pods: pods.cast_signed(), workflows: workflows.cast_signed(), events: 0 }
-}
-
-fn served_writes(stack: &Stack) -> Result<Writes> {
-    let metrics = Metrics { text: stack.api().request(Method::GET, "/metrics", None)? };
-    let mut writes = Writes::default();
-    for sample in metrics.samples("apiserver_request_total") {
-        let counter = match (sample.label("verb"), sample.label("resource"), sample.label("subresource")) {
-            // Only the kubelet writes a pod's status and binding.
-            ("GET" | "LIST" | "WATCH" | "CONNECT", ..) | (_, "pods", "status" | "binding") => continue,
-            (_, "pods", _) => &mut writes.pods,
-            (_, "workflows", _) => &mut writes.workflows,
-            (_, "events", _) => &mut writes.events,
-            _ => continue,
-        };
-        *counter += sample.value as i64;
-    }
-    Ok(writes)
 }

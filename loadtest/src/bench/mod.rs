@@ -16,7 +16,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
 use self::meter::Meter;
-pub use self::meter::{Usage, Writes};
+pub use self::meter::Usage;
 pub use self::options::{Contender, Options};
 pub use self::report::Report;
 pub use self::shape::Shape;
@@ -45,7 +45,7 @@ pub fn run(options: &Options) -> Result<Report> {
     let pods = options.manifest.is_none().then_some(options.pods.get());
     let run = Run {
         options,
-        meter: Mutex::new(Meter::start(&stack)?),
+        meter: Mutex::new(Meter::start(&stack)),
         stack: &stack,
         workflows,
         pods,
@@ -166,7 +166,7 @@ impl Run<'_> {
             phases,
             expected_pods: self.pods,
             pod_gc: options.pod_gc.is_some(),
-            writes: meter.writes(stack)?,
+            writes: stack.writes()?,
             usage: meter.usage,
             pods_by_worker: stack
                 .workers()
@@ -207,7 +207,8 @@ impl Run<'_> {
 
     /// Shows progress until every workflow has ended, and returns how long that took.
     fn follow(&self, floor: &Mutex<Option<Floor>>) -> Result<Duration> {
-        let patience = Duration::from_secs(self.options.patience.into());
+        let outage = self.options.outage_at.map_or(0, |_| self.options.outage_seconds);
+        let patience = Duration::from_secs(u64::from(self.options.patience) + u64::from(outage));
         let (mut last, mut moved_at) = (Progress::default(), self.started);
         let (mut sampled_at, mut printed_at, mut printed_pods) = (self.started, self.started, 0);
         let mut holding = self.options.all_at_once;
@@ -279,11 +280,6 @@ impl Run<'_> {
             self.stack.checker().progress().pods_ended
         ));
         lock(&self.meter).sample(self.stack);
-        if fault == Fault::KillApiServer {
-            // Once the checker has caught up, little passes between this count and the kill.
-            self.stack.checker().catch_up()?;
-            lock(&self.meter).carry_writes(self.stack)?;
-        }
         fault.inject(self.stack, lasting).with_context(|| fault.to_string())
     }
 

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use super::meter::{Usage, Writes};
+use super::meter::Usage;
 use crate::checker::{Leftovers, Verdict};
+use crate::stack::Writes;
 
 #[derive(Debug)]
 pub struct Report {

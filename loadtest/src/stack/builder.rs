@@ -181,12 +181,10 @@ impl Builder {
     ///
     /// If a server does not start.
     pub fn start_on_real_node(self) -> Option<Stack> {
-        let (Some(kubeconfig), Ok(address)) = (env::var_os("KUBECONFIG"), env::var("NODE_IP")) else {
-            tools::skip("it needs the real node of `make test-node`");
-            return None;
-        };
+        let address = tools::real_node()?;
+        let kubeconfig = env::var_os("KUBECONFIG").expect("real-node sets KUBECONFIG");
         let postgres = self.test_database()?;
-        Some(self.real(kubeconfig.into(), &address, postgres).expect("the stack starts"))
+        Some(self.real(kubeconfig.into(), address, postgres).expect("the stack starts"))
     }
 
     /// Starts a stack on servers that the caller has configured, with the scripted kubelet.
@@ -209,7 +207,7 @@ impl Builder {
         self.assemble(Cluster::Scripted { control_plane, kubelet }, api, namespace, postgres)
     }
 
-    fn real(self, kubeconfig: PathBuf, address: &str, postgres: Held<Postgres>) -> Result<Stack> {
+    fn real(self, kubeconfig: PathBuf, address: IpAddr, postgres: Held<Postgres>) -> Result<Stack> {
         let api = Api::connect(&kubeconfig)?;
         install_crds(&api)?;
         let made = api.create("/api/v1/namespaces", &json!({"metadata": {"generateName": "test-"}}))?;
@@ -218,7 +216,7 @@ impl Builder {
         for object in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
             process::until_ok(|| api.get(&format!("/api/v1/namespaces/{namespace}/{object}")))?;
         }
-        let cluster = Cluster::RealNode { kubeconfig, address: address.parse().context("NODE_IP")? };
+        let cluster = Cluster::RealNode { kubeconfig, address };
         self.assemble(cluster, api, namespace, postgres)
     }
 
@@ -238,6 +236,7 @@ impl Builder {
             checker: Checker::start(api.clone(), &namespace)?,
             database_url: postgres.create_database()?,
             settings: self.settings,
+            carried_writes: Default::default(),
             cluster,
             postgres,
             api,

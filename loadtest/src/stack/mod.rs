@@ -21,9 +21,11 @@
 mod builder;
 mod clients;
 mod server;
+mod writes;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -34,6 +36,7 @@ pub use self::builder::Builder;
 use self::builder::{Cluster, Held, Settings};
 pub use self::clients::{Mode, Ran};
 pub use self::server::{Link, Server};
+pub use self::writes::Writes;
 use crate::api::{Api, pods_path, workflows_path};
 use crate::checker::{Checker, Verdict};
 use crate::control_plane::ControlPlane;
@@ -56,6 +59,8 @@ pub struct Stack {
     namespace: String,
     database_url: String,
     settings: Settings,
+    /// What API servers that have since been killed had counted.
+    carried_writes: Mutex<Writes>,
     logs: PathBuf,
     scratch: Scratch,
 }
@@ -290,6 +295,7 @@ impl Stack {
         };
         let _paused = kubelet.pause();
         self.checker.catch_up()?;
+        self.carry_writes()?;
         control_plane.kill();
         std::thread::sleep(down);
         control_plane.restart()?;

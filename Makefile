@@ -1,0 +1,26 @@
+# docs/testing.md describes these targets.
+
+.PHONY: test test-node lint loadtest tools
+
+# Every test but those on the real node. TEST=NAME runs only the tests whose names contain NAME.
+test: tools
+	cargo test --locked --workspace --no-fail-fast $(TEST)
+
+# The tests with real containers. They need root and cgroup v1.
+test-node:
+	scripts/install-tools --node
+	scripts/test-node $(TEST)
+
+lint:
+	cargo fmt --check
+	shellcheck .ci/run scripts/*
+	cargo check --locked --workspace
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+# One measured run, as in: make loadtest ARGS='--pods 10000 --workers 3'
+loadtest: tools
+	cargo build --locked --release --workspace --bin tiphys --bin loadtest
+	"$${CARGO_TARGET_DIR:-target}/release/loadtest" $(ARGS)
+
+tools:
+	scripts/install-tools

@@ -1,0 +1,84 @@
+//! Counts Tiphys' writes, from the API server's own metrics.
+
+use std::ops::{Add, Sub};
+
+use anyhow::Result;
+use http::Method;
+
+use super::Stack;
+use crate::api::Api;
+use crate::metrics::Metrics;
+use crate::runtime::lock;
+
+/// Requests to create, change or delete, whatever their answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Writes {
+    pub pods: i64,
+    pub workflows: i64,
+    pub events: i64,
+}
+
+impl Writes {
+    pub fn total(self) -> i64 {
+        self.pods + self.workflows + self.events
+    }
+}
+
+impl Add for Writes {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            pods: self.pods + other.pods,
+            workflows: self.workflows + other.workflows,
+            events: self.events + other.events,
+        }
+    }
+}
+
+impl Sub for Writes {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            pods: self.pods - other.pods,
+            workflows: self.workflows - other.workflows,
+            events: self.events - other.events,
+        }
+    }
+}
+
+impl Stack {
+    /// All that the API server has served, less the writes of the kubelet, the checker and [`Stack::api`].
+    /// It counts all namespaces, so the stack should have its own control plane.
+    pub fn writes(&self) -> Result<Writes> {
+        let (pods, workflows) = self.api.written();
+        let own = Writes { pods: pods.cast_signed(), workflows: workflows.cast_signed(), events: 0 };
+        Ok(served_writes(&self.api)? + *lock(&self.carried_writes) - own)
+    }
+
+    /// The API server's counters die with it, so this comes just before each kill.
+    pub(super) fn carry_writes(&self) -> Result<()> {
+        let served = served_writes(&self.api)?;
+        let mut carried = lock(&self.carried_writes);
+        *carried = *carried + served;
+        Ok(())
+    }
+}
+
+fn served_writes(api: &Api) -> Result<Writes> {
+    let metrics = Metrics { text: api.request(Method::GET, "/metrics", None)? };
+    let mut writes = Writes::default();
+    for sample in metrics.samples("apiserver_request_total") {
+        let counter = match (sample.label("verb"), sample.label("resource"), sample.label("subresource")) {
+            // Only the kubelet writes a pod's status and binding.
+            ("GET" | "LIST" | "WATCH" | "CONNECT", ..) | (_, "pods", "status" | "binding") => continue,
+            (_, "pods", _) => &mut writes.pods,
+            (_, "workflows", _) => &mut writes.workflows,
+            (_, "events", _) => &mut writes.events,
+            _ => continue,
+        };
+        *counter += sample.value as i64;
+    }
+    Ok(writes)
+}
