@@ -22,7 +22,7 @@ pub enum Error {
     #[error("{0}")]
     Quota(String),
     /// Nothing was written, and the same request may pass later: throttled, unreachable, an admission
-    /// webhook that is down, or our own credentials or rights at fault. Every failed read is this too.
+    /// webhook that is down, or our own credentials or rights at fault. A read is never in doubt, only this.
     #[error("{0}")]
     Unavailable(String),
     /// The write may have landed, or may yet. Look before trying again.

@@ -4,12 +4,15 @@
 //! request's fate, and the caller chooses.
 
 mod error;
+mod kubernetes;
+pub mod metrics;
 mod objects;
 mod pods;
 mod view;
 mod watch;
 
 pub use error::{Error, Result, found};
+pub use kubernetes::{ConfigError, Kubernetes};
 pub use objects::{Access, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
 pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods, track};
 pub use view::{pod_view, pod_view_of};

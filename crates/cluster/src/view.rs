@@ -30,6 +30,12 @@ pub(crate) struct SlimPod {
     status: Status,
 }
 
+impl SlimPod {
+    pub(crate) fn version(&self) -> Option<&str> {
+        self.metadata.resource_version.as_deref()
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
