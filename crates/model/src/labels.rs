@@ -29,6 +29,8 @@ pub const SLOT: &str = "tiphys.io/slot";
 pub const DATABASE: &str = "tiphys.io/database";
 /// An annotation on a pod: its [`crate::pod::Attempt`].
 pub const ATTEMPT: &str = "tiphys.io/attempt";
+/// An annotation on the pod of a daemon step, for runtimes that must know that it will not end by itself.
+pub const DAEMON: &str = "tiphys.io/daemon";
 /// An annotation on a Steps or DAG template: how many items of each of its fan-outs may fail, as a
 /// count or a percentage.
 pub const FAILURE_BUDGET: &str = "tiphys.io/failure-budget";
