@@ -1,6 +1,6 @@
 //! A real etcd and kube-apiserver on loopback, with the CRDs of `deploy/crds`.
 //!
-//! Nothing else of Kubernetes runs: no scheduler, kubelet or controller. Every method but
+//! Nothing else of Kubernetes runs unless a test asks for it. Every method but
 //! [`ControlPlane::client`] blocks, so that it works in a static's initializer and in any runtime.
 //!
 //! ```no_run
@@ -35,8 +35,12 @@ use crate::tools;
 pub const ADMIN: &str = "admin";
 pub const CONTROLLER: &str = "controller";
 pub const KUBELET: &str = "kubelet";
+/// May do anything too, but through a role: nothing can throttle the three above.
+pub const CONTENDER: &str = "contender";
 /// Users with a valid token and no rights, until a test binds a role to them.
 pub const UNPRIVILEGED: [&str; 4] = ["reader", "writer", "operator", "stranger"];
+
+pub(crate) const FLOW_SCHEMAS: &str = "/apis/flowcontrol.apiserver.k8s.io/v1/flowschemas";
 
 const PROGRAMS: [&str; 3] = ["etcd", "kube-apiserver", "openssl"];
 
@@ -101,6 +105,7 @@ impl ControlPlane {
         cluster.write_credentials()?;
         cluster.launch()?;
         install_crds(&cluster.api(ADMIN)?)?;
+        cluster.admit_contender()?;
         Ok(cluster)
     }
 
@@ -198,6 +203,21 @@ impl ControlPlane {
         Ok(())
     }
 
+    /// Runs some of Kubernetes' own controllers until the result is dropped, such as `namespace`,
+    /// `resourcequota` and `garbagecollector`. They act on every namespace, and so on other tests.
+    pub fn start_controllers(&self, controllers: &[&str]) -> Result<Process> {
+        let mut command = Command::new(tools::locate("kube-controller-manager")?);
+        command.args([
+            "--leader-elect=false",
+            "--secure-port=0",
+            "--kube-api-qps=1000",
+            "--kube-api-burst=1000",
+        ]);
+        command.arg(format!("--controllers={}", controllers.join(",")));
+        command.arg("--kubeconfig").arg(self.kubeconfig(ADMIN));
+        Process::spawn(&mut command, &self.dir().join("kube-controller-manager.log"))
+    }
+
     /// The id of the API server's process, while it runs.
     pub fn api_server_id(&self) -> Option<u32> {
         self.api_server().as_ref().map(Process::id)
@@ -218,7 +238,8 @@ impl ControlPlane {
 
     fn write_credentials(&self) -> Result<()> {
         let masters = [ADMIN, CONTROLLER, KUBELET].map(|user| (user, ",system:masters"));
-        let others = UNPRIVILEGED.into_iter().chain(self.options.users.iter().map(String::as_str));
+        let others =
+            UNPRIVILEGED.into_iter().chain([CONTENDER]).chain(self.options.users.iter().map(String::as_str));
         let mut tokens = String::new();
         for (user, groups) in masters.into_iter().chain(others.map(|user| (user, ""))) {
             tokens += &format!("{},{user},{user}{groups}\n", self.token(user));
@@ -228,6 +249,19 @@ impl ControlPlane {
         let mut openssl = Command::new(tools::locate("openssl")?);
         let key = tools::output(openssl.args(["ecparam", "-genkey", "-noout", "-name", "prime256v1"]))?;
         Ok(fs::write(self.dir().join("service-account.key"), key)?)
+    }
+
+    /// Gives it all rights and no limit on its requests in flight, so that benchmarks measure no queue.
+    fn admit_contender(&self) -> Result<()> {
+        let (admin, contender) = (self.api(ADMIN)?, self.api(CONTENDER)?);
+        admin.create(FLOW_SCHEMAS, &flow_schema(CONTENDER, CONTENDER, "*", "exempt", 500))?;
+        let binding = json!({
+            "metadata": {"name": CONTENDER},
+            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "User", "name": CONTENDER}],
+        });
+        admin.create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding)?;
+        process::until_ok(|| contender.get("/api/v1/namespaces/default").map(drop))
     }
 
     fn api_server_command(&self) -> Result<Command> {
@@ -259,6 +293,18 @@ impl ControlPlane {
     fn api_server(&self) -> MutexGuard<'_, Option<Process>> {
         lock(&self.api_server)
     }
+}
+
+/// Sends a user's requests in a namespace, or in all (`*`), to a priority level. The lowest rank wins.
+pub(crate) fn flow_schema(name: &str, user: &str, namespace: &str, level: &str, rank: u32) -> Value {
+    let resources = json!({
+        "verbs": ["*"], "apiGroups": ["*"], "resources": ["*"],
+        "namespaces": [namespace], "clusterScope": namespace == "*",
+    });
+    let rule = json!({"subjects": [{"kind": "User", "user": {"name": user}}], "resourceRules": [resources]});
+    let spec =
+        json!({"matchingPrecedence": rank, "priorityLevelConfiguration": {"name": level}, "rules": [rule]});
+    json!({"metadata": {"name": name}, "spec": spec})
 }
 
 /// Creates those of our CRDs that are missing, and waits until they are served.

@@ -8,8 +8,9 @@ use anyhow::Result;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::control_plane::{FLOW_SCHEMAS, flow_schema};
 use crate::ports::Port;
 use crate::proxy::Condition;
 use crate::stack::{Link, Server, Stack};
@@ -34,8 +35,10 @@ pub enum Fault {
     KillDatabase,
     /// Needs a stack with its own control plane. Every watch expires.
     KillApiServer,
-    /// The API server answers each of Tiphys' writes of a pod or a Workflow with 500.
+    /// [`Storm::of_errors`].
     FailWrites,
+    /// [`Storm::of_throttling`].
+    Throttle,
 }
 
 impl Fault {
@@ -66,7 +69,12 @@ impl Fault {
             Self::KillDatabase => stack.restart_database(lasting),
             Self::KillApiServer => stack.restart_api_server(lasting),
             Self::FailWrites => {
-                let _failing = FailingWrites::start(stack)?;
+                let _storm = Storm::of_errors(stack)?;
+                sleep(lasting);
+                Ok(())
+            }
+            Self::Throttle => {
+                let _storm = Storm::of_throttling(stack)?;
                 sleep(lasting);
                 Ok(())
             }
@@ -102,24 +110,25 @@ impl fmt::Display for Fault {
             Self::KillDatabase => f.write_str("kill -9 of PostgreSQL"),
             Self::KillApiServer => f.write_str("kill -9 of the API server"),
             Self::FailWrites => f.write_str("the API server fails every write"),
+            Self::Throttle => f.write_str("the API server throttles"),
         }
     }
 }
 
-/// While this lives, the API server answers 500 to Tiphys' writes in the stack's namespace.
-///
-/// It is an admission webhook on a loopback port where nothing listens: a common cause in production too.
-pub struct FailingWrites<'a> {
+/// While this lives, the API server turns away Tiphys' requests in the stack's namespace. It takes the
+/// server a moment to notice the start and the end.
+pub struct Storm<'a> {
     stack: &'a Stack,
-    path: String,
-    _closed: Port,
+    /// The paths of the objects that cause it.
+    causes: Vec<String>,
+    _closed: Option<Port>,
 }
 
-impl<'a> FailingWrites<'a> {
-    /// The API server takes a moment to notice.
-    pub fn start(stack: &'a Stack) -> Result<Self> {
-        const COLLECTION: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
-        let (closed, name) = (Port::reserve()?, format!("fail-writes-{}", stack.namespace()));
+impl<'a> Storm<'a> {
+    /// 500 for every write of a pod or a Workflow, from an admission webhook on a loopback port where
+    /// nothing listens.
+    pub fn of_errors(stack: &'a Stack) -> Result<Self> {
+        let (closed, name) = (Port::reserve()?, format!("errors-{}", stack.namespace()));
         let webhook = json!({
             "name": "down.loadtest.tiphys.io",
             "clientConfig": {"url": format!("https://{}", closed.address())},
@@ -135,15 +144,36 @@ impl<'a> FailingWrites<'a> {
                 "operations": ["CREATE", "UPDATE", "DELETE"],
             }],
         });
-        stack.api().create(COLLECTION, &json!({"metadata": {"name": name}, "webhooks": [webhook]}))?;
-        Ok(Self { stack, path: format!("{COLLECTION}/{name}"), _closed: closed })
+        let mut storm = Self { stack, causes: Vec::new(), _closed: Some(closed) };
+        let collection = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+        storm.cause(collection, &name, &json!({"metadata": {"name": name}, "webhooks": [webhook]}))?;
+        Ok(storm)
+    }
+
+    /// 429 for every request that arrives while another is served, from a priority level without seats.
+    pub fn of_throttling(stack: &'a Stack) -> Result<Self> {
+        let name = format!("throttled-{}", stack.namespace());
+        let limited = json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
+        let level = json!({"metadata": {"name": name}, "spec": {"type": "Limited", "limited": limited}});
+        let mut storm = Self { stack, causes: Vec::new(), _closed: None };
+        storm.cause("/apis/flowcontrol.apiserver.k8s.io/v1/prioritylevelconfigurations", &name, &level)?;
+        storm.cause(FLOW_SCHEMAS, &name, &flow_schema(&name, stack.user(), stack.namespace(), &name, 100))?;
+        Ok(storm)
+    }
+
+    fn cause(&mut self, collection: &str, name: &str, object: &Value) -> Result<()> {
+        self.stack.api().create(collection, object)?;
+        self.causes.push(format!("{collection}/{name}"));
+        Ok(())
     }
 }
 
-impl Drop for FailingWrites<'_> {
+impl Drop for Storm<'_> {
     fn drop(&mut self) {
-        if let Err(error) = self.stack.api().delete(&self.path) {
-            eprintln!("writes go on failing: {error:#}");
+        for path in self.causes.iter().rev() {
+            if let Err(error) = self.stack.api().delete(path) {
+                eprintln!("the storm goes on: {error:#}");
+            }
         }
     }
 }
@@ -162,7 +192,7 @@ impl Schedule {
     }
 
     fn refill(&mut self) {
-        self.deck = vec![Fault::KillDatabase, Fault::KillApiServer, Fault::FailWrites];
+        self.deck = vec![Fault::KillDatabase, Fault::KillApiServer, Fault::FailWrites, Fault::Throttle];
         self.add(self.workers, Target::Worker, &[Link::Database, Link::Kubernetes]);
         self.add(self.coordinators, Target::Coordinator, &[Link::Database, Link::Kubernetes, Link::Workers]);
         self.deck.shuffle(&mut self.random);
@@ -199,10 +229,10 @@ mod tests {
 
     #[test]
     fn a_seed_replays_its_faults_and_each_round_has_every_kind() {
-        let deal = |seed| Schedule::new(seed, 2, 3).take(28).collect::<Vec<_>>();
+        let deal = |seed| Schedule::new(seed, 2, 3).take(30).collect::<Vec<_>>();
         assert_eq!(deal(1), deal(1));
         assert_ne!(deal(1), deal(2));
-        for round in deal(1).chunks(14) {
+        for round in deal(1).chunks(15) {
             assert!(round.contains(&Fault::KillDatabase) && round.contains(&Fault::KillApiServer));
             assert!(round.iter().any(|fault| matches!(fault, Fault::Pause(Target::Worker(_)))));
         }

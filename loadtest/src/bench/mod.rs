@@ -21,7 +21,7 @@ pub use self::options::{Contender, Options};
 pub use self::report::Report;
 pub use self::shape::Shape;
 use crate::checker::{History, Progress};
-use crate::control_plane::{self, CONTROLLER, ControlPlane};
+use crate::control_plane::{self, CONTENDER, ControlPlane};
 use crate::faults::{Fault, Schedule};
 use crate::floor::{self, Floor};
 use crate::kubelet::{Lasts, Script};
@@ -199,7 +199,7 @@ impl Run<'_> {
                 delete_pods: self.options.pod_gc.is_some(),
                 flaw,
             };
-            let api = self.stack.control_plane().api(CONTROLLER)?;
+            let api = self.stack.control_plane().api(CONTENDER)?;
             *lock(floor) = Some(Floor::start(api, self.stack.namespace(), plan));
         }
         Ok(())

@@ -14,7 +14,7 @@ use super::Stack;
 use super::server::{Link, Server};
 use crate::api::Api;
 use crate::checker::Checker;
-use crate::control_plane::{ADMIN, CONTROLLER, ControlPlane, install_crds};
+use crate::control_plane::{ADMIN, CONTENDER, ControlPlane, install_crds};
 use crate::kubelet::{Kubelet, Playwright, Script};
 use crate::objects::Pod;
 use crate::ports::Port;
@@ -78,7 +78,7 @@ impl Builder {
         let settings = Settings {
             tiphys,
             lease: Duration::from_secs(10),
-            user: CONTROLLER.to_owned(),
+            user: CONTENDER.to_owned(),
             proxies: false,
             coordinator_flags: Vec::new(),
             worker_flags: Vec::new(),

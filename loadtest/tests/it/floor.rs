@@ -3,8 +3,8 @@ use serde_json::json;
 use tiphys_loadtest::api::{Failure, pods_path};
 use tiphys_loadtest::bench::Shape;
 use tiphys_loadtest::checker::{Leftovers, Promise};
-use tiphys_loadtest::control_plane::CONTROLLER;
-use tiphys_loadtest::faults::FailingWrites;
+use tiphys_loadtest::control_plane::CONTENDER;
+use tiphys_loadtest::faults::Storm;
 use tiphys_loadtest::floor::{Flaw, Floor, Plan};
 use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::stack::{Mode, Stack, Writes};
@@ -23,7 +23,7 @@ fn start_floor(stack: &Stack, flaw: Option<Flaw>) -> Result<Floor> {
         delete_pods: true,
         flaw,
     };
-    Ok(Floor::start(stack.control_plane().api(CONTROLLER)?, stack.namespace(), plan))
+    Ok(Floor::start(stack.control_plane().api(CONTENDER)?, stack.namespace(), plan))
 }
 
 #[test]
@@ -70,17 +70,50 @@ fn history_stays_whole_through_a_restart_of_the_api_server() -> Result<()> {
 #[test]
 fn failing_writes_hit_only_the_contender() -> Result<()> {
     let Some(stack) = without_tiphys().start() else { return Ok(()) };
-    let controller = stack.control_plane().api(CONTROLLER)?;
+    let controller = stack.control_plane().api(CONTENDER)?;
     let pods = format!("{}?dryRun=All", pods_path(stack.namespace()));
     let pod =
         json!({"metadata": {"name": "p"}, "spec": {"containers": [{"name": "main", "image": "busybox"}]}});
 
-    let failing = FailingWrites::start(&stack)?;
+    let failing = Storm::of_errors(&stack)?;
     let error = stack.wait_for("writes fail", || Ok(controller.create(&pods, &pod).err()))?;
     assert_eq!(error.downcast_ref::<Failure>().unwrap().code, Some(500));
     stack.api().create(&pods, &pod)?;
     drop(failing);
     stack.wait_until("writes succeed", || controller.create(&pods, &pod).is_ok())
+}
+
+#[test]
+fn throttling_answers_429_until_it_ends() -> Result<()> {
+    let Some(stack) = without_tiphys().start() else { return Ok(()) };
+    let contender = stack.control_plane().api(CONTENDER)?;
+    let pods = pods_path(stack.namespace());
+    let refusal = || {
+        std::thread::scope(|scope| {
+            let requests: Vec<_> = (0..16).map(|_| scope.spawn(|| contender.get(&pods))).collect();
+            requests.into_iter().find_map(|request| request.join().unwrap().err())
+        })
+    };
+
+    let storm = Storm::of_throttling(&stack)?;
+    let error = stack.wait_for("requests are refused", || Ok(refusal()))?;
+    assert_eq!(error.downcast_ref::<Failure>().unwrap().code, Some(429));
+    drop(storm);
+    stack.wait_until("requests pass", || refusal().is_none())
+}
+
+#[test]
+fn kubernetes_own_controllers_can_be_added() -> Result<()> {
+    let Some(_) = tools::require("kube-controller-manager") else { return Ok(()) };
+    let Some(stack) = without_tiphys().start() else { return Ok(()) };
+    let _controllers = stack.control_plane().start_controllers(&["resourcequota"])?;
+    stack
+        .submit("{apiVersion: v1, kind: ResourceQuota, metadata: {name: full}, spec: {hard: {pods: '0'}}}")?;
+    let pod =
+        "{apiVersion: v1, kind: Pod, metadata: {generateName: p}, spec: {containers: [{name: a, image: a}]}}";
+    stack.wait_until("the quota is full", || {
+        stack.submit(pod).is_err_and(|it| format!("{it:#}").contains("exceeded quota"))
+    })
 }
 
 #[test]
