@@ -48,7 +48,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::pod::Attempt;
 use crate::{Artifact, Parameter, Values, is_default};
@@ -171,7 +171,8 @@ pub struct Process {
 #[serde(rename_all = "camelCase")]
 pub enum Step {
     Http(Value),
-    /// `owner` is the Workflow's owner reference, if the template asks for it.
+    /// `owner` is the Workflow's owner reference, if the template asks for it. In `spec`, `manifest` has
+    /// become `objects`: its YAML documents.
     Resource {
         spec: Value,
         namespace: String,
@@ -226,6 +227,9 @@ pub struct Report {
     /// For the engine to judge, since the executor knows no expression language.
     #[serde(skip_serializing_if = "is_default")]
     pub exchange: Option<Exchange>,
+    /// A `data` step's expressions, which the engine applies to the `result` in turn.
+    #[serde(skip_serializing_if = "is_default")]
+    pub transformations: Vec<String>,
 }
 
 /// An `http` step's `successCondition`, and its variables by flat name. `response.body` is the `result`.
@@ -271,6 +275,46 @@ pub fn secret_variable(name: &str, key: &str) -> String {
     let hash = bytes
         .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     format!("{SECRET_PREFIX}{hash:016X}")
+}
+
+/// The field of a location of this kind that holds its key, if it has keys.
+pub fn key_field(kind: &str) -> Option<&'static str> {
+    match kind {
+        "s3" | "gcs" => Some("key"),
+        "azure" => Some("blob"),
+        _ => None,
+    }
+}
+
+/// The kind of the location among an artifact's or a repository's fields, and what it holds.
+pub fn location(fields: &Map<String, Value>) -> Option<(&'static str, &Map<String, Value>)> {
+    Artifact::LOCATIONS.into_iter().find_map(|kind| Some((kind, fields.get(kind)?.as_object()?)))
+}
+
+/// Whether it takes a repository to say where this artifact is.
+pub fn is_key_only(artifact: &Artifact) -> bool {
+    location(&artifact.fields).is_some_and(|(kind, place)| match kind {
+        "s3" | "azure" => !place.contains_key("endpoint"),
+        "gcs" => !place.contains_key("bucket"),
+        _ => false,
+    })
+}
+
+/// An artifact's whole location. As in Argo, a key-only one takes the kind of the repository.
+pub fn locate(artifact: &Artifact, repository: Option<&Value>) -> Option<(&'static str, Map<String, Value>)> {
+    let (kind, place) = location(&artifact.fields)?;
+    let home = repository.and_then(Value::as_object).and_then(location).filter(|_| is_key_only(artifact));
+    let Some((home_kind, home)) = home else {
+        // A bucket with no endpoint is Amazon's.
+        return (!is_key_only(artifact) || place.contains_key("bucket")).then(|| (kind, place.clone()));
+    };
+    let mut whole = home.clone();
+    if home_kind == kind {
+        whole.extend(place.clone());
+    } else {
+        whole.insert(key_field(home_kind)?.into(), place.get(key_field(kind)?)?.clone());
+    }
+    Some((home_kind, whole))
 }
 
 /// An artifact repository that the executor keeps in the folder [`ARTIFACT_DIR_VAR`].

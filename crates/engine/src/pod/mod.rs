@@ -1,5 +1,17 @@
 //! The two ends of a pod's life that need no state: building its manifest, and reading its status.
 
+mod assess;
+mod build;
+mod containers;
+mod outputs;
+mod placement;
+mod task;
+#[cfg(test)]
+mod tests;
+mod token;
+mod usage;
+mod wrap;
+
 use std::collections::BTreeMap;
 
 use serde_json::Value;
@@ -7,6 +19,11 @@ use tiphys_lang::Scope;
 use tiphys_lang::plan::{Plan, Template};
 use tiphys_model::pod::Attempt;
 use tiphys_model::{Member, Phase, RunSpec, Time, Values, Wait};
+
+pub use assess::assess;
+pub use build::build;
+pub use outputs::read_upload;
+pub use token::{token, verify_token};
 
 /// All that a pod is built from.
 pub struct Request<'a> {

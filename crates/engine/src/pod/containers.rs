@@ -1,0 +1,115 @@
+//! The containers that a template asks for, as `podSpecPatch` sees them: before any is wrapped.
+
+use serde_json::{Value, json};
+use tiphys_lang::duration;
+use tiphys_lang::plan::Body;
+use tiphys_model::exec::{self, Process, Task};
+
+use super::Request;
+use super::build::{append, integer, list, take, take_list, text};
+
+pub(super) fn add(
+    request: &Request,
+    template: &mut Value,
+    task: &mut Task,
+    spec: &mut Value,
+) -> Result<(), String> {
+    let mut containers = match request.template.body {
+        Body::Container => vec![main(take(template, "container"))?],
+        Body::Script => vec![main(take(template, "script"))?],
+        Body::ContainerSet => members(take(template, "containerSet"), task)?,
+        Body::Http | Body::Resource | Body::Data => vec![step_container(request)],
+        Body::Suspend { .. } | Body::Steps(_) | Body::Dag(_) => return Err("the template has no pod".into()),
+    };
+    if task.step.is_none() {
+        mount_inputs(task, &mut containers);
+    }
+
+    let main = containers.iter().find(|each| each["name"] == exec::MAIN_CONTAINER).or(containers.first());
+    let mounts = main.map(|main| list(&main["volumeMounts"])).unwrap_or_default();
+    let mut before = Vec::new();
+    for field in ["initContainers", "sidecars"] {
+        for mut container in take_list(template, field) {
+            if !container.is_object() {
+                return Err(format!("{field}: {container} is not a container"));
+            }
+            if take(&mut container, "mirrorVolumeMounts") == true {
+                let own = list(&container["volumeMounts"]);
+                let free = |mount: &&Value| !own.iter().any(|own| own["mountPath"] == mount["mountPath"]);
+                let mirrored: Vec<Value> = mounts.iter().filter(free).cloned().collect();
+                append(&mut container, "volumeMounts", mirrored);
+            }
+            if field == "sidecars" {
+                // The kubelet stops these when the containers have ended, with no help from us.
+                container["restartPolicy"] = "Always".into();
+            }
+            before.push(container);
+        }
+    }
+    append(spec, "initContainers", before);
+    append(spec, "containers", containers);
+    Ok(())
+}
+
+fn main(mut container: Value) -> Result<Value, String> {
+    let fields = container.as_object_mut().ok_or("the template has no container")?;
+    fields.insert("name".into(), exec::MAIN_CONTAINER.into());
+    Ok(container)
+}
+
+fn members(mut set: Value, task: &mut Task) -> Result<Vec<Value>, String> {
+    let retry = take(&mut set, "retryStrategy");
+    // Argo counts the first try among a containerSet's `retries`.
+    let tries = integer(&retry["retries"], "containerSet.retryStrategy.retries")?.unwrap_or(1);
+    let retries = u32::try_from(tries.saturating_sub(1)).unwrap_or(0);
+    let pause = retry["duration"].as_str().filter(|pause| !pause.is_empty()).map(duration::parse_argo);
+    let pause = pause.transpose().map_err(|error| format!("containerSet.retryStrategy.duration: {error}"))?;
+    let retry_pause_ms = u64::try_from(pause.unwrap_or_default().as_millis()).unwrap_or(u64::MAX);
+
+    let mut containers = take_list(&mut set, "containers");
+    for container in &mut containers {
+        let after = take_list(container, "dependencies").iter().map(|name| text(name).to_owned()).collect();
+        append(container, "volumeMounts", list(&set["volumeMounts"]).iter().cloned());
+        let process = Process { after, retries, retry_pause_ms, ..Process::default() };
+        task.processes.insert(text(&container["name"]).to_owned(), process);
+    }
+    Ok(containers)
+}
+
+fn step_container(request: &Request) -> Value {
+    json!({
+        "name": exec::MAIN_CONTAINER,
+        "image": request.run.settings.executor_image,
+        "command": [exec::IMAGE_PROGRAM, "step"],
+        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    })
+}
+
+/// A mount puts an artifact anywhere, whoever the container runs as and however its root is mounted.
+fn mount_inputs(task: &mut Task, containers: &mut [Value]) {
+    for input in &mut task.inputs {
+        let path = input.artifact.text("path").unwrap_or_default();
+        input.in_place = containers.iter().any(|container| mount_holding(container, path).is_some());
+        if !input.in_place {
+            let place = format!("inputs/{}", input.artifact.name);
+            let mount = json!({"name": exec::VOLUME, "mountPath": path, "subPath": place});
+            for container in &mut *containers {
+                append(container, "volumeMounts", [mount.clone()]);
+            }
+        }
+    }
+}
+
+/// The innermost of the user's mounts that `path` is on.
+pub(super) fn mount_holding<'a>(container: &'a Value, path: &str) -> Option<&'a Value> {
+    let holds = |mount: &&Value| {
+        let rest = path.strip_prefix(text(&mount["mountPath"]).trim_end_matches('/'));
+        mount["name"] != exec::VOLUME && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    };
+    list(&container["volumeMounts"]).iter().filter(holds).max_by_key(|mount| text(&mount["mountPath"]).len())
+}

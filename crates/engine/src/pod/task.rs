@@ -1,0 +1,202 @@
+//! What a template asks of the executor: its script or step, its outputs, and where artifacts are kept.
+
+use serde_json::{Map, Value, json};
+use tiphys_lang::plan::{Body, Parameter};
+use tiphys_lang::yaml;
+use tiphys_model::exec::{self, Input, Output, Step, Task};
+use tiphys_model::{Artifact, labels};
+
+use super::Request;
+use super::build::{append, list, take, text};
+
+const DEFAULT_KEY_FORMAT: &str = "{{workflow.name}}/{{pod.name}}";
+const NO_REPOSITORY: &str = "no artifact repository is configured, and it has no location of its own";
+
+pub(super) fn plan(request: &Request, template: &mut Value) -> Result<Task, String> {
+    let mut task = Task { result: request.capture_result, ..Task::default() };
+    match request.template.body {
+        Body::Http => {
+            task.result = true;
+            task.step = Some(Step::Http(take(template, "http")));
+        }
+        Body::Data => {
+            task.result = true;
+            task.step = Some(Step::Data(take(template, "data")));
+        }
+        Body::Resource => {
+            let mut spec = take(template, "resource");
+            let manifest = into_text(take(&mut spec, "manifest"));
+            let documents =
+                yaml::parse("resource.manifest", manifest.as_bytes()).map_err(|error| error.to_string())?;
+            append(
+                &mut spec,
+                "objects",
+                documents.into_iter().map(|each| each.value).filter(|each| !each.is_null()),
+            );
+            let owner = (spec["setOwnerReference"] == true).then(|| request.owner_reference());
+            let namespace = request.run.source.metadata("namespace").to_owned();
+            task.step = Some(Step::Resource { spec, namespace, owner });
+        }
+        _ => {
+            let source = template.get_mut("script").map(|script| into_text(take(script, "source")));
+            task.script = source.filter(|source| !source.is_empty());
+            task.progress = reports_progress(template, task.script.as_deref());
+        }
+    }
+    for parameter in request.template.outputs.parameters.iter().filter(|each| comes_from_pod(each)) {
+        task.parameters.push(output(request, parameter)?);
+    }
+    add_artifacts(request, template, &mut task)?;
+    Ok(task)
+}
+
+/// Whether the executor gives this output. The engine computes the others.
+pub(super) fn comes_from_pod(parameter: &Parameter) -> bool {
+    let from = parameter.value_from.as_ref();
+    from.is_some_and(|from| ["path", "jsonPath", "jqFilter"].iter().any(|field| from[*field].is_string()))
+}
+
+/// Numbers and booleans are text wherever Argo expects text.
+pub(super) fn into_text(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+fn output(request: &Request, parameter: &Parameter) -> Result<Output, String> {
+    let mut from = request.render(parameter.value_from.clone().unwrap_or_default())?;
+    let mut field = |name| Some(take(&mut from, name)).filter(|value| !value.is_null()).map(into_text);
+    Ok(Output {
+        name: parameter.name.clone(),
+        path: field("path"),
+        json_path: field("jsonPath"),
+        jq_filter: field("jqFilter"),
+        default: field("default"),
+    })
+}
+
+fn reports_progress(template: &Value, script: Option<&str>) -> bool {
+    let words =
+        ["command", "args"].into_iter().flat_map(|field| list(&template["container"][field])).map(text);
+    template["metadata"]["annotations"].get(labels::PROGRESS).is_some()
+        || words.chain(script).any(|text| text.contains("ARGO_PROGRESS_FILE"))
+}
+
+fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result<(), String> {
+    for artifact in &request.inputs.artifacts {
+        if artifact.has_location() {
+            task.inputs.push(Input { artifact: rendered(request, artifact)?, in_place: false });
+        } else if !artifact.is_optional() {
+            return Err(format!("inputs.artifacts.{} was not supplied", artifact.name));
+        }
+    }
+    if task.step.is_none() {
+        // One without a path is only passed on, to a memoization key or a hook.
+        task.inputs.retain(|input| input.artifact.text("path").is_some());
+    }
+
+    let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
+    let own = &template["archiveLocation"];
+    let archives_logs = configured["archiveLogs"] == true
+        || own["archiveLogs"].as_bool().or(request.plan.spec["archiveLogs"].as_bool()) == Some(true);
+    let archives_logs = archives_logs && task.step.is_none();
+    let is_data = matches!(task.step, Some(Step::Data(_)));
+    if task.inputs.is_empty() && request.template.outputs.artifacts.is_empty() && !archives_logs && !is_data {
+        return Ok(());
+    }
+
+    let home = Home::new(request, own, configured)?;
+    for declared in &request.template.outputs.artifacts {
+        let mut artifact = rendered(request, declared)?;
+        if !has_key(&artifact) {
+            let home = home
+                .as_ref()
+                .ok_or_else(|| format!("outputs.artifacts.{}: {NO_REPOSITORY}", artifact.name))?;
+            home.place(&file_name(&artifact), &mut artifact);
+        }
+        task.artifacts.push(artifact);
+    }
+    // Logs are a convenience, so a workflow that asks for them still runs where there is no repository.
+    if let Some(home) = home.as_ref().filter(|_| archives_logs) {
+        let mut logs = Artifact { name: "main-logs".into(), fields: Map::new() };
+        home.place("main.log", &mut logs);
+        task.logs = Some(logs);
+    }
+
+    let repository = home.map(|home| json!({home.kind: home.bucket}));
+    let inputs = task.inputs.iter().map(|input| &input.artifact);
+    let key_only: Vec<_> =
+        inputs.chain(&task.artifacts).chain(&task.logs).filter(|a| exec::is_key_only(a)).collect();
+    if let Some(lost) = key_only.iter().find(|each| exec::locate(each, repository.as_ref()).is_none()) {
+        return Err(format!("artifact {}: {NO_REPOSITORY}", lost.name));
+    }
+    task.repository = repository.filter(|_| is_data || !key_only.is_empty());
+    Ok(())
+}
+
+fn rendered(request: &Request, artifact: &Artifact) -> Result<Artifact, String> {
+    let Value::Object(fields) = request.render(artifact.fields.clone().into())? else {
+        return Ok(artifact.clone());
+    };
+    Ok(Artifact { name: artifact.name.clone(), fields })
+}
+
+fn has_key(artifact: &Artifact) -> bool {
+    let location = exec::location(&artifact.fields);
+    location.is_some_and(|(kind, place)| exec::key_field(kind).is_none_or(|key| place.contains_key(key)))
+}
+
+fn file_name(artifact: &Artifact) -> String {
+    let strategy =
+        |name: &str| artifact.fields.get("archive").is_some_and(|archive| !archive[name].is_null());
+    if strategy("none") {
+        let path = artifact.text("path").unwrap_or_default().trim_end_matches('/');
+        path.rsplit('/').next().unwrap_or(path).to_owned()
+    } else {
+        format!("{}.{}", artifact.name, if strategy("zip") { "zip" } else { "tgz" })
+    }
+}
+
+/// Where this pod's artifacts go unless they say otherwise.
+struct Home {
+    kind: &'static str,
+    key_field: &'static str,
+    bucket: Map<String, Value>,
+    folder: String,
+    /// It is the template's own, which the steps that read the artifacts know nothing of.
+    private: bool,
+}
+
+impl Home {
+    fn new(request: &Request, own: &Value, configured: &Value) -> Result<Option<Self>, String> {
+        let own = Artifact { name: String::new(), fields: own.as_object().cloned().unwrap_or_default() };
+        let private = own.has_location() && !exec::is_key_only(&own);
+        let configured =
+            || configured.as_object().and_then(exec::location).map(|(kind, at)| (kind, at.clone()));
+        let repository = configured().map(|(kind, at)| json!({kind: at}));
+        let Some((kind, bucket)) = exec::locate(&own, repository.as_ref()).or_else(configured) else {
+            return Ok(None);
+        };
+        let key_field = exec::key_field(kind)
+            .ok_or_else(|| format!("an artifact repository of kind {kind} is not supported"))?;
+
+        let mut bucket = Value::Object(bucket);
+        let prefix = into_text(take(&mut bucket, "keyPrefix"));
+        let formats =
+            [key_field, "keyFormat", "blobNameFormat"].map(|field| into_text(take(&mut bucket, field)));
+        let format = formats.into_iter().find(|format| !format.is_empty());
+        let format = format.unwrap_or_else(|| format!("{prefix}/{DEFAULT_KEY_FORMAT}"));
+        let folder = text(&request.render(format.into())?).trim_matches('/').to_owned();
+        let bucket = request.render(bucket)?.as_object().cloned().unwrap_or_default();
+        Ok(Some(Self { kind, key_field, bucket, folder, private }))
+    }
+
+    fn place(&self, file: &str, artifact: &mut Artifact) {
+        let mut location = if self.private { self.bucket.clone() } else { Map::new() };
+        location.insert(self.key_field.into(), format!("{}/{file}", self.folder).into());
+        artifact.fields.retain(|field, _| !Artifact::LOCATIONS.contains(&field.as_str()));
+        artifact.fields.insert(self.kind.into(), location.into());
+    }
+}

@@ -1,0 +1,24 @@
+//! The token with which one attempt's executor, and no other, reaches its parcels.
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+use tiphys_model::exec;
+use tiphys_model::pod::Attempt;
+
+/// `secret` is the run's `Settings::secret`.
+pub fn token(secret: &str, attempt: &Attempt) -> String {
+    let claim = attempt.to_string();
+    let mut mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
+    mac.update(claim.as_bytes());
+    let hash: String = mac.finalize().into_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{claim}~{hash}")
+}
+
+/// The attempt that `given` is the token of. A run without a secret has no tokens.
+pub fn verify_token(secret: &str, given: &str) -> Option<Attempt> {
+    let attempt = exec::claimed_attempt(given).filter(|_| !secret.is_empty())?;
+    let expected = token(secret, &attempt);
+    // No early exit, so that the time taken tells nothing about the hash.
+    let difference = expected.bytes().zip(given.bytes()).fold(0, |difference, (a, b)| difference | (a ^ b));
+    (expected.len() == given.len() && std::hint::black_box(difference) == 0).then_some(attempt)
+}

@@ -1,0 +1,300 @@
+//! Puts the executor into a pod that needs it, and Argo's variables into every pod.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use tiphys_model::exec::{self, Link, Step, Task};
+
+use super::build::{append, list, take, take_list, text};
+use super::containers::mount_holding;
+use super::task::into_text;
+use super::{Manifest, Request, token};
+
+/// Linux starts no program with an argument or a variable of 128 KiB. This leaves room for `$(VAR)`.
+const MAX_STRING_BYTES: usize = 120 << 10;
+/// For a container's arguments, and again for its variables. An object may hold 1.5 MiB.
+const MAX_LIST_BYTES: usize = 256 << 10;
+/// A larger task is a parcel, so that a wide fan-out does not fill etcd with copies.
+const MAX_TASK_BYTES: usize = 64 << 10;
+
+/// The kubelet passes on 4 KiB of a container's message, and shares 12 KiB among all the containers.
+const MESSAGE_BYTES: usize = 4096;
+const POD_MESSAGE_BYTES: usize = 12288;
+/// Admission webhooks may add containers after us: a service mesh adds two.
+const SPARE_CONTAINERS: usize = 4;
+
+/// Returns the download parcel, if the task is too large for the pod.
+pub(super) fn install(
+    request: &Request,
+    mut task: Task,
+    spec: &mut Value,
+) -> Result<Option<Vec<u8>>, String> {
+    let mut before = take_list(spec, "initContainers");
+    let mut containers = take_list(spec, "containers");
+    // Patches written for Argo set the resources of its own two containers.
+    let is_argos = |container: &Value, name: &str| container["name"] == name && container["image"].is_null();
+    containers.retain(|container| !is_argos(container, "wait"));
+    let init_patch =
+        before.iter().position(|container| is_argos(container, "init")).map(|at| before.remove(at));
+
+    if task.step.is_none() {
+        containers.iter_mut().for_each(|container| offload(container, &mut task));
+    }
+    let common = argo_variables(request);
+    for container in before.iter_mut().chain(&mut containers) {
+        let name = variable("ARGO_CONTAINER_NAME", text(&container["name"]));
+        append(container, "env", common.iter().cloned().chain([name]));
+    }
+
+    let mut download = None;
+    if task != Task::default() {
+        let count = before.len() + containers.len() + 1 + SPARE_CONTAINERS;
+        task.message_limit = MESSAGE_BYTES.min(POD_MESSAGE_BYTES / count);
+        let delivery = deliver(request, &task, &mut download)?;
+        if task.step.is_some() {
+            for main in containers.iter_mut().filter(|each| each["name"] == exec::MAIN_CONTAINER) {
+                let secrets = input_secrets(&task).into_iter().chain(output_secrets(&task));
+                append(
+                    main,
+                    "env",
+                    delivery.iter().cloned().chain(secrets.collect::<Secrets>().into_values()),
+                );
+                mount(main);
+            }
+        } else {
+            before.insert(0, init_container(request, &task, &containers, delivery, init_patch));
+            containers.iter_mut().for_each(|container| wrap(container, &task));
+        }
+        append(spec, "volumes", [json!({"name": exec::VOLUME, "emptyDir": {}})]);
+    }
+    append(spec, "initContainers", before);
+    append(spec, "containers", containers);
+    Ok(download)
+}
+
+fn variable(name: &str, value: &str) -> Value {
+    json!({"name": name, "value": value})
+}
+
+fn argo_variables(request: &Request) -> [Value; 4] {
+    let deadline = request.deadline().and_then(|at| jiff::Timestamp::from_second(at.as_secs()).ok());
+    [
+        variable("ARGO_WORKFLOW_NAME", request.run.source.metadata("name")),
+        variable("ARGO_NODE_ID", request.node_id),
+        variable(
+            "ARGO_DEADLINE",
+            &deadline.map_or_else(|| "0001-01-01T00:00:00Z".into(), |at| at.to_string()),
+        ),
+        // Writing to it must always work. An executor that watches progress names a real file.
+        variable("ARGO_PROGRESS_FILE", "/dev/null"),
+    ]
+}
+
+/// Moves what a pod cannot carry into the task.
+fn offload(container: &mut Value, task: &mut Task) {
+    let name = text(&container["name"]).to_owned();
+    let sizes =
+        || list(&container["command"]).iter().chain(list(&container["args"])).map(|word| text(word).len());
+    if sizes().any(|size| size > MAX_STRING_BYTES) || sizes().sum::<usize>() > MAX_LIST_BYTES {
+        let mut command = take_list(container, "command");
+        let words = command.split_off(command.len().min(1)).into_iter().chain(take_list(container, "args"));
+        task.processes.entry(name.clone()).or_default().args = words.map(into_text).collect();
+        append(container, "command", command);
+        container["args"] = json!([]);
+    }
+
+    let mut room = MAX_LIST_BYTES;
+    let mut env = take_list(container, "env");
+    env.retain_mut(|variable| {
+        let size = text(&variable["value"]).len();
+        let fits = size <= MAX_STRING_BYTES.min(room);
+        if fits {
+            room -= size;
+        } else {
+            let moved = (into_text(take(variable, "name")), into_text(take(variable, "value")));
+            task.processes.entry(name.clone()).or_default().env.push(moved);
+        }
+        fits
+    });
+    append(container, "env", env);
+}
+
+/// The variables that bring the task to the executor.
+fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Result<Vec<Value>, String> {
+    // The kubelet expands `$(VAR)` and `$$` in variables, and must find neither.
+    let inert = |name: &str, json: &str| variable(name, &json.replace('$', "\\u0024"));
+    let json = serde_json::to_string(task).map_err(|error| error.to_string())?;
+    if json.len() > exec::MAX_PARCEL_BYTES {
+        let (size, limit) = (json.len() >> 20, exec::MAX_PARCEL_BYTES >> 20);
+        return Err(format!("the step's inputs take {size} MiB, and the limit is {limit} MiB"));
+    }
+
+    let mut variables = Vec::new();
+    if json.len() + 5 * json.matches('$').count() > MAX_TASK_BYTES {
+        *download = Some(json.into_bytes());
+    } else {
+        variables.push(inert(exec::TASK_VAR, &json));
+    }
+    let settings = &request.run.settings;
+    let reports =
+        task.result || !task.parameters.is_empty() || !task.artifacts.is_empty() || task.logs.is_some();
+    if let Some(url) = settings.api_url.clone().filter(|_| reports || download.is_some()) {
+        let link = Link { url, token: token(&settings.secret, request.attempt), ca: settings.api_ca.clone() };
+        variables.push(inert(exec::LINK_VAR, &json!(link).to_string()));
+    }
+    Ok(variables)
+}
+
+fn mount(container: &mut Value) {
+    append(container, "volumeMounts", [json!({"name": exec::VOLUME, "mountPath": exec::DIR})]);
+}
+
+fn init_container(
+    request: &Request,
+    task: &Task,
+    containers: &[Value],
+    env: Vec<Value>,
+    patch: Option<Value>,
+) -> Value {
+    let mut init = json!({
+        "name": exec::INIT_CONTAINER,
+        "image": request.run.settings.executor_image,
+        "command": [exec::IMAGE_PROGRAM, "init"],
+    });
+    // What admits `main` to a quota or a security policy admits this too. It costs nothing, since a
+    // pod is charged for the greater of an init container and its containers.
+    if let Some(main) =
+        containers.iter().find(|each| each["name"] == exec::MAIN_CONTAINER).or(containers.first())
+    {
+        for bound in ["requests", "limits"] {
+            for resource in ["cpu", "memory", "ephemeral-storage"] {
+                if let Some(amount) = main["resources"][bound].get(resource) {
+                    init["resources"][bound][resource] = amount.clone();
+                }
+            }
+        }
+        if let Some(context) = main.get("securityContext") {
+            init["securityContext"] = context.clone();
+        }
+    }
+    if let Some(Value::Object(fields)) = patch {
+        fields
+            .into_iter()
+            .filter(|(field, _)| field != "name")
+            .for_each(|(field, value)| init[field] = value);
+    }
+
+    append(&mut init, "env", env.into_iter().chain(input_secrets(task).into_values()));
+    mount(&mut init);
+    for path in
+        task.inputs.iter().filter(|input| input.in_place).filter_map(|input| input.artifact.text("path"))
+    {
+        if let Some(mut mount) =
+            containers.iter().find_map(|container| mount_holding(container, path)).cloned()
+            && !list(&init["volumeMounts"]).iter().any(|known| known["mountPath"] == mount["mountPath"])
+        {
+            take(&mut mount, "readOnly");
+            append(&mut init, "volumeMounts", [mount]);
+        }
+    }
+    init
+}
+
+fn wrap(container: &mut Value, task: &Task) {
+    let name = text(&container["name"]).to_owned();
+    let is_main = name == exec::MAIN_CONTAINER;
+    if !is_main && !task.processes.contains_key(&name) {
+        return;
+    }
+    let command = take_list(container, "command");
+    append(
+        container,
+        "command",
+        [exec::PROGRAM, "run", &name, "--"].map(Value::from).into_iter().chain(command),
+    );
+    mount(container);
+    if let Some(path) = container["terminationMessagePath"].as_str().filter(|path| !path.is_empty()) {
+        let log = variable(exec::TERMINATION_LOG_VAR, path);
+        append(container, "env", [log]);
+    }
+    if is_main {
+        append(container, "env", output_secrets(task).into_values());
+        if task.progress {
+            let name =
+                json!({"name": "ARGO_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}});
+            append(container, "env", [name]);
+        }
+        if task.script.is_some() && container["args"].is_null() {
+            // The script's path is an argument, so the image's `CMD` does not apply.
+            container["args"] = json!([]);
+        }
+    }
+}
+
+/// Variables by name. The kubelet fills them in, so no secret passes through Tiphys.
+type Secrets = BTreeMap<String, Value>;
+
+fn input_secrets(task: &Task) -> Secrets {
+    let mut secrets = artifact_secrets(task, task.inputs.iter().map(|input| &input.artifact));
+    match &task.step {
+        Some(Step::Http(spec)) => find_secrets(spec, &mut secrets),
+        Some(Step::Data(spec)) => {
+            task.repository.iter().chain([spec]).for_each(|each| find_secrets(each, &mut secrets))
+        }
+        Some(Step::Resource { .. }) | None => {}
+    }
+    secrets
+}
+
+fn output_secrets(task: &Task) -> Secrets {
+    artifact_secrets(task, task.artifacts.iter().chain(&task.logs))
+}
+
+fn artifact_secrets<'a>(task: &Task, artifacts: impl Iterator<Item = &'a tiphys_model::Artifact>) -> Secrets {
+    let mut secrets = Secrets::new();
+    for (_, location) in artifacts.filter_map(|artifact| exec::locate(artifact, task.repository.as_ref())) {
+        find_secrets(&location.into(), &mut secrets);
+    }
+    secrets
+}
+
+/// Argo names every selector of a Secret's key `secretKeyRef` or `...Secret`.
+fn find_secrets(value: &Value, found: &mut Secrets) {
+    list(value).iter().for_each(|item| find_secrets(item, found));
+    for (field, value) in value.as_object().into_iter().flatten() {
+        match (value["name"].as_str(), value["key"].as_str()) {
+            (Some(name), Some(key)) if field.ends_with("Secret") || field == "secretKeyRef" => {
+                let name = exec::secret_variable(name, key);
+                found.insert(name.clone(), json!({"name": name, "valueFrom": {"secretKeyRef": value}}));
+            }
+            _ => find_secrets(value, found),
+        }
+    }
+}
+
+fn lacks_entrypoint(container: &Value) -> bool {
+    matches!(list(&container["command"]), [program, _run, _name, _dashes] if program == exec::PROGRAM)
+}
+
+impl Manifest {
+    /// An image whose entrypoint the executor must be told, since it replaces a command that the
+    /// template does not give. Answer with [`Self::set_entrypoint`] until there is none.
+    pub fn image_to_look_up(&self) -> Option<&str> {
+        list(&self.pod["spec"]["containers"])
+            .iter()
+            .find(|each| lacks_entrypoint(each))
+            .map(|each| text(&each["image"]))
+    }
+
+    /// Completes the container that [`Self::image_to_look_up`] meant with its image's `ENTRYPOINT` and `CMD`.
+    pub fn set_entrypoint(&mut self, entrypoint: &[String], cmd: &[String]) {
+        let containers = self.pod.pointer_mut("/spec/containers").and_then(Value::as_array_mut);
+        let Some(container) = containers.into_iter().flatten().find(|each| lacks_entrypoint(each)) else {
+            return;
+        };
+        let cmd = if container["args"].is_null() { cmd } else { &[] };
+        // An image's words are not subject to `$(VAR)`. The second `--` marks the command as complete.
+        let words = entrypoint.iter().chain(cmd).map(|word| word.replace('$', "$$").into());
+        append(container, "command", [Value::from("--")].into_iter().chain(words));
+    }
+}
