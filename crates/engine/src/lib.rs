@@ -1,6 +1,16 @@
 //! The shard state machine, the pod builder and the Argo view. No I/O, no clock and no async.
+//!
+//! A worker compiles a run's [`Program`] once, and loads a [`Shard`] for each part of the run that it
+//! owns. [`Input`]s go in, and each [`Turn`] gives the rows to commit and the actions to take then.
 
+mod gc;
+pub mod names;
 pub mod pod;
 mod port;
+mod program;
+mod shard;
+pub mod view;
 
 pub use port::{Action, Input, Note, PodEvent, Turn, Want};
+pub use program::Program;
+pub use shard::{Corrupt, Shard, expects_pod, range_head, root_head};

@@ -10,7 +10,7 @@ use crate::{Lock, Phase, Time, is_default};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeData {
-    /// The arguments at first, and the template's resolved inputs once the node is past `Stage::Inputs`.
+    /// The template's inputs. All have their values once the node is past `Stage::Inputs`.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Values,
     /// On the root: the `globalName` outputs. On a fan-out: the aggregates, if something reads them.
@@ -21,8 +21,9 @@ pub struct NodeData {
     pub items: Option<Items>,
     /// Variables by flat name: `lastRetry.*` on an attempt, `workflow.status` on the root, and on the
     /// top of a child shard whatever its items read from the parent.
+    /// `null` is a variable that exists but has no value.
     #[serde(skip_serializing_if = "is_default")]
-    pub vars: BTreeMap<String, Option<Value>>,
+    pub vars: BTreeMap<String, Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub locks: Vec<Lock>,
     #[serde(skip_serializing_if = "is_default")]
@@ -30,6 +31,15 @@ pub struct NodeData {
     /// The containers of a containerSet, which Argo shows as nodes.
     #[serde(skip_serializing_if = "is_default")]
     pub members: Vec<Member>,
+    /// The tasks that a DAG's `target` names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub targets: Vec<u32>,
+    /// Hosts on which earlier attempts failed, for this node's pod or the pods directly inside it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub avoid_hosts: Vec<String>,
+    /// On an attempt of a Steps or DAG: hosts on which the pods directly inside it have failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failed_hosts: Vec<String>,
     /// From the template's `display-name` annotation.
     #[serde(skip_serializing_if = "is_default")]
     pub display_name: Option<String>,

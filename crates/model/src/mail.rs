@@ -5,10 +5,11 @@
 //! gRPC messages only say that there is mail, and a slow poll finds it when they are lost.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally};
+use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LetterId(pub i64);
@@ -76,6 +77,20 @@ pub struct Offer {
     /// The `parallelism` of the enclosing template, whose slots the items take.
     pub slots: Option<u32>,
     pub generation: u32,
+    /// When the workflow began to run.
+    pub started_at: Time,
+    /// The limit that an item needs first, and its size.
+    pub gate: (Key, u32),
+}
+
+impl Offer {
+    /// What the child shard for `range` wants from its birth. The coordinator enters it in the ledger
+    /// as it cuts the offer, so that the earliest items go first whichever shard is loaded first.
+    pub fn wish(&self, range: &Range<u32>) -> PermitChange {
+        let (key, limit) = self.gate.clone();
+        let wanted = i64::from(key.demand(range.end - range.start, self.weight));
+        PermitChange { key, limit: Some(limit), wanted, held: 0, close: false }
+    }
 }
 
 /// What has become of some items of a fan-out. It is absolute, never a delta.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mail::Report;
+use crate::mail::{Reopen, Report};
 use crate::{NodeData, Path, Phase, SiteId, TemplateId, Time, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -173,6 +173,8 @@ pub struct Fanout {
     pub open: BTreeMap<u32, Report>,
     /// The latest halt that was forwarded to the child shards.
     pub forwarded: Option<Halt>,
+    /// A manual retry that goes to the child shards once the nodes above have their locks again.
+    pub reopen: Option<Reopen>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -213,9 +215,9 @@ pub struct PodState {
     /// It is being killed for its `timeout` or `pendingTimeout`.
     #[serde(skip_serializing_if = "is_default")]
     pub timed_out: bool,
-    /// It has ended, and its outputs are being read from the store.
+    /// It has ended, and the node gets this phase and message once its outputs are read from the store.
     #[serde(skip_serializing_if = "is_default")]
-    pub collecting: bool,
+    pub collecting: Option<(Phase, String)>,
     #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<i32>,
     /// Self-reported, as done and total.
@@ -224,9 +226,6 @@ pub struct PodState {
     /// Argo's `resourcesDuration`, in seconds by resource.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, i64>,
-    /// Why it has not ended, for `tiphys why`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub wait: Option<crate::Wait>,
 }
 
 /// What earlier sightings of a pod showed, and a later one may hide.

@@ -22,6 +22,16 @@ pub enum Key {
     Unscheduled,
 }
 
+impl Key {
+    /// How many permits `items` items of `weight` pods each could use at once.
+    pub fn demand(&self, items: u32, weight: u32) -> u32 {
+        match self {
+            Self::Template(_) | Self::Locks(_) => items,
+            Self::Parallelism | Self::Unscheduled => items.saturating_mul(weight),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Lock {
     Mutex {

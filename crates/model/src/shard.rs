@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mail::{LetterId, Reopen, ToCoordinator, ToShard};
 use crate::pod::PodRef;
-use crate::{Account, Key, Node, NodeData, Path, RunId, ShardId, Slot, Summary, is_default};
+use crate::{Account, Key, Node, NodeData, Path, RunId, ShardId, Slot, Summary, Time, is_default};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ShardRow {
@@ -36,6 +36,8 @@ pub struct Head {
     pub top: Node,
     /// The generation of the run that new pods belong to.
     pub generation: u32,
+    /// When the workflow began to run. Its deadline counts from here.
+    pub started_at: Time,
     /// The size of the enclosing template's `parallelism`, in a child shard.
     #[serde(skip_serializing_if = "is_default")]
     pub slots: Option<u32>,

@@ -1,0 +1,121 @@
+//! Argo's node ids, display names and pod names, which all follow from a node's name.
+
+use serde_json::Value;
+use tiphys_model::{Node, labels};
+
+use crate::Program;
+
+/// Up to this many nodes, two of Argo's 32-bit hashes clash in one run of 10,000. At 150,000 they do
+/// in every run, so wider fan-outs get 64 bits.
+const NARROW: u32 = 1000;
+
+/// What Argo leaves of a pod's name for the workflow and the template, beside a 32-bit hash.
+const MAX_PREFIX: usize = 242;
+const MAX_POD_NAME: usize = 253;
+
+pub fn node_id(workflow: &str, node: &Node) -> String {
+    id_of(workflow, &node.name, node.lineage.width)
+}
+
+pub(crate) fn id_of(workflow: &str, name: &str, width: u32) -> String {
+    if name == workflow { workflow.to_owned() } else { format!("{workflow}-{}", hash(name, width)) }
+}
+
+pub(crate) fn boundary_id(workflow: &str, node: &Node) -> Option<String> {
+    let boundary = node.lineage.boundary?;
+    Some(id_of(workflow, node.name.get(..boundary.name_len as usize)?, boundary.width))
+}
+
+pub fn display_name(node: &Node) -> &str {
+    if let Some(name) = &node.data.display_name {
+        return name;
+    }
+    let Some(rest) = node.lineage.boundary.and_then(|boundary| node.name.get(boundary.name_len as usize..))
+    else {
+        return &node.name;
+    };
+    let in_group = rest.strip_prefix('[').and_then(|rest| rest.split_once("].")).map(|(_, step)| step);
+    rest.strip_prefix('.').or(in_group).unwrap_or(rest)
+}
+
+/// `None` for a node that is not a pod's.
+pub fn pod_name(program: &Program, node: &Node) -> Option<String> {
+    let suffix = match node.pod()?.suffix {
+        0 => String::new(),
+        taken => format!("-{taken}"),
+    };
+    let workflow = program.name();
+    let by_id = program.plan.annotations.get(labels::POD_NAME_FORMAT).is_some_and(|format| format == "v1");
+    if by_id || node.name == workflow {
+        return Some(node_id(workflow, node) + &suffix);
+    }
+    let tail = format!("-{}{suffix}", hash(&node.name, node.lineage.width));
+    let mut name = match program.plan[node.template?].name.as_str() {
+        "" => workflow.to_owned(),
+        template => format!("{workflow}-{template}"),
+    };
+    name.truncate(name.floor_char_boundary(MAX_PREFIX.min(MAX_POD_NAME - tail.len())));
+    Some(name + &tail)
+}
+
+/// What follows a loop's name in the name of one item: `(3:text)`.
+pub(crate) fn item_suffix(index: u32, item: &Value) -> String {
+    let mut text = match item {
+        Value::Object(map) => {
+            let mut pairs: Vec<_> =
+                map.iter().map(|(key, value)| format!("{key}:{}", brief(value))).collect();
+            pairs.sort();
+            pairs.join(",")
+        }
+        Value::Array(values) => format!("[{}]", values.iter().map(brief).collect::<Vec<_>>().join(" ")),
+        other => brief(other),
+    };
+    text.retain(|c| c != '(' && c != ')');
+    format!("({index}:{text})")
+}
+
+/// JSON, less the quotes around a string.
+fn brief(value: &Value) -> String {
+    let json = value.to_string();
+    if value.is_string() { json[1..json.len() - 1].to_owned() } else { json }
+}
+
+fn hash(name: &str, width: u32) -> u64 {
+    if width > NARROW {
+        return fnv64(name.bytes());
+    }
+    name.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)).into()
+}
+
+pub(crate) fn fnv64(bytes: impl Iterator<Item = u8>) -> u64 {
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn ids_are_argos() {
+        let id = id_of("reproduce-bug-9tpfr", "reproduce-bug-9tpfr.process-tasks(7:7)(0)", 8);
+        assert_eq!(id, "reproduce-bug-9tpfr-585646929");
+        assert_eq!(id_of("wf", "wf", 0), "wf");
+    }
+
+    #[test]
+    fn names_that_collide_in_argo_differ_in_a_wide_fan_out() {
+        let names = ["wf[0].item(1092:1092)", "wf[0].item(90978:90978)"];
+        assert_eq!(names.map(|name| id_of("wf", name, 1000)), ["wf-1088539776"; 2]);
+        let [first, second] = names.map(|name| id_of("wf", name, 150_000));
+        assert_ne!(first, second);
+    }
+
+    #[test]
+    fn items_are_named_as_in_argo() {
+        assert_eq!(item_suffix(0, &json!("a (b) \"c\" <d>")), r#"(0:a b \"c\" <d>)"#);
+        assert_eq!(item_suffix(1, &json!({"b": [1, 2], "a": "x"})), "(1:a:x,b:[1,2])");
+        assert_eq!(item_suffix(2, &json!(["x", 1, true])), "(2:[x 1 true])");
+    }
+}

@@ -1,0 +1,127 @@
+//! Lifecycle hooks, which run beside their owner, and exit handlers, which run after it.
+
+use tiphys_lang::expr;
+use tiphys_lang::plan::{Hook, Site};
+use tiphys_model::{Halt, Node, Path, Phase, Role, Stage, State};
+
+use super::limits::Hold;
+use super::{Flow, Shard, halt};
+use crate::Program;
+
+/// The site whose hooks belong to `node`, and whether its lifecycle hooks and its exit handler do.
+///
+/// As in Argo, a loop of steps has both on each item. A loop of tasks has its lifecycle hooks on the
+/// group, and its exit handler on each item and on the group.
+fn hooks_of<'a>(
+    program: &'a Program,
+    node: &Node,
+    parent_role: Option<Role>,
+) -> Option<(&'a Site, bool, bool)> {
+    if node.role == Role::Root {
+        return (node.phase != Phase::Pending).then(|| (&program.plan[program.plan.entry], true, true));
+    }
+    let site = &program.plan[node.site?];
+    match (node.role, &node.state) {
+        (_, State::Skipped) | (Role::Entry | Role::Attempt | Role::Hook | Role::Exit, _) => None,
+        (Role::Task, State::Fanout(_)) => {
+            let mut reads = site.exit.iter().flat_map(|exit| &program.plan[exit.site].reads);
+            Some((site, true, !reads.any(|name| name == "item" || name.starts_with("item."))))
+        }
+        (_, State::Fanout(_)) => None,
+        (Role::Item, _) => Some((site, parent_role == Some(Role::Step), true)),
+        _ => Some((site, true, true)),
+    }
+}
+
+impl Shard {
+    fn hooks_at<'a>(&self, program: &'a Program, path: &Path) -> (&'a [Hook], Option<&'a Hook>) {
+        let node = &self.tree[path];
+        // The top of a child shard is a copy of a node whose hooks run in the parent.
+        if *path == self.tree.top && node.role != Role::Root {
+            return (&[], None);
+        }
+        let fanout = path.parent().filter(|_| node.role == Role::Item);
+        match hooks_of(program, node, fanout.map(|fanout| self.tree[&fanout].role)) {
+            Some((site, lifecycle, exit)) => {
+                (if lifecycle { &site.hooks } else { &[] }, site.exit.as_ref().filter(|_| exit))
+            }
+            None => (&[], None),
+        }
+    }
+
+    /// Starts each lifecycle hook of a node whose expression has become true.
+    pub(super) fn fire_hooks(&mut self, path: &Path) {
+        let program = self.program.clone();
+        if self.head.reopening.is_some() || self.tree.get(path).is_none_or(|node| node.stage < Stage::Body) {
+            return;
+        }
+        for (index, hook) in (0..).zip(self.hooks_at(&program, path).0) {
+            let suffix = format!(".hooks.{}", program.plan[hook.site].name);
+            self.start_hook(path, path.hook(index), &suffix, Role::Hook, hook);
+        }
+    }
+
+    fn start_hook(&mut self, owner: &Path, path: Path, suffix: &str, role: Role, hook: &Hook) {
+        let halted = halt::inherited(self.tree[owner].halt, role).is_some();
+        if halted || self.tree.get(&path).is_some() || self.is_paused() {
+            return;
+        }
+        let node = self.draft(owner, path, suffix, role, Some(hook.site));
+        let item = self.item_of(&node);
+        let vars = self.caller_vars(&node).with_item(item.as_ref());
+        let judge =
+            |text: &String| expr::eval_bool(&vars.render(text)?, &vars).map_err(|error| error.to_string());
+        match hook.expression.as_ref().map_or(Ok(true), judge) {
+            Ok(true) => self.spawn(node),
+            // Until its owner ends, an expression may just be early for an output.
+            Err(cause) if self.tree[owner].phase.is_terminal() || role == Role::Exit => {
+                self.spawn_ended(node, Phase::Error, format!("the hook's expression failed: {cause}"));
+            }
+            Ok(false) | Err(_) => {}
+        }
+    }
+
+    /// Runs the hooks of a node that has ended, then its exit handler, and says whether all have ended.
+    pub(super) fn run_hooks(&mut self, path: &Path) -> bool {
+        let program = self.program.clone();
+        let (hooks, exit) = self.hooks_at(&program, path);
+        if (!hooks.is_empty() || exit.is_some()) && self.is_held_back(path) {
+            return false;
+        }
+        self.fire_hooks(path);
+        let running = (0..hooks.len() as u32).filter(|&index| !self.has_ended(&path.hook(index))).count();
+        if running > 0 {
+            return false;
+        }
+        exit.is_none_or(|exit| {
+            self.start_hook(path, path.exit(), ".onExit", Role::Exit, exit);
+            self.has_ended(&path.exit())
+        })
+    }
+
+    /// A hook that is a daemon is done with once it is ready.
+    fn has_ended(&mut self, hook: &Path) -> bool {
+        let Some(node) = self.tree.get(hook).filter(|node| node.stage != Stage::Done) else { return true };
+        if node.daemoned {
+            self.halt(hook, Halt::Dismiss);
+        }
+        false
+    }
+
+    pub(super) fn step_hooks(&mut self, path: &Path) -> Flow {
+        // Only an error leaves a node here with children at work. It ends once they have drained.
+        if self.tree.unfulfilled(path) > 0 {
+            self.halt(path, Halt::Stop);
+            return Flow::Blocked;
+        }
+        // The workflow's locks go at the barrier.
+        if self.tree[path].role != Role::Root {
+            self.release(path, Hold::Locks);
+            if !self.run_hooks(path) {
+                return Flow::Blocked;
+            }
+        }
+        self.finish(path);
+        Flow::Moved
+    }
+}

@@ -1,0 +1,60 @@
+//! The `metrics` of a workflow and its templates, evaluated when their node ends.
+
+use tiphys_lang::plan::Metric;
+use tiphys_lang::when;
+use tiphys_model::{Path, Role, State};
+
+use super::Shard;
+use super::vars::Vars;
+use crate::{Action, Note};
+
+impl Shard {
+    pub(super) fn emit_metrics(&mut self, path: &Path) {
+        let node = &self.tree[path];
+        let metrics = match (&node.state, node.template) {
+            (State::Root(_), _) => &self.program.plan.metrics,
+            // Each attempt counts, and the Retry node above them does not.
+            (State::Skipped | State::Group | State::Fanout(_) | State::Retry(_), _) | (_, None) => return,
+            (_, Some(template)) => &self.program.plan[template].metrics,
+        };
+        if metrics.is_empty() || self.head.broken.is_some() {
+            return;
+        }
+        let seconds = node.finished_at.unwrap_or(self.now).since(node.started_at).as_secs_f64();
+        let mut vars =
+            self.vars(path).with("status", node.phase.as_str()).with("duration", format!("{seconds:.6}"));
+        if node.role == Role::Root {
+            vars = vars.with("workflow.status", node.phase.as_str());
+        }
+        let outputs = &node.data.outputs;
+        let named = outputs
+            .parameters
+            .iter()
+            .map(|output| (format!("outputs.parameters.{}", output.name), &output.value));
+        for (name, value) in
+            named.chain([("exitCode".into(), &outputs.exit_code), ("outputs.result".into(), &outputs.result)])
+        {
+            vars = vars.with(name, value.clone().unwrap_or_default());
+        }
+        for (resource, seconds) in node.pod().iter().flat_map(|pod| &pod.resources) {
+            vars = vars.with(format!("resourcesDuration.{resource}"), seconds.to_string());
+        }
+        let notes: Vec<_> = metrics.iter().filter_map(|metric| note(metric, &vars)).collect();
+        self.actions.extend(notes.into_iter().map(Action::Note));
+    }
+}
+
+/// `None` if its `when` is false, or it has no number to give. A metric never fails a workflow.
+fn note(metric: &Metric, vars: &Vars) -> Option<Note> {
+    if let Some(condition) = &metric.when {
+        when::evaluate(&vars.render(condition).ok()?).ok().filter(|holds| *holds)?;
+    }
+    let label = |(key, value): &(String, String)| Some((key.clone(), vars.render(value).ok()?));
+    Some(Note::Metric {
+        name: metric.name.clone(),
+        help: metric.help.clone(),
+        labels: metric.labels.iter().map(label).collect::<Option<_>>()?,
+        kind: metric.kind.clone(),
+        value: vars.render(&metric.value).ok()?.trim().parse().ok()?,
+    })
+}

@@ -1,0 +1,335 @@
+//! The state machine of one shard.
+//!
+//! The engine is level-triggered. An input changes a node and puts it on the agenda, and stepping a
+//! node derives from its row what it must do next. So a load only has to step every unfinished node,
+//! and nothing that is owed needs a queue of its own.
+
+mod call;
+pub(crate) mod census;
+mod commit;
+pub(crate) mod dag;
+mod fanout;
+mod halt;
+mod hooks;
+mod inputs;
+mod items;
+mod limits;
+mod memoize;
+mod metrics;
+mod offer;
+mod outputs;
+mod permits;
+mod pods;
+mod reopen;
+mod retry;
+mod root;
+mod steps;
+mod suspend;
+mod tree;
+mod vars;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use tiphys_model::mail::ToShard;
+use tiphys_model::{
+    Answer, Commit, Halt, Head, Node, Path, Phase, Query, ShardId, ShardRow, Stage, Time, Wait,
+};
+
+use self::census::Waits;
+pub use self::offer::range_head;
+use self::permits::Permits;
+pub use self::pods::expects_pod;
+pub use self::root::root_head;
+use self::tree::Tree;
+use crate::{Action, Input, Program, Turn};
+
+/// Rows that no engine can have written for this plan.
+#[derive(Debug, thiserror::Error)]
+#[error("node {path:?} of shard {shard} is corrupt: {cause}")]
+pub struct Corrupt {
+    shard: ShardId,
+    path: Path,
+    cause: &'static str,
+}
+
+/// One part of a run's tree.
+///
+/// Call [`Shard::apply`] for each input that has gathered, then [`Shard::advance`]. Commit its turn,
+/// and only then perform the actions.
+#[derive(Debug)]
+pub struct Shard {
+    program: Arc<Program>,
+    parent: Option<ShardId>,
+    /// The fields of the head that live nowhere else. Its `top`, accounts and summary are stale.
+    head: Head,
+    /// The head as last committed, less its top, to tell whether it has changed.
+    stored: Head,
+    sealed: bool,
+    busy: bool,
+    tree: Tree,
+    permits: Permits,
+    lock_holders: BTreeSet<Path>,
+    /// The loops that start no more items until fewer of them wait for locks.
+    backlogged: BTreeSet<Path>,
+    waits: Waits,
+    /// The names of ended pods that still have our finalizer, by UID.
+    unreleased: BTreeMap<String, String>,
+    /// The nodes to step in this turn.
+    agenda: VecDeque<Path>,
+    /// The nodes to step in the next, because the fuel ran out.
+    starved: Vec<Path>,
+    timers: BTreeSet<(Time, Path)>,
+    now: Time,
+    /// How many more nodes this turn may make.
+    fuel: u32,
+    commit: Commit,
+    actions: Vec<Action>,
+}
+
+/// What came of looking at a node once. An error ends the node in Error, with that message.
+type Step = Result<Flow, String>;
+
+enum Flow {
+    /// It has moved on, so look again.
+    Moved,
+    /// It waits for something that will put it on the agenda.
+    Blocked,
+}
+
+impl Shard {
+    /// `live` are the rows that were last written with `NodeWrite::live`, in any order.
+    pub fn load(program: Arc<Program>, row: ShardRow, live: Vec<Node>) -> Result<Self, Corrupt> {
+        let mut head = row.head;
+        let top = std::mem::take(&mut head.top);
+        let sealed = top.stage == Stage::Done && head.unreleased.is_empty();
+        let mut shard = Self {
+            parent: row.parent,
+            sealed,
+            busy: false,
+            tree: Tree::new(program.clone(), top, live, head.summary.clone()),
+            permits: Permits::new(head.shared.clone(), &head.accounts),
+            lock_holders: BTreeSet::new(),
+            backlogged: BTreeSet::new(),
+            waits: Waits::default(),
+            unreleased: head.unreleased.iter().map(|pod| (pod.uid.clone(), pod.name.clone())).collect(),
+            agenda: VecDeque::new(),
+            starved: Vec::new(),
+            timers: BTreeSet::new(),
+            now: Time::default(),
+            fuel: 0,
+            commit: Commit { run: row.run, shard: row.id, version: row.version, ..Commit::default() },
+            actions: head.unreleased.iter().cloned().map(Action::Release).collect(),
+            stored: head.clone(),
+            head,
+            program,
+        };
+        shard.check()?;
+        shard.restore_holds();
+        shard.restore_orders();
+        shard.wake_all();
+        Ok(shard)
+    }
+
+    fn check(&self) -> Result<(), Corrupt> {
+        let plan = &self.program.plan;
+        for node in self.tree.nodes() {
+            let cause = if node.template.is_some_and(|id| id.0 as usize >= plan.templates.len()) {
+                "its template is not in the plan"
+            } else if node.site.is_some_and(|id| id.0 as usize >= plan.sites.len()) {
+                "its site is not in the plan"
+            } else if node.path != self.tree.top
+                && node.path.parent().is_none_or(|up| self.tree.get(&up).is_none())
+            {
+                "its parent is missing"
+            } else {
+                continue;
+            };
+            return Err(Corrupt { shard: self.commit.shard, path: node.path.clone(), cause });
+        }
+        Ok(())
+    }
+
+    pub fn apply(&mut self, now: Time, input: Input) {
+        self.now = now;
+        match input {
+            Input::Letter(id, letter) => {
+                self.commit.consumed.push(id);
+                self.read_letter(letter);
+            }
+            Input::Pod(attempt, event) => self.on_pod_event(&attempt, event),
+            Input::Released { uid } => self.on_released(&uid),
+            Input::Answer(path, answer) => {
+                if self.tree.get(&path).is_some() && self.tree.scratch(&path).asked {
+                    self.tree.scratch(&path).answer = Some(answer);
+                    self.wake(&path);
+                }
+            }
+            Input::Broken(cause) if !self.sealed => {
+                self.head.broken.get_or_insert(cause);
+                self.halt(&self.tree.top.clone(), Halt::Terminate);
+            }
+            Input::Broken(_) => {}
+        }
+    }
+
+    fn read_letter(&mut self, letter: ToShard) {
+        match letter {
+            ToShard::Reopen(order) => self.begin_reopening(order),
+            // The ledger has voided a sealed shard's grants, and the rest no longer matters.
+            _ if self.sealed => {}
+            ToShard::Start => {}
+            ToShard::Grant { key, count } => self.permits.grant(key, count),
+            ToShard::Deny { key, message } => {
+                for waiter in self.permits.waiters(&key) {
+                    self.stop_waiting(&waiter);
+                    self.conclude(&waiter, Phase::Error, message.clone());
+                }
+            }
+            ToShard::Halt(halt) => self.halt(&self.tree.top.clone(), halt),
+            ToShard::Pause(paused) => {
+                self.head.paused = paused;
+                self.wake_all();
+            }
+            ToShard::Report { fanout, report } => self.on_report(&fanout, report),
+            ToShard::Edit(edit) => self.on_edit(edit),
+        }
+    }
+
+    /// Steps what the inputs and the timers have woken, making at most about `fuel` nodes.
+    pub fn advance(&mut self, now: Time, fuel: u32) -> Turn {
+        (self.now, self.fuel) = (now, fuel);
+        let due = self.timers.iter().take_while(|(time, _)| *time <= now).map(|(_, path)| path.clone());
+        for path in due.chain(std::mem::take(&mut self.starved)).collect::<Vec<_>>() {
+            self.wake(&path);
+        }
+        while let Some(path) = self.agenda.pop_front().or_else(|| self.permits.next_served()) {
+            self.step(&path);
+        }
+        self.end_turn()
+    }
+
+    pub fn next_timer(&self) -> Option<Time> {
+        self.timers.first().map(|(time, _)| *time)
+    }
+
+    /// Whether the shard had pods, reads or timers at the end of its last turn. If not, only mail
+    /// can move it, so it need not stay in memory.
+    pub fn is_busy(&self) -> bool {
+        self.busy
+    }
+
+    fn step(&mut self, path: &Path) {
+        self.stop_waiting(path);
+        while self.tree.get(path).is_some_and(|node| node.stage != Stage::Done) {
+            match self.step_once(path) {
+                Ok(Flow::Moved) => self.stop_waiting(path),
+                Ok(Flow::Blocked) => return self.fire_hooks(path),
+                Err(message) => {
+                    self.stop_waiting(path);
+                    self.conclude(path, Phase::Error, message);
+                }
+            }
+        }
+    }
+
+    /// Takes back all that a node said it waits for. Its step says it again if it still does.
+    fn stop_waiting(&mut self, path: &Path) {
+        self.permits.dequeue(path);
+        self.waits.clear(path);
+        if self.tree.get(path).is_some() {
+            let scratch = self.tree.scratch(path);
+            scratch.queued = false;
+            if let Some(time) = scratch.timer.take() {
+                self.timers.remove(&(time, path.clone()));
+            }
+        }
+    }
+
+    fn wake(&mut self, path: &Path) {
+        if self.tree.get(path).is_some() && !std::mem::replace(&mut self.tree.scratch(path).queued, true) {
+            self.agenda.push_back(path.clone());
+        }
+    }
+
+    fn wake_all(&mut self) {
+        let unfinished = self.tree.nodes().filter(|node| node.stage != Stage::Done);
+        for path in unfinished.map(|node| node.path.clone()).collect::<Vec<_>>() {
+            self.wake(&path);
+        }
+    }
+
+    fn block(&mut self, path: &Path, wait: Wait) -> Step {
+        self.waits.set(path, wait, 1);
+        Ok(Flow::Blocked)
+    }
+
+    /// Whether `time` has come. If not, the node is stepped again then.
+    fn has_come(&mut self, path: &Path, time: Time) -> bool {
+        let timer = &mut self.tree.scratch(path).timer;
+        if time > self.now && timer.is_none_or(|earlier| time < earlier) {
+            if let Some(later) = timer.replace(time) {
+                self.timers.remove(&(later, path.clone()));
+            }
+            self.timers.insert((time, path.clone()));
+        }
+        time <= self.now
+    }
+
+    /// The answer to the node's query, if it has come. If not, the node is stepped again when it does.
+    fn ask(&mut self, path: &Path, query: impl FnOnce() -> Query) -> Option<Answer> {
+        let scratch = self.tree.scratch(path);
+        if let Some(answer) = scratch.answer.take() {
+            scratch.asked = false;
+            return Some(answer);
+        }
+        if !std::mem::replace(&mut scratch.asked, true) {
+            self.actions.push(Action::Ask(path.clone(), query()));
+        }
+        self.waits.set(path, Wait::Read, 1);
+        None
+    }
+
+    fn ask_for_nodes(
+        &mut self,
+        path: &Path,
+        query: impl FnOnce() -> Query,
+    ) -> Result<Option<Vec<Node>>, String> {
+        match self.ask(path, query) {
+            Some(Answer::Nodes(nodes)) => Ok(Some(nodes)),
+            Some(other) => Err(refusal(other)),
+            None => Ok(None),
+        }
+    }
+
+    /// Whether the node may make a child now. If not, it is stepped again when it may.
+    fn may_start(&mut self, path: &Path) -> bool {
+        if self.is_paused() {
+            self.waits.set(path, Wait::Paused, 1);
+        } else if self.fuel == 0 {
+            self.starved.push(path.clone());
+        } else {
+            return true;
+        }
+        false
+    }
+
+    /// A stop ends a suspension too, or the exit handlers would never run.
+    fn is_paused(&self) -> bool {
+        self.head.paused && self.tree.top().halt.is_none()
+    }
+
+    fn set_message(&mut self, path: &Path, message: &str) {
+        if self.tree[path].message != message {
+            self.tree.update(path, |node| node.message = message.to_owned());
+        }
+    }
+}
+
+/// The message for an answer that is not the one that was hoped for.
+fn refusal(answer: Answer) -> String {
+    match answer {
+        Answer::Refused(message) => message,
+        _ => "a read got the answer to another query".to_owned(),
+    }
+}

@@ -1,0 +1,171 @@
+//! Handing a fan-out to other shards, and hearing back from them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use tiphys_lang::plan::Body;
+use tiphys_model::mail::{Offer, Reopen, Report, ToCoordinator};
+use tiphys_model::{Account, Head, Items, Key, Node, NodeData, Path, Role, Stage, Summary, Tally, Wait};
+
+use super::census::waiting;
+use super::fanout::{fanout_mut, merge};
+use super::limits::{Hold, boundary_path};
+use super::permits::Limit;
+use super::{Shard, items};
+
+/// The head of the child shard that runs `range` of an offer's items.
+pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
+    let mut top = offer.top.clone();
+    let NodeData { items, vars, avoid_hosts, .. } = &offer.data;
+    let items = items.as_ref().map(|items| items::slice(items, &range));
+    top.data = Arc::new(NodeData {
+        items,
+        vars: vars.clone(),
+        avoid_hosts: avoid_hosts.clone(),
+        ..NodeData::default()
+    });
+    let fanout = fanout_mut(&mut top);
+    (fanout.offered, fanout.range, fanout.todo) = (false, range.clone(), vec![range.clone()]);
+    fanout.done.start = range.start;
+
+    let count = range.end - range.start;
+    let unstarted = |unstarted| {
+        let mut tally = Tally::default();
+        tally.unstarted = unstarted;
+        tally
+    };
+    let wish = offer.wish(&range);
+    let wait = Limit { key: wish.key.clone(), size: wish.limit }.wait();
+    let slots = offer.slots.and(boundary_path(&top)).map(Key::Template);
+    Head {
+        generation: offer.generation,
+        started_at: offer.started_at,
+        slots: offer.slots,
+        shared: slots.into_iter().chain([Key::Parallelism, Key::Unscheduled]).collect::<BTreeSet<_>>(),
+        accounts: vec![(wish.key, Account { wanted: wish.wanted, held: 0 })],
+        summary: Summary {
+            pods: unstarted(count.saturating_mul(offer.weight)),
+            steps: top.site.map(|site| (site, unstarted(count))).into_iter().collect(),
+            waits: BTreeMap::from([(wait, waiting(&top, count))]),
+            ..Summary::default()
+        },
+        top,
+        ..Head::default()
+    }
+}
+
+impl Shard {
+    pub(super) fn should_offer(&self, node: &Node, len: u32) -> bool {
+        let site = self.program.site_of(node);
+        let size = u64::from(self.program.spec.settings.shard_size);
+        let pods = u64::from(len) * u64::from(site.weight);
+        // Many loops that each fit a shard, such as those inside the items of another, add up.
+        let crowded = pods > size / 8 && pods + self.booked_pods() > 2 * size;
+        // One at a time, siblings run in the order written, which the ledger does not know.
+        let in_turn = self.limit(node, Hold::Slot).is_some_and(|slots| slots.size == Some(1))
+            && self.has_siblings(node);
+        (pods > size || crowded) && !site.pinned && !in_turn
+    }
+
+    /// A step without a loop is worth a shard if its subtree is large and runs beside others.
+    pub(super) fn should_offer_single(&self, node: &Node) -> bool {
+        let site = self.program.site_of(node);
+        site.weight > self.program.spec.settings.shard_size
+            && !site.pinned
+            && site.hooks.is_empty()
+            && site.exit.is_none()
+            && self.limit(node, Hold::Slot).is_none()
+            && self.has_siblings(node)
+    }
+
+    fn booked_pods(&self) -> u64 {
+        let pods = &self.tree.summary.pods;
+        // The estimate for a child shard's own items includes the loops inside them.
+        let own =
+            self.tree.top().fanout().map_or(0, |fanout| fanout.todo.iter().map(|r| r.end - r.start).sum());
+        let weight = self.tree.top().site.map_or(0, |site| self.program.plan[site].weight);
+        u64::from(pods.active()) + u64::from(pods.unstarted.saturating_sub(own.saturating_mul(weight)))
+    }
+
+    fn has_siblings(&self, node: &Node) -> bool {
+        let owner = self.program.site_of(node).owner.map(|owner| &self.program.plan[owner].body);
+        match (owner, node.role, node.path.parent().and_then(|group| group.index())) {
+            (Some(Body::Steps(groups)), Role::Step, Some(group)) => groups[group as usize].len() > 1,
+            (Some(Body::Dag(dag)), ..) => dag.tasks.len() > 1,
+            _ => false,
+        }
+    }
+
+    pub(super) fn offer(&mut self, node: &Node, items: Items, len: u32) {
+        let site = self.program.site_of(node);
+        let boundary = boundary_path(node).and_then(|boundary| self.tree.get(&boundary));
+        let gate = self.item_gate(node);
+        let offer = Offer {
+            top: node.clone(),
+            data: NodeData {
+                items: Some(items),
+                vars: self.caller_vars(node).capture(&site.reads),
+                avoid_hosts: boundary.map(|boundary| boundary.data.avoid_hosts.clone()).unwrap_or_default(),
+                ..NodeData::default()
+            },
+            len,
+            weight: site.weight.max(1),
+            slots: self.limit(node, Hold::Slot).and_then(|slots| slots.size),
+            generation: self.head.generation,
+            started_at: self.head.started_at,
+            gate: (gate.key, gate.size.unwrap_or_default()),
+        };
+        self.share_limits(node);
+        self.commit.to_coordinator.push(ToCoordinator::Offer(Box::new(offer)));
+    }
+
+    /// Passes on what the child shards must know, and says whether they have all sealed.
+    pub(super) fn await_shards(&mut self, path: &Path) -> bool {
+        let node = self.tree[path].clone();
+        let Some(fanout) = node.fanout() else { return false };
+        if let Some(order) = fanout.reopen.clone() {
+            // Once halted there is nothing to run again, but the shards' reports are still needed.
+            let order = if node.halt.is_some() {
+                Reopen { generation: order.generation, ..Reopen::default() }
+            } else {
+                order
+            };
+            self.share_limits(&node);
+            self.tree.update(path, |node| fanout_mut(node).reopen = None);
+            self.commit.to_coordinator.push(ToCoordinator::Reopen { fanout: path.clone(), order });
+        }
+        let left = fanout.len.saturating_sub(fanout.done.tally.total());
+        if left == 0 {
+            return true;
+        }
+        if let Some(halt) = node.halt.filter(|_| node.halt > fanout.forwarded) {
+            self.tree.update(path, |node| fanout_mut(node).forwarded = Some(halt));
+            self.commit.to_coordinator.push(ToCoordinator::Halt { fanout: path.clone(), halt });
+        }
+        self.waits.set(path, Wait::Shards, left);
+        false
+    }
+
+    pub(super) fn on_report(&mut self, path: &Path, report: Report) {
+        let awaited =
+            |node: &Node| node.stage == Stage::Body && node.fanout().is_some_and(|fanout| fanout.offered);
+        if !self.tree.get(path).is_some_and(awaited) {
+            return;
+        }
+        let failed = report.tally.failures() > 0;
+        self.tree.update(path, |node| {
+            let fanout = fanout_mut(node);
+            if report.sealed {
+                fanout.open.remove(&report.start);
+                merge(&mut fanout.done, report);
+            } else {
+                fanout.open.insert(report.start, report);
+            }
+        });
+        if failed {
+            self.weigh_failures(path);
+        }
+        self.wake(path);
+    }
+}

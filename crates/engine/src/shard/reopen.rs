@@ -1,0 +1,216 @@
+//! Manual retry: a sealed shard takes up again what failed, and keeps what succeeded.
+//!
+//! A leaf that is to run again loses its row, and so does all that ran after it. The nodes above go
+//! back to the start of their pipeline, and their ordinary steps then fill the gaps.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use tiphys_model::mail::{Reopen, Report};
+use tiphys_model::{Due, Node, NodeData, Path, Phase, Query, Retry, Role, RootStage, Stage, State};
+
+use super::dag::{dag_of, leaves, visit};
+use super::fanout::{fanout_mut, merge};
+use super::{Flow, Shard, Step};
+
+/// An order, with its paths ready for range queries.
+struct Redo {
+    order: Reopen,
+    restart: BTreeSet<Path>,
+}
+
+impl Redo {
+    fn restarts_within(&self, path: &Path) -> impl Iterator<Item = &Path> {
+        self.restart.range(path..).take_while(move |other| other.starts_with(path))
+    }
+
+    fn concerns(&self, node: &Node) -> bool {
+        self.order.failed && node.phase.is_failure() || self.restarts_within(&node.path).next().is_some()
+    }
+}
+
+impl Shard {
+    pub(super) fn begin_reopening(&mut self, order: Reopen) {
+        if !std::mem::take(&mut self.sealed) {
+            return;
+        }
+        (self.head.generation, self.head.paused, self.head.broken) = (order.generation, false, None);
+        self.head.reopening = Some(order);
+        let top = self.tree.top.clone();
+        self.tree.update(&top, |node| {
+            (node.stage, node.phase, node.halt, node.finished_at) = (Stage::Slot, Phase::Pending, None, None);
+            node.message.clear();
+        });
+        self.wake(&top);
+    }
+
+    pub(super) fn step_reopening(&mut self, top: &Path) -> Step {
+        let Some(rows) = self.ask_for_nodes(top, || Query::Shard)? else { return Ok(Flow::Blocked) };
+        let order = self.head.reopening.take().unwrap_or_default();
+        let redo = Redo { restart: order.restart.iter().cloned().collect(), order };
+        self.tree.restore(rows);
+        // A halt may have come while the rows were being read.
+        let halt = self.tree.top().halt;
+        self.reopen(top, &redo);
+        self.tree.recount();
+        self.keep_what_is_needed();
+        if let Some(halt) = halt {
+            self.spread_halt(top, halt);
+        }
+        self.wake_all();
+        Ok(Flow::Moved)
+    }
+
+    /// Runs a node again: from where it failed if it has parts, and else from nothing.
+    fn redo(&mut self, path: &Path, redo: &Redo) {
+        let node = &self.tree[path];
+        let has_parts = match &node.state {
+            State::Steps { .. } | State::Group | State::Dag | State::Fanout(_) => true,
+            State::Retry(_) => self.tree.children(path).last().is_some_and(|last| {
+                matches!(last.state, State::Steps { .. } | State::Dag) && !redo.restart.contains(&last.path)
+            }),
+            _ => false,
+        };
+        if has_parts && !redo.restart.contains(path) { self.reopen(path, redo) } else { self.remove(path) }
+    }
+
+    fn reopen(&mut self, path: &Path, redo: &Redo) {
+        let below = self.tree.subtree(path).filter(|node| node.path.depth() == path.depth() + 1);
+        let (children, hooks): (Vec<_>, Vec<_>) =
+            below.map(|node| node.path.clone()).partition(|p| p.index().is_some());
+        hooks.iter().for_each(|hook| self.remove(hook));
+        let concerned: Vec<_> =
+            children.iter().filter(|child| redo.concerns(&self.tree[child])).cloned().collect();
+        match self.tree[path].state {
+            State::Steps { .. } => self.reopen_steps(path, &children, concerned.first(), redo),
+            State::Dag => self.reopen_dag(path, redo),
+            State::Fanout(_) => self.reopen_fanout(path, &concerned, redo),
+            State::Retry(Retry { attempts, .. }) => {
+                children.last().into_iter().for_each(|last| self.reopen(last, redo));
+                self.tree
+                    .update(path, |node| node.state = State::Retry(Retry { attempts, not_before: None }));
+            }
+            _ => concerned.iter().for_each(|child| self.redo(child, redo)),
+        }
+        let (now, is_top) = (self.now, *path == self.tree.top);
+        self.tree.update(path, |node| {
+            (node.stage, node.phase, node.halt, node.daemoned) = (Stage::Slot, Phase::Running, None, false);
+            (node.started_at, node.finished_at) = (now, None);
+            node.message.clear();
+            match node.role {
+                Role::Root => (node.phase, node.state) = (Phase::Pending, State::Root(RootStage::Locks)),
+                _ if is_top => node.stage = Stage::Body,
+                _ => {}
+            }
+        });
+        // Inputs are bound again, so that they see the retry's new parameters.
+        let role = self.tree[path].role;
+        self.tree.update_data(path, |data| match role {
+            Role::Root => (data.vars, data.locks) = Default::default(),
+            _ if is_top => {}
+            _ => {
+                let vars =
+                    if role == Role::Attempt { std::mem::take(&mut data.vars) } else { Default::default() };
+                *data = NodeData {
+                    vars,
+                    items: data.items.take(),
+                    memo: data.memo.take(),
+                    ..NodeData::default()
+                };
+            }
+        });
+    }
+
+    fn reopen_steps(&mut self, path: &Path, groups: &[Path], first: Option<&Path>, redo: &Redo) {
+        let Some(first) = first else { return };
+        groups.iter().filter(|group| *group > first).for_each(|later| self.remove(later));
+        self.redo(first, redo);
+        self.tree.update(path, |node| node.state = State::Steps { group: first.index().unwrap_or_default() });
+    }
+
+    fn reopen_dag(&mut self, path: &Path, redo: &Redo) {
+        let program = self.program.clone();
+        let Some(dag) = dag_of(&program, &self.tree[path]) else { return };
+        let order = visit(dag, &leaves(dag));
+        // A failure that a later task has built on stays, as in Argo.
+        let mut built_on = vec![false; dag.tasks.len()];
+        for &task in order.iter().rev() {
+            let succeeded =
+                |task| self.tree.get(&path.child(task)).is_some_and(|node| node.phase == Phase::Succeeded);
+            built_on[task as usize] =
+                dag.tasks[task as usize].needed_by.iter().any(|&t| built_on[t as usize] || succeeded(t));
+        }
+        let mut again = vec![false; dag.tasks.len()];
+        for task in order {
+            let (at, index) = (path.child(task), task as usize);
+            let follows = dag.tasks[index].needs.iter().any(|&need| again[need as usize]);
+            let chosen = redo.restarts_within(&at).next().is_some();
+            let concerned =
+                self.tree.get(&at).is_some_and(|node| chosen || redo.concerns(node) && !built_on[index]);
+            again[index] = follows || concerned;
+            if follows {
+                self.remove(&at);
+            } else if concerned {
+                self.redo(&at, redo);
+            }
+        }
+    }
+
+    fn reopen_fanout(&mut self, path: &Path, concerned: &[Path], redo: &Redo) {
+        concerned.iter().for_each(|item| self.redo(item, redo));
+        let mut done = Report::default();
+        for item in self.tree.children(path).filter(|item| item.stage == Stage::Done) {
+            merge(&mut done, self.report_of(item));
+        }
+        let removed = concerned.iter().filter(|item| self.tree.get(item).is_none()).filter_map(Path::index);
+        let removed: Vec<_> = removed.map(|index| index..index + 1).collect();
+        let order = Reopen { restart: redo.restarts_within(path).cloned().collect(), ..redo.order };
+        self.tree.update(path, |node| {
+            let fanout = fanout_mut(node);
+            fanout.done = Report { start: fanout.range.start, ..done };
+            fanout.todo = coalesce(removed.into_iter().chain(std::mem::take(&mut fanout.todo)).collect());
+            (fanout.forwarded, fanout.reopen) = (None, fanout.offered.then_some(order));
+        });
+    }
+
+    /// Deletes a subtree's rows, its pods, and the shards under it.
+    fn remove(&mut self, path: &Path) {
+        for path in self.tree.subtree(path).map(|node| node.path.clone()).collect::<Vec<_>>() {
+            self.discard(&path, Due::Now, Duration::ZERO);
+            if self.tree.forget(&path).is_some_and(|node| node.fanout().is_some_and(|fanout| fanout.offered))
+            {
+                self.commit.abandoned.push(path.clone());
+            }
+            self.commit.removed.push(path);
+        }
+    }
+
+    /// Leaves in memory, and marks as live, just the rows that an engine which had never stopped would have.
+    fn keep_what_is_needed(&mut self) {
+        for path in self.tree.nodes().skip(1).map(|node| node.path.clone()).collect::<Vec<_>>() {
+            let node = &self.tree[&path];
+            let parent = path.parent().and_then(|parent| self.tree.get(&parent));
+            let is_kept_by = |parent: &Node| {
+                parent.stage != Stage::Done || matches!(parent.state, State::Group | State::Fanout(_))
+            };
+            if node.stage != Stage::Done || node.role != Role::Item && parent.is_some_and(is_kept_by) {
+                self.tree.touch(&path);
+            } else {
+                self.tree.forget(&path);
+            }
+        }
+    }
+}
+
+fn coalesce(mut ranges: Vec<Range<u32>>) -> Vec<Range<u32>> {
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, range| {
+        let adjoins = next.start == range.end;
+        if adjoins {
+            range.end = next.end;
+        }
+        adjoins
+    });
+    ranges
+}

@@ -1,0 +1,132 @@
+//! The workflow itself: lock, main tree, drain, exit handler, drain. The barrier comes after.
+
+use serde_json::{Value, json};
+use tiphys_lang::gofmt;
+use tiphys_model::{Halt, Head, Node, Path, Phase, Query, Role, RootStage, Stage, State, Time};
+
+use super::vars::{FAILURES, STATUS};
+use super::{Flow, Shard, Step, halt};
+use crate::{Program, names, view};
+
+/// The head of a new run's root shard.
+pub fn root_head(program: &Program, now: Time) -> Head {
+    let top = Node {
+        name: program.name().to_owned(),
+        started_at: now,
+        stage: Stage::Locks,
+        state: State::Root(RootStage::Locks),
+        ..Node::default()
+    };
+    Head { top, generation: program.spec.generation, started_at: now, ..Head::default() }
+}
+
+impl Shard {
+    pub(super) fn step_root(&mut self, stage: RootStage) -> Step {
+        let root = Path::root();
+        if stage > RootStage::Locks
+            && self.tree.top().halt.is_none()
+            && let Some(deadline) = self.program.deadline(self.head.started_at)
+            && self.has_come(&root, deadline)
+        {
+            self.halt(&root, Halt::Deadline);
+        }
+        let next = match stage {
+            RootStage::Locks => return self.lock_workflow(&root),
+            RootStage::Main if self.run_entry(&root) => RootStage::Failures,
+            RootStage::Failures if self.list_failures(&root)? => RootStage::Exit,
+            RootStage::Exit if !self.is_held_back(&root) && self.run_hooks(&root) => {
+                let (phase, message) = self.judge_workflow(&root);
+                self.conclude(&root, phase, message);
+                self.finish(&root);
+                return Ok(Flow::Moved);
+            }
+            _ => return Ok(Flow::Blocked),
+        };
+        self.tree.update(&root, |node| node.state = State::Root(next));
+        Ok(Flow::Moved)
+    }
+
+    fn lock_workflow(&mut self, root: &Path) -> Step {
+        let (program, now) = (self.program.clone(), self.now);
+        // A reopened tree has to wind down. A new one has nothing to clean up after.
+        let begun = self.tree.get(&root.child(0)).is_some();
+        let halted = self.tree.top().halt;
+        match halted {
+            Some(halt) if !begun => {
+                let (phase, message) = self.overrule(Phase::Failed, halt::outcome(halt, false).1);
+                self.conclude(root, phase, message);
+                self.finish(root);
+                return Ok(Flow::Moved);
+            }
+            None if !self.lock(root, &program.plan.locks)? => return Ok(Flow::Blocked),
+            _ => {}
+        }
+        self.head.started_at = now;
+        self.tree.update(root, |node| (node.state, node.started_at) = (State::Root(RootStage::Main), now));
+        self.set_message(root, "");
+        self.enter_body(root)
+    }
+
+    /// Whether the main tree has ended.
+    fn run_entry(&mut self, root: &Path) -> bool {
+        let path = root.child(0);
+        if self.tree.get(&path).is_none() {
+            if !self.may_start(root) {
+                return false;
+            }
+            self.spawn(self.draft(root, path.clone(), "", Role::Entry, Some(self.program.plan.entry)));
+        }
+        let entry = &self.tree[&path];
+        if entry.stage != Stage::Done {
+            if entry.daemoned {
+                self.halt(&path, Halt::Dismiss);
+            }
+            return false;
+        }
+        let status = if entry.phase.is_failure() { entry.phase } else { Phase::Succeeded };
+        self.tree.update_data(root, |data| data.vars.insert(STATUS.into(), status.as_str().into()));
+        true
+    }
+
+    /// Whether `workflow.failures` is known, or not needed.
+    fn list_failures(&mut self, root: &Path) -> Result<bool, String> {
+        if !self.program.plan.reads_failures || self.tree.top().halt >= Some(Halt::Terminate) {
+            return Ok(true);
+        }
+        let Some(mut nodes) = self.ask_for_nodes(root, || Query::Failures)? else { return Ok(false) };
+        nodes.retain(view::is_visible);
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let describe = |node: &Node| {
+            json!({
+                "displayName": names::display_name(node),
+                "message": node.message,
+                "templateName": node.template.map(|template| &self.program.plan[template].name),
+                "phase": node.phase.as_str(),
+                "podName": names::pod_name(&self.program, node).unwrap_or_default(),
+                "finishedAt": node.finished_at.map(gofmt::rfc3339),
+            })
+        };
+        let list = if nodes.is_empty() { Value::Null } else { nodes.iter().map(describe).collect() };
+        // Argo quotes the list once more, and manifests rely on it.
+        let quoted = Value::from(gofmt::to_json(&list)).to_string();
+        self.tree.update_data(root, |data| data.vars.insert(FAILURES.into(), quoted.into()));
+        Ok(true)
+    }
+
+    /// A failed exit handler fails a workflow that had succeeded, and changes no other.
+    fn judge_workflow(&self, root: &Path) -> (Phase, String) {
+        let parts = [root.child(0), root.exit()];
+        match parts.iter().filter_map(|path| self.tree.get(path)).find(|node| node.phase.is_failure()) {
+            Some(node) => self.overrule(node.phase, node.message.clone()),
+            None => self.overrule(Phase::Succeeded, String::new()),
+        }
+    }
+
+    fn overrule(&self, phase: Phase, message: String) -> (Phase, String) {
+        let stopped = self.tree.top().halt.and_then(halt::stopped_message).filter(|_| phase.is_failure());
+        match &self.head.broken {
+            Some(cause) => (Phase::Error, cause.clone()),
+            None => (phase, stopped.unwrap_or(message)),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The nodes that a shard has in memory, and which of them the next commit must write.
+//!
+//! Every change to a node goes through [`Tree::update`], which keeps the counts that make an event
+//! cost the same in a wide tree as in a narrow one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+use std::sync::Arc;
+
+use tiphys_model::{Answer, Node, NodeData, NodeWrite, Path, Stage, Summary, Time};
+
+use super::census::Mark;
+use super::dag::DagProgress;
+use super::pods::Order;
+use crate::Program;
+
+/// What the engine knows of a node beyond its row. All of it is derived again after a load.
+#[derive(Debug, Default)]
+pub(super) struct Scratch {
+    /// Children, hooks aside, that are not fulfilled.
+    pub unfulfilled: u32,
+    pub queued: bool,
+    pub timer: Option<Time>,
+    pub asked: bool,
+    pub answer: Option<Answer>,
+    /// A group's next step to start.
+    pub cursor: u32,
+    pub dag: Option<Box<DagProgress>>,
+    pub order: Order,
+}
+
+#[derive(Debug)]
+struct Entry {
+    node: Node,
+    scratch: Scratch,
+    data_changed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Tree {
+    program: Arc<Program>,
+    pub top: Path,
+    entries: BTreeMap<Path, Entry>,
+    dirty: BTreeSet<Path>,
+    /// The last writes of nodes that have left memory.
+    retired: Vec<NodeWrite>,
+    /// Daemons that have been ready and have not ended.
+    daemons: BTreeSet<Path>,
+    /// The counts that follow from rows alone. The shard adds waits and locks.
+    pub summary: Summary,
+}
+
+/// What [`Tree::take_writes`] found changed.
+pub(super) struct Writes {
+    pub nodes: Vec<NodeWrite>,
+    pub top: bool,
+    pub top_data: bool,
+}
+
+impl Tree {
+    pub fn new(program: Arc<Program>, top: Node, rows: Vec<Node>, summary: Summary) -> Self {
+        let mut tree = Self {
+            program,
+            top: top.path.clone(),
+            entries: BTreeMap::new(),
+            dirty: BTreeSet::new(),
+            retired: Vec::new(),
+            daemons: BTreeSet::new(),
+            summary,
+        };
+        tree.restore(std::iter::once(top).chain(rows));
+        tree
+    }
+
+    /// Takes in stored rows, which the summary counts already. Nodes in memory stay as they are.
+    pub fn restore(&mut self, rows: impl IntoIterator<Item = Node>) {
+        for node in rows {
+            let entry = Entry { node, scratch: Scratch::default(), data_changed: false };
+            self.entries.entry(entry.node.path.clone()).or_insert(entry);
+        }
+        self.entries.values_mut().for_each(|entry| entry.scratch.unfulfilled = 0);
+        self.daemons =
+            self.nodes().filter(|node| is_live_daemon(node)).map(|node| node.path.clone()).collect();
+        let open: Vec<_> =
+            self.nodes().filter(|node| !node.is_fulfilled()).map(|node| node.path.clone()).collect();
+        for path in open {
+            self.count_unfulfilled(&path, 1);
+        }
+    }
+
+    pub fn get(&self, path: &Path) -> Option<&Node> {
+        self.entries.get(path).map(|entry| &entry.node)
+    }
+
+    pub fn top(&self) -> &Node {
+        &self[&self.top]
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.entries.values().map(|entry| &entry.node)
+    }
+
+    /// The node at `path` and all under it, depth first.
+    pub fn subtree<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Node> {
+        self.entries
+            .range(path..)
+            .take_while(|(other, _)| other.starts_with(path))
+            .map(|(_, entry)| &entry.node)
+    }
+
+    /// The direct children of `path`, hooks aside, in order.
+    pub fn children<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Node> {
+        self.subtree(path).filter(|node| node.path.depth() == path.depth() + 1 && node.path.index().is_some())
+    }
+
+    pub fn daemons_under(&self, path: &Path) -> Vec<Path> {
+        let under = self.daemons.range(path..).take_while(|daemon| daemon.starts_with(path));
+        under.filter(|daemon| *daemon != path).cloned().collect()
+    }
+
+    pub fn scratch(&mut self, path: &Path) -> &mut Scratch {
+        &mut self.entry(path).scratch
+    }
+
+    pub fn unfulfilled(&self, path: &Path) -> u32 {
+        self.entries[path].scratch.unfulfilled
+    }
+
+    pub fn insert(&mut self, node: Node) {
+        let path = node.path.clone();
+        self.summary.nodes += 1;
+        Mark::of(&self.program, &node).add_to(&mut self.summary, &node);
+        self.count_unfulfilled(&path, 1);
+        let data_changed = *node.data != NodeData::default();
+        self.entries.insert(path.clone(), Entry { node, scratch: Scratch::default(), data_changed });
+        self.dirty.insert(path);
+    }
+
+    pub fn update<R>(&mut self, path: &Path, change: impl FnOnce(&mut Node) -> R) -> R {
+        let node = &mut self.entries.get_mut(path).expect("a node that changes is in memory").node;
+        let (mark, fulfilled, daemon) =
+            (Mark::of(&self.program, node), node.is_fulfilled(), is_live_daemon(node));
+        let result = change(node);
+        mark.replace_in(&mut self.summary, Mark::of(&self.program, node), node);
+        let unfulfilled = i32::from(fulfilled) - i32::from(node.is_fulfilled());
+        match (daemon, is_live_daemon(node)) {
+            (false, true) => drop(self.daemons.insert(path.clone())),
+            (true, false) => drop(self.daemons.remove(path)),
+            _ => {}
+        }
+        if unfulfilled != 0 {
+            self.count_unfulfilled(path, unfulfilled);
+        }
+        self.touch(path);
+        result
+    }
+
+    pub fn update_data<R>(&mut self, path: &Path, change: impl FnOnce(&mut NodeData) -> R) -> R {
+        self.entry(path).data_changed = true;
+        self.update(path, |node| change(Arc::make_mut(&mut node.data)))
+    }
+
+    /// Has the next commit write the node as it is.
+    pub fn touch(&mut self, path: &Path) {
+        if !self.dirty.contains(path) {
+            self.dirty.insert(path.clone());
+        }
+    }
+
+    /// Lets a finished node leave memory. Its row stays, and no load reads it.
+    pub fn retire(&mut self, path: &Path) {
+        if let Some(entry) = self.entries.remove(path) {
+            self.dirty.remove(path);
+            self.retired.push(NodeWrite { node: entry.node, live: false, data_changed: entry.data_changed });
+        }
+    }
+
+    /// Drops a finished node from memory, and writes nothing.
+    pub fn forget(&mut self, path: &Path) -> Option<Node> {
+        self.dirty.remove(path);
+        self.entries.remove(path).map(|entry| entry.node)
+    }
+
+    /// Counts the summary afresh, which is right only while every row is in memory.
+    pub fn recount(&mut self) {
+        self.summary = Summary { nodes: self.entries.len() as u32 - 1, ..Summary::default() };
+        for entry in self.entries.values() {
+            Mark::of(&self.program, &entry.node).add_to(&mut self.summary, &entry.node);
+        }
+    }
+
+    pub fn take_writes(&mut self) -> Writes {
+        let mut writes = Writes { nodes: std::mem::take(&mut self.retired), top: false, top_data: false };
+        for path in std::mem::take(&mut self.dirty) {
+            let is_top = path == self.top;
+            let entry = self.entry(&path);
+            let data_changed = std::mem::take(&mut entry.data_changed);
+            if is_top {
+                (writes.top, writes.top_data) = (true, data_changed);
+            } else {
+                writes.nodes.push(NodeWrite { node: entry.node.clone(), live: true, data_changed });
+            }
+        }
+        writes
+    }
+
+    fn entry(&mut self, path: &Path) -> &mut Entry {
+        self.entries.get_mut(path).expect("a node at work is in memory")
+    }
+
+    fn count_unfulfilled(&mut self, child: &Path, change: i32) {
+        let parent = child.index().and(child.parent()).and_then(|parent| self.entries.get_mut(&parent));
+        if let Some(Entry { scratch, .. }) = parent {
+            scratch.unfulfilled = scratch.unfulfilled.saturating_add_signed(change);
+        }
+    }
+}
+
+impl Index<&Path> for Tree {
+    type Output = Node;
+
+    fn index(&self, path: &Path) -> &Node {
+        &self.entries[path].node
+    }
+}
+
+fn is_live_daemon(node: &Node) -> bool {
+    node.daemoned && node.stage != Stage::Done
+}

@@ -1,0 +1,313 @@
+//! Argo's `status.nodes`, whose `children` mean "runs after" and are derived here from the tree.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Map, Value, json};
+use tiphys_lang::gofmt;
+use tiphys_lang::plan::Body;
+use tiphys_model::{Member, Node, Path, Phase, Role, State, Summary};
+
+use super::node::{fields, is_visible};
+use crate::shard::census::{is_cache_hit, is_single, progress};
+use crate::shard::dag::{dag_of, leaves};
+use crate::{Program, names};
+
+/// Given every row of a run, its whole tree. Given some rows and all their ancestors, a closed
+/// excerpt, in which placeholders count what is left out.
+pub fn nodes(program: &Program, rows: &[Node], summary: &Summary) -> Map<String, Value> {
+    let mut rows: Vec<_> = rows.iter().filter(|row| row.role != Role::Root).collect();
+    rows.sort_by_key(|row| &row.path);
+    rows.dedup_by_key(|row| &row.path);
+    let mut graph = Graph {
+        program,
+        summary,
+        is_excerpt: rows.len() < summary.nodes as usize,
+        below: BTreeMap::new(),
+        drawn: Vec::new(),
+        ids: BTreeSet::new(),
+    };
+    for row in rows {
+        graph.below.entry(row.path.parent().unwrap_or_default()).or_default().push(row);
+    }
+    graph.draw_workflow();
+    graph.finish()
+}
+
+struct Graph<'a> {
+    program: &'a Program,
+    summary: &'a Summary,
+    is_excerpt: bool,
+    /// The rows under each path, in order: children, then hooks, then the exit handler.
+    below: BTreeMap<Path, Vec<&'a Node>>,
+    drawn: Vec<Drawn>,
+    ids: BTreeSet<String>,
+}
+
+struct Drawn {
+    id: String,
+    fields: Map<String, Value>,
+    children: Vec<usize>,
+}
+
+/// A drawn subtree, by indices into `Graph::drawn`.
+#[derive(Default)]
+struct Shape {
+    /// The nodes that follow whatever the subtree follows.
+    entries: Vec<usize>,
+    /// The nodes that whatever follows the subtree follows.
+    exits: Vec<usize>,
+    progress: (u64, u64),
+    resources: BTreeMap<String, i64>,
+}
+
+impl Shape {
+    fn count(&mut self, part: &Self) {
+        self.progress = (self.progress.0 + part.progress.0, self.progress.1 + part.progress.1);
+        for (resource, seconds) in &part.resources {
+            *self.resources.entry(resource.clone()).or_default() += seconds;
+        }
+    }
+
+    fn extend(&mut self, part: Self) {
+        self.count(&part);
+        self.entries.extend(part.entries);
+        self.exits.extend(part.exits);
+    }
+}
+
+impl<'a> Graph<'a> {
+    fn draw_workflow(&mut self) {
+        let mut entry = Vec::new();
+        for row in self.below.remove(&Path::root()).unwrap_or_default() {
+            let shape = self.draw(row, None);
+            match row.role {
+                Role::Entry => entry = shape.entries,
+                Role::Hook => self.link(&entry, &shape.entries),
+                _ => {}
+            }
+        }
+    }
+
+    fn add(&mut self, mut fields: Map<String, Value>, boundary: Option<usize>) -> usize {
+        let plain = fields["id"].as_str().unwrap_or_default().to_owned();
+        let candidates = [plain.clone()].into_iter().chain((1..).map(|clash| format!("{plain}-{clash}")));
+        let id = candidates.into_iter().find(|id| !self.ids.contains(id)).unwrap_or_default();
+        self.ids.insert(id.clone());
+        fields.insert("id".into(), json!(id));
+        fields.extend(boundary.map(|boundary| ("boundaryID".into(), json!(self.drawn[boundary].id))));
+        self.drawn.push(Drawn { id, fields, children: Vec::new() });
+        self.drawn.len() - 1
+    }
+
+    fn link(&mut self, parents: &[usize], children: &[usize]) {
+        parents.iter().for_each(|&parent| self.drawn[parent].children.extend(children));
+    }
+
+    fn draw(&mut self, row: &'a Node, boundary: Option<usize>) -> Shape {
+        let below = self.below.remove(&row.path).unwrap_or_default();
+        let (parts, hooks): (Vec<_>, Vec<_>) =
+            below.into_iter().partition(|part| part.path.index().is_some());
+        if !is_visible(row) {
+            return self.draw_side_by_side(row, &parts, boundary);
+        }
+        let own = self.add(fields(self.program, row), boundary);
+        let mut shape = match &row.state {
+            State::Steps { .. } => self.draw_steps(own, &parts),
+            State::Dag => self.draw_dag(row, own, &parts),
+            State::Pod(pod) => Shape { resources: pod.resources.clone(), ..self.draw_containers(row, own) },
+            _ => {
+                let shape = self.draw_side_by_side(row, &parts, boundary);
+                self.link(&[own], &shape.entries);
+                shape
+            }
+        };
+        if matches!(row.state, State::Steps { .. } | State::Dag)
+            && row.phase.is_terminal()
+            && !shape.exits.is_empty()
+        {
+            let outbound = shape.exits.iter().map(|&exit| json!(self.drawn[exit].id)).collect();
+            self.drawn[own].fields.insert("outboundNodes".into(), outbound);
+        }
+        for hook in hooks {
+            let hook = self.draw(hook, boundary);
+            self.link(&[own], &hook.entries);
+            shape.count(&hook);
+            shape.exits.extend(hook.exits.iter().filter(|_| row.fanout().is_some()));
+        }
+        if let State::Retry(_) = row.state {
+            shape.exits = self.drawn[own].children.last().copied().into_iter().collect();
+        }
+        if shape.exits.is_empty() {
+            shape.exits.push(own);
+        }
+        shape.entries = vec![own];
+        self.add_totals(row, own, &mut shape);
+        shape
+    }
+
+    /// Argo sums over all that runs after a node. Ours sum over what is inside it.
+    fn add_totals(&mut self, row: &Node, own: usize, shape: &mut Shape) {
+        let (done, total) = progress(row);
+        if total > 0 {
+            shape.progress = (shape.progress.0 + u64::from(done), shape.progress.1 + u64::from(total));
+            return;
+        }
+        let ((done, total), resources) = match (self.is_excerpt, row.role) {
+            (false, _) => (shape.progress, &shape.resources),
+            (true, Role::Entry) => (self.summary.progress, &self.summary.resources),
+            (true, _) => return,
+        };
+        let fields = &mut self.drawn[own].fields;
+        fields.extend((total > 0).then(|| ("progress".into(), format!("{done}/{total}").into())));
+        if row.phase.is_terminal() && !resources.is_empty() {
+            fields.insert("resourcesDuration".into(), json!(resources));
+        }
+    }
+
+    /// The steps of a group, the items of a loop, or the attempts of a Retry.
+    fn draw_side_by_side(&mut self, row: &Node, parts: &[&'a Node], boundary: Option<usize>) -> Shape {
+        let mut shape = Shape::default();
+        for part in parts {
+            shape.extend(self.draw(part, boundary));
+        }
+        if let Some(placeholder) = self.draw_placeholder(row, parts.len(), boundary) {
+            shape.entries.push(placeholder);
+            shape.exits.push(placeholder);
+        }
+        shape
+    }
+
+    fn draw_steps(&mut self, own: usize, groups: &[&'a Node]) -> Shape {
+        let mut shape = Shape::default();
+        for group in groups {
+            let group = self.draw(group, Some(own));
+            self.link(
+                if shape.exits.is_empty() { std::slice::from_ref(&own) } else { &shape.exits },
+                &group.entries,
+            );
+            shape.count(&group);
+            shape.exits = group.exits;
+        }
+        shape
+    }
+
+    fn draw_dag(&mut self, row: &Node, own: usize, tasks: &[&'a Node]) -> Shape {
+        let mut shape = Shape::default();
+        let Some(dag) = dag_of(self.program, row) else { return shape };
+        let drawn: BTreeMap<_, _> =
+            tasks.iter().filter_map(|task| Some((task.path.index()?, self.draw(task, Some(own))))).collect();
+        for (index, task) in &drawn {
+            let needs = dag.tasks.get(*index as usize).into_iter().flat_map(|task| &task.needs);
+            let before: Vec<_> =
+                needs.filter_map(|need| drawn.get(need)).flat_map(|need| need.exits.clone()).collect();
+            self.link(if before.is_empty() { std::slice::from_ref(&own) } else { &before }, &task.entries);
+            shape.count(task);
+        }
+        let placeholder = self.draw_placeholder(row, tasks.len(), Some(own));
+        self.link(&[own], placeholder.as_slice());
+        let targets = if row.data.targets.is_empty() { &leaves(dag) } else { &row.data.targets };
+        shape.exits = targets
+            .iter()
+            .filter_map(|target| drawn.get(target))
+            .flat_map(|task| task.exits.clone())
+            .collect();
+        shape
+    }
+
+    /// The members of a containerSet.
+    fn draw_containers(&mut self, row: &Node, own: usize) -> Shape {
+        let template =
+            row.template.filter(|_| !is_cache_hit(row)).map(|template| &self.program.plan[template].raw);
+        let containers = template.and_then(|raw| raw["containerSet"]["containers"].as_array());
+        let named = containers.into_iter().flatten().filter_map(|spec| Some((spec["name"].as_str()?, spec)));
+        let drawn: Vec<_> =
+            named.map(|(name, spec)| (name, spec, self.draw_container(row, own, name))).collect();
+        for (_, spec, index) in &drawn {
+            let needs =
+                |name: &str| spec["dependencies"].as_array().is_some_and(|all| all.iter().any(|n| n == name));
+            let before: Vec<_> =
+                drawn.iter().filter(|(name, ..)| needs(name)).map(|(.., index)| *index).collect();
+            self.link(if before.is_empty() { std::slice::from_ref(&own) } else { &before }, &[*index]);
+        }
+        let exits =
+            drawn.iter().map(|(.., index)| *index).filter(|&index| self.drawn[index].children.is_empty());
+        Shape { exits: exits.collect(), ..Shape::default() }
+    }
+
+    fn draw_container(&mut self, row: &Node, pod: usize, name: &str) -> usize {
+        let unseen = Member { phase: row.phase, finished_at: row.finished_at, ..Member::default() };
+        let member = row.data.members.iter().find(|member| member.name == name).unwrap_or(&unseen);
+        let mut fields =
+            self.bare(row, format!("{}.{name}", row.name), name, "Container", member.phase, &member.message);
+        fields.insert("startedAt".into(), gofmt::rfc3339(member.started_at.unwrap_or(row.started_at)).into());
+        fields.extend(member.finished_at.map(|time| ("finishedAt".into(), gofmt::rfc3339(time).into())));
+        for field in ["templateName", "templateRef", "templateScope"] {
+            fields.extend(self.drawn[pod].fields.get(field).map(|value| (field.to_owned(), value.clone())));
+        }
+        self.add(fields, Some(pod))
+    }
+
+    /// A Skipped node, which every client shows and none acts on, for the parts of `row` that are left out.
+    fn draw_placeholder(&mut self, row: &Node, shown: usize, boundary: Option<usize>) -> Option<usize> {
+        let body = row.template.map(|template| &self.program.plan[template].body);
+        let (all, what) = match (&row.state, body) {
+            (State::Fanout(_), _) if is_single(row) => (1, "step"),
+            (State::Fanout(fanout), _) => (fanout.len as usize, "items"),
+            (State::Group, Some(Body::Steps(groups))) => {
+                (groups.get(row.path.index()? as usize)?.len(), "steps")
+            }
+            (State::Dag, Some(Body::Dag(dag))) if !is_cache_hit(row) => (dag.tasks.len(), "tasks"),
+            _ => return None,
+        };
+        let hidden = all.checked_sub(shown).filter(|hidden| self.is_excerpt && *hidden > 0)?;
+        let tally =
+            row.site.filter(|_| row.fanout().is_some()).and_then(|site| self.summary.steps.get(&site));
+        let counts = tally.into_iter().flat_map(|tally| {
+            let phases = Phase::ALL.map(|phase| (tally.get(phase), phase.as_str()));
+            phases.into_iter().chain([(tally.unstarted, "not started")]).filter(|(count, _)| *count > 0)
+        });
+        let counts: Vec<_> = counts.map(|(count, phase)| format!("{count} {phase}")).collect();
+        let message =
+            if counts.is_empty() { "not shown".into() } else { format!("in all: {}", counts.join(", ")) };
+        let display_name = format!("{}({hidden} more {what})", names::display_name(row));
+        let mut fields =
+            self.bare(row, format!("{}(more)", row.name), &display_name, "Skipped", Phase::Skipped, &message);
+        for field in ["startedAt", "finishedAt"] {
+            fields.insert(field.into(), gofmt::rfc3339(row.started_at).into());
+        }
+        Some(self.add(fields, boundary))
+    }
+
+    /// The fields of a node that has no row of its own.
+    fn bare(
+        &self,
+        row: &Node,
+        name: String,
+        shown: &str,
+        kind: &str,
+        phase: Phase,
+        message: &str,
+    ) -> Map<String, Value> {
+        let id = names::id_of(self.program.name(), &name, row.lineage.width);
+        let fields = [
+            ("id", &*id),
+            ("name", &name),
+            ("displayName", shown),
+            ("type", kind),
+            ("phase", phase.as_str()),
+        ];
+        let fields = fields.into_iter().chain((!message.is_empty()).then_some(("message", message)));
+        fields.map(|(field, value)| (field.to_owned(), value.into())).collect()
+    }
+
+    fn finish(mut self) -> Map<String, Value> {
+        for index in 0..self.drawn.len() {
+            let children = std::mem::take(&mut self.drawn[index].children);
+            if !children.is_empty() {
+                let ids = children.into_iter().map(|child| json!(self.drawn[child].id)).collect();
+                self.drawn[index].fields.insert("children".into(), ids);
+            }
+        }
+        self.drawn.into_iter().map(|node| (node.id, node.fields.into())).collect()
+    }
+}
