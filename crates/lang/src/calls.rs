@@ -20,11 +20,17 @@ pub(crate) struct Definition<'w> {
     pub unit: &'w Unit,
     pub at: At<'w>,
     pub problems: &'w [Diagnostic],
+    pub inline: bool,
 }
 
 impl<'w> Definition<'w> {
     pub fn new(unit: &'w Unit, entry: &'w Entry) -> Self {
-        Self { unit, at: At { value: &entry.value, field: entry.field.clone() }, problems: &entry.problems }
+        Self {
+            unit,
+            at: At { value: &entry.value, field: entry.field.clone() },
+            inline: false,
+            problems: &entry.problems,
+        }
     }
 }
 
@@ -132,10 +138,13 @@ impl<'w> Graph<'w> {
         self.ids[&std::ptr::from_ref(template.at.value)]
     }
 
+    pub fn contains(&self, template: &Value) -> bool {
+        self.ids.contains_key(&std::ptr::from_ref(template))
+    }
+
     /// `text` with the workflow's parameters filled in.
     pub fn fill(&self, text: &str) -> String {
-        let fill = |part: &str| tags::render(part, &self.parameters, Unresolved::Keep).map(Into::into);
-        fill(text).unwrap_or_else(|_| text.to_owned())
+        tags::render(text, &self.parameters, Unresolved::Keep).map_or_else(|_| text.to_owned(), Into::into)
     }
 
     pub fn callee(&self, call: &Call<'w>) -> Callee<'w> {
@@ -145,7 +154,7 @@ impl<'w> Graph<'w> {
         } else if let Some(reference) = at.find("templateRef") {
             self.by_reference(&reference)
         } else if let Some(at) = at.find("inline") {
-            Callee::Template(Definition { unit, at, problems: &[] })
+            Callee::Template(Definition { unit, at, problems: &[], inline: true })
         } else {
             self.by_name(unit, &at.get("template"))
         }
@@ -173,19 +182,19 @@ impl<'w> Graph<'w> {
         if object.name.contains("{{") {
             let template = self.fill(reference.text("template"));
             let mut candidates = Vec::new();
-            for (known, unit) in &self.world.units {
-                if let Some(unit) =
-                    unit.as_ref().filter(|_| known.kind == object.kind && fits(&known.name, &object.name))
-                {
-                    let found = matching(unit, &template);
-                    candidates.extend(found.map(|(name, found)| (format!("{}/{name}", known.name), found)));
-                }
+            let known = self.world.library.iter().map(|(known, _)| known);
+            for known in known
+                .filter(|known| known.kind == object.kind && fits(&known.name, &object.name))
+                .collect::<BTreeSet<_>>()
+            {
+                let found = self.world.unit(known).into_iter().flat_map(|unit| matching(unit, &template));
+                candidates.extend(found.map(|(name, found)| (format!("{}/{name}", known.name), found)));
             }
             return Callee::Named { name: format!("{}/{template}", object.name), candidates };
         }
-        match self.world.units.get(&object) {
-            Some(Some(unit)) => self.by_name(unit, &reference.get("template")),
-            _ => Callee::NoObject(object, reference.field.key("name")),
+        match self.world.unit(&object) {
+            Some(unit) => self.by_name(unit, &reference.get("template")),
+            None => Callee::NoObject(object, reference.field.key("name")),
         }
     }
 
@@ -208,7 +217,7 @@ impl<'w> Graph<'w> {
     }
 
     fn want(&mut self, object: ObjectRef) {
-        if is_object_name(&object.name) && !self.world.units.contains_key(&object) {
+        if is_object_name(&object.name) && !self.world.was_looked_up(&object) {
             self.wanted.insert(object);
         }
     }

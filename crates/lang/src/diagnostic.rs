@@ -77,7 +77,7 @@ pub(crate) fn quoted(text: &str) -> String {
 /// `; did you mean "x"?` for the candidate that is nearest to `word`, or nothing if none is near.
 pub(crate) fn suggestion<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> String {
     // The bounds keep a manifest with thousands of wrong names quick to refuse.
-    const MAX_CANDIDATES: usize = 200;
+    const MAX_CANDIDATES: usize = 2000;
     const MAX_BYTES: usize = 128;
     if word.len() > MAX_BYTES {
         return String::new();

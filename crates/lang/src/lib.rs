@@ -24,5 +24,6 @@ pub mod yaml;
 
 pub use diagnostic::{Diagnostic, Position, Severity};
 pub use field::{Field, Origin};
-pub use manifest::{KINDS, compile, lint, missing};
+pub use manifest::{KINDS, compile, is_lintable, lint, missing};
 pub use scope::{Lookup, MapScope, Scope};
+pub use validate::MAX_ITEMS;

@@ -5,7 +5,7 @@ use tiphys_model::{ObjectRef, Source};
 
 use crate::calls::{Graph, is_object_name};
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
-use crate::field::Field;
+use crate::field::{At, Field};
 use crate::plan::Plan;
 use crate::schema;
 use crate::validate::{self, Purpose};
@@ -13,6 +13,10 @@ use crate::world::World;
 
 /// The kinds of object that [`lint`] knows.
 pub const KINDS: [&str; 4] = ["Workflow", "WorkflowTemplate", "ClusterWorkflowTemplate", "CronWorkflow"];
+
+const API_VERSION: &str = "argoproj.io/v1alpha1";
+/// A name goes into a label.
+const MAX_NAME: usize = 63;
 
 /// The objects to look up next. Add each to the library, as `None` if it does not exist, and ask
 /// again until there are no more.
@@ -35,6 +39,15 @@ pub fn compile(source: &Source) -> Result<Plan, Vec<Diagnostic>> {
     if problems.is_empty() { Ok(crate::compile::plan(&world)) } else { Err(problems) }
 }
 
+/// Whether [`lint`] has something to say about `object`: it is of one of the [`KINDS`], or was meant to
+/// be. Other objects, such as a Secret or an Argo Events Sensor, may share a file with them.
+pub fn is_lintable(object: &Value) -> bool {
+    let Some(kind) = object["kind"].as_str() else { return false };
+    let foreign = object["apiVersion"].as_str().is_some_and(|version| !version.contains("argo"));
+    KINDS.contains(&kind)
+        || (!foreign && (kind == "WorkflowEventBinding" || !suggestion(kind, KINDS).is_empty()))
+}
+
 /// All that is wrong with an object of one of the [`KINDS`].
 ///
 /// A reference to an object that `library` does not list is a warning, since it may be on the cluster.
@@ -43,7 +56,7 @@ pub fn lint(object: &Value, library: &[(ObjectRef, Option<Value>)]) -> Vec<Diagn
     let (record, purpose) = match object["kind"].as_str().unwrap_or("Workflow") {
         "Workflow" => ("Workflow", Purpose::Lint),
         "WorkflowTemplate" | "ClusterWorkflowTemplate" => ("Workflow", Purpose::LintTemplate),
-        "CronWorkflow" => ("CronWorkflow", Purpose::Lint),
+        "CronWorkflow" => ("CronWorkflow", Purpose::Schedule),
         "WorkflowEventBinding" => {
             return vec![Diagnostic::error(&root.key("kind"), schema::refusal("event bindings"))];
         }
@@ -54,18 +67,33 @@ pub fn lint(object: &Value, library: &[(ObjectRef, Option<Value>)]) -> Vec<Diagn
     };
     let mut problems = Vec::new();
     let mut object = schema::clean(object, record, &root, &mut problems);
-    let (spec, field) = if record == "CronWorkflow" {
-        (object["spec"]["workflowSpec"].take(), root.key("spec").key("workflowSpec"))
+    if object["apiVersion"].as_str().is_some_and(|version| version != API_VERSION) {
+        problems.push(Diagnostic::error(&root.key("apiVersion"), format!("expected {API_VERSION}")));
+    }
+    let whole = At { value: &object, field: root.clone() };
+    let world = if purpose == Purpose::Schedule {
+        validate::cron(&whole, &mut problems);
+        let spec = object["spec"]["workflowSpec"].take();
+        World::new(
+            &object["spec"]["workflowMetadata"],
+            spec,
+            root.key("spec").key("workflowSpec"),
+            None,
+            library,
+        )
     } else {
-        (object["spec"].take(), root.key("spec"))
+        validate::object_name(&whole, MAX_NAME, &mut problems);
+        let spec = object["spec"].take();
+        World::new(&object["metadata"], spec, root.key("spec"), None, library)
     };
-    validate::world(&World::new(&object["metadata"], spec, field, None, library), purpose, &mut problems);
+    validate::world(&world, purpose, &mut problems);
     problems
 }
 
 fn workflow<'s>(source: &'s Source, problems: &mut Vec<Diagnostic>) -> World<'s> {
     let root = Field::default();
     let mut object = schema::clean(&source.workflow, "Workflow", &root, problems);
+    validate::object_name(&At { value: &object, field: root.clone() }, MAX_NAME, problems);
     let spec = object["spec"].take();
     World::new(&object["metadata"], spec, root.key("spec"), source.defaults.as_ref(), &source.library)
 }

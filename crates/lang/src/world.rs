@@ -1,5 +1,6 @@
 //! A workflow with all that it refers to: cleaned, merged with its defaults, and indexed by name.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
@@ -24,10 +25,11 @@ pub(crate) struct World<'s> {
     pub parameters: BTreeMap<String, String>,
     /// The templates that a plain `template:` in the spec means.
     pub local: Unit,
-    /// `None` for an object that does not exist.
-    pub units: BTreeMap<&'s ObjectRef, Option<Unit>>,
+    /// The templates of other objects, each cleaned on first use: `lint` offers thousands at a time.
+    units: BTreeMap<&'s ObjectRef, (&'s Value, OnceCell<Unit>)>,
     /// The objects that the spec itself needs and the library lacks, with the fields that name them.
     pub lacking: Vec<(ObjectRef, Field)>,
+    pub library: &'s Library,
     pub problems: Vec<Diagnostic>,
     /// The specs that were merged, strongest first.
     layers: Vec<Layer>,
@@ -46,12 +48,9 @@ pub(crate) struct Unit {
     pub object: Option<ObjectRef>,
     pub templates: Vec<Entry>,
     pub by_name: BTreeMap<String, usize>,
-    /// The names of a referenced object's own arguments.
-    pub arguments: Vec<String>,
 }
 
 pub(crate) struct Entry {
-    /// With `templateDefaults` merged in.
     pub value: Value,
     pub field: Field,
     /// What the schema found. It counts only if the template is used.
@@ -75,10 +74,15 @@ impl<'s> World<'s> {
             local: Unit::default(),
             units: BTreeMap::new(),
             lacking: Vec::new(),
+            library,
             problems: Vec::new(),
             layers: Vec::new(),
         };
         let base = template_object(&spec["workflowTemplateRef"]);
+        if base.is_some() && spec.get("templates").is_some() {
+            let message = "a workflow with a workflowTemplateRef cannot have templates of its own";
+            world.problems.push(Diagnostic::error(&field.key("templates"), message));
+        }
         let name = metadata["name"].as_str().filter(|_| base.is_none());
         world.local.scope = format!("local/{}", name.unwrap_or_default());
         let reference = field.key("workflowTemplateRef").key("name");
@@ -98,11 +102,9 @@ impl<'s> World<'s> {
             world.annotations.extend(text_map(&metadata["annotations"]));
         }
         world.merge_layers();
-        world.read_parameters(library);
+        world.read_parameters();
         for (object, value) in library.iter().filter(|(object, _)| object.kind != ObjectKind::ConfigMap) {
-            let unit =
-                value.as_ref().map(|value| Unit::referenced(object, value, &world.spec["templateDefaults"]));
-            world.units.entry(object).or_insert(unit);
+            world.units.extend(value.as_ref().map(|value| (object, (value, OnceCell::new()))));
         }
         world
     }
@@ -113,9 +115,32 @@ impl<'s> World<'s> {
         At { value: &self.spec[key], field: layer.field.key(key) }
     }
 
-    /// The whole merged spec, placed in the workflow.
-    pub fn root(&self) -> At<'_> {
-        At { value: &self.spec, field: self.layers[0].field.clone() }
+    /// A template with `templateDefaults` merged in. A body there reaches only its own kind of template.
+    pub fn with_defaults(&self, template: &Value) -> Result<Value, String> {
+        let mut merged = template.clone();
+        let (Some(defaults), Some(own)) = (self.spec["templateDefaults"].as_object(), merged.as_object_mut())
+        else {
+            return Ok(merged);
+        };
+        let (mut weak, mut strong) = (Value::Object(Map::new()), Map::new());
+        for (key, default) in defaults {
+            if key != "name" && (!BODIES.contains(&key.as_str()) || own.contains_key(key)) {
+                weak[key] = default.clone();
+                strong.extend(own.remove_entry(key));
+            }
+        }
+        merge::over_defaults(&mut weak, &strong.into())?;
+        own.extend(weak.as_object_mut().map(std::mem::take).unwrap_or_default());
+        Ok(merged)
+    }
+
+    pub fn unit(&self, object: &ObjectRef) -> Option<&Unit> {
+        let (value, unit) = self.units.get(object)?;
+        Some(unit.get_or_init(|| Unit::referenced(object, value)))
+    }
+
+    pub fn was_looked_up(&self, object: &ObjectRef) -> bool {
+        self.library.iter().any(|(known, _)| known == object)
     }
 
     /// The spec is incomplete, as its `workflowTemplateRef` was not found.
@@ -153,14 +178,15 @@ impl<'s> World<'s> {
                 let name = value["name"].as_str().unwrap_or_default();
                 if self.local.by_name.get(name).is_none_or(|at| *at >= stronger) {
                     let entry = Entry { value, field: field.index(index), problems: Vec::new() };
-                    self.local.add(entry, &spec["templateDefaults"]);
+                    self.local.add(entry);
                 }
             }
         }
         self.spec = spec;
     }
 
-    fn read_parameters(&mut self, library: &Library) {
+    fn read_parameters(&mut self) {
+        let library = self.library;
         let field = self.get("arguments").field;
         let arguments = At { value: &self.spec["arguments"], field };
         for parameter in arguments.get("parameters").items() {
@@ -173,45 +199,31 @@ impl<'s> World<'s> {
                     Some(Ok(found)) => value = Some(found),
                     Some(Err(cause)) => self.problems.push(Diagnostic::error(&source.field, cause)),
                     None if object.name.is_empty() => {}
-                    None if default.is_some() && library.iter().any(|(known, _)| *known == object) => {
-                        value = default
-                    }
+                    None if default.is_some() && self.was_looked_up(&object) => value = default,
                     None => self.lacking.push((object, source.field.key("name"))),
                 }
             }
-            let value = value.or(parameter.value["default"].as_str());
+
             self.parameters.extend(value.map(|value| (parameter.text("name").to_owned(), value.to_owned())));
         }
     }
 }
 
 impl Unit {
-    fn referenced(object: &ObjectRef, value: &Value, template_defaults: &Value) -> Self {
-        let level = if object.kind == ObjectKind::WorkflowTemplate { "namespaced" } else { "cluster" };
-        let arguments = list(&value["spec"]["arguments"]["parameters"]).iter();
-        let mut unit = Self {
-            scope: format!("{level}/{}", object.name),
-            object: Some(object.clone()),
-            arguments: arguments.filter_map(|argument| Some(argument["name"].as_str()?.to_owned())).collect(),
-            ..Self::default()
-        };
+    fn referenced(object: &ObjectRef, value: &Value) -> Self {
+        let mut unit = Self { scope: scope(object), object: Some(object.clone()), ..Self::default() };
         let whole = At { value, field: Field::root(Origin::Library(object.clone())) };
         for At { value, field } in whole.get("spec").get("templates").items() {
             let mut problems = Vec::new();
             let value = schema::clean(value, "Template", &field, &mut problems);
-            unit.add(Entry { value, field, problems }, template_defaults);
+            unit.add(Entry { value, field, problems });
         }
         unit
     }
 
-    fn add(&mut self, mut entry: Entry, template_defaults: &Value) {
+    fn add(&mut self, entry: Entry) {
         let name = entry.value["name"].as_str().unwrap_or_default();
         self.by_name.entry(name.to_owned()).or_insert(self.templates.len());
-        if let Err(cause) = apply_defaults(&mut entry.value, template_defaults) {
-            entry
-                .problems
-                .push(Diagnostic::error(&entry.field, format!("cannot merge templateDefaults: {cause}")));
-        }
         self.templates.push(entry);
     }
 }
@@ -221,6 +233,12 @@ pub(crate) fn template_object(reference: &Value) -> Option<ObjectRef> {
     let cluster = reference["clusterScope"] == true;
     let kind = if cluster { ObjectKind::ClusterWorkflowTemplate } else { ObjectKind::WorkflowTemplate };
     Some(ObjectRef { kind, name: reference["name"].as_str()?.to_owned() })
+}
+
+/// Argo's name for the place of a referenced object's templates.
+pub(crate) fn scope(object: &ObjectRef) -> String {
+    let level = if object.kind == ObjectKind::WorkflowTemplate { "namespaced" } else { "cluster" };
+    format!("{level}/{}", object.name)
 }
 
 pub(crate) fn text_map(map: &Value) -> impl Iterator<Item = (String, String)> {
@@ -275,30 +293,4 @@ fn overlay(spec: &mut Value, strong: &Value) -> Result<(), String> {
         }
     }
     Ok(())
-}
-
-fn apply_defaults(template: &mut Value, defaults: &Value) -> Result<(), String> {
-    let (Some(members), Some(own)) = (defaults.as_object(), template.as_object_mut()) else { return Ok(()) };
-    // Only the fields that have a default are merged, which spares a copy of a large list of steps.
-    let applies = |key: &String| key != "name" && (!BODIES.contains(&key.as_str()) || own.contains_key(key));
-    let mut merged: Value =
-        members.iter().filter(|(key, _)| applies(key)).map(|(k, v)| (k, v.clone())).collect();
-    let overrides = members.keys().filter_map(|key| Some((key, own.get(key)?.clone()))).collect();
-    for (key, body) in own.iter_mut() {
-        let sites: Vec<_> = match key.as_str() {
-            "steps" => items_mut(Some(body)).flat_map(|group| items_mut(Some(group))).collect(),
-            "dag" => items_mut(body.get_mut("tasks")).collect(),
-            _ => continue,
-        };
-        for inline in sites.into_iter().filter_map(|site| site.get_mut("inline")) {
-            apply_defaults(inline, defaults)?;
-        }
-    }
-    merge::over_defaults(&mut merged, &overrides)?;
-    own.extend(merged.as_object_mut().map(std::mem::take).unwrap_or_default());
-    Ok(())
-}
-
-fn items_mut(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
-    list.and_then(Value::as_array_mut).into_iter().flatten()
 }

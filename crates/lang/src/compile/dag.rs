@@ -6,16 +6,17 @@ use serde_json::Value;
 use tiphys_model::{Phase, SiteId};
 
 use super::parts::text;
+use crate::calls::Graph;
 use crate::depends;
-use crate::field::{list, scalar};
+use crate::field::scalar;
 use crate::plan::{Dag, Depends, Task, TaskResult};
 
-/// `sites` are those of the tasks, as declared.
-pub(super) fn compile(dag: &Value, sites: Vec<SiteId>) -> Dag {
-    let written = list(&dag["tasks"]);
-    let by_name: BTreeMap<_, _> = written.iter().map(|task| text(&task["name"])).zip(0..).collect();
+/// `sites` are those of the `written` tasks. `dag` has the other fields, with their defaults.
+pub(super) fn compile(written: &[Value], sites: Vec<SiteId>, dag: &Value, graph: &Graph<'_>) -> Dag {
+    let by_name: BTreeMap<_, _> =
+        written.iter().map(|task| graph.fill(&text(&task["name"]))).zip(0..).collect();
     let mut tasks: Vec<_> =
-        written.iter().zip(sites).map(|(one, site)| task(one, site, written, &by_name)).collect();
+        written.iter().zip(sites).map(|(one, site)| task(one, site, written, &by_name, graph)).collect();
     for index in 0..tasks.len() {
         for need in tasks[index].needs.clone() {
             tasks[need as usize].needed_by.push(index as u32);
@@ -24,7 +25,13 @@ pub(super) fn compile(dag: &Value, sites: Vec<SiteId>) -> Dag {
     Dag { tasks, by_name, target: scalar(&dag["target"]), fail_fast: dag["failFast"] != false }
 }
 
-fn task(task: &Value, site: SiteId, all: &[Value], by_name: &BTreeMap<String, u32>) -> Task {
+fn task(
+    task: &Value,
+    site: SiteId,
+    all: &[Value],
+    by_name: &BTreeMap<String, u32>,
+    graph: &Graph<'_>,
+) -> Task {
     let mut needs = BTreeMap::new();
     let mut operand = |name: &str, result: Option<TaskResult>| {
         let Some((name, &index)) = by_name.get_key_value(name) else { return Depends::Any(Vec::new()) };
@@ -35,9 +42,9 @@ fn task(task: &Value, site: SiteId, all: &[Value], by_name: &BTreeMap<String, u3
         )
     };
     let depends = match (task["depends"].as_str(), task["dependencies"].as_array()) {
-        (Some(text), _) => depends::parse(text, operand).ok(),
+        (Some(text), _) => depends::parse(&graph.fill(text), operand).ok(),
         (None, Some(names)) => Some(Depends::All(
-            names.iter().filter_map(Value::as_str).map(|name| operand(name, None)).collect(),
+            names.iter().filter_map(Value::as_str).map(|name| operand(&graph.fill(name), None)).collect(),
         )),
         (None, None) => None,
     };

@@ -8,13 +8,13 @@ pub(crate) mod parts;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tiphys_model::{ObjectKind, SiteId, TemplateId, labels};
+use tiphys_model::{SiteId, TemplateId, labels};
 
 use self::mentions::Mentions;
 use crate::calls::{self, Call, Callee, Definition, Graph};
 use crate::field::{At, list, scalar};
-use crate::plan::{Body, Hook, Plan, Site, Target, Template};
-use crate::world::{Unit, World};
+use crate::plan::{Body, Declared, Hook, Plan, Site, Target, Template};
+use crate::world::{self, Unit, World};
 
 const GLOBAL_OUTPUTS: &str = "workflow.outputs";
 const FAILURES: &str = "workflow.failures";
@@ -46,9 +46,10 @@ pub(crate) fn plan(world: &World<'_>) -> Plan {
     plan
 }
 
-/// An annotation of a template. Argo has two places for them.
-pub(crate) fn annotation<'v>(template: &At<'v>, name: &'static str) -> Option<At<'v>> {
-    template.get("annotations").find(name).or_else(|| template.get("metadata").get("annotations").find(name))
+/// The annotation that holds a template's failure budget. Argo has two places for annotations.
+pub(crate) fn failure_budget<'v>(template: &At<'v>) -> Option<At<'v>> {
+    let find = |holder: &At<'v>| holder.get("annotations").find(labels::FAILURE_BUDGET);
+    find(template).or_else(|| find(&template.get("metadata")))
 }
 
 struct Compiler<'w> {
@@ -82,7 +83,7 @@ impl<'w> Compiler<'w> {
     }
 
     /// `spec.arguments`, with the values that ConfigMaps and defaults gave.
-    fn workflow_arguments(&self) -> crate::plan::Declared {
+    fn workflow_arguments(&self) -> Declared {
         let world = self.graph.world;
         let mut arguments = parts::declared(&world.spec["arguments"]);
         for parameter in arguments.parameters.iter_mut().filter(|parameter| parameter.value.is_none()) {
@@ -96,29 +97,30 @@ impl<'w> Compiler<'w> {
 
     fn template(&mut self, definition: &Definition<'w>, id: TemplateId) -> Template {
         let Definition { unit, at, .. } = definition;
-        let raw = at.value;
+        // Validation has reported a merge that fails.
+        let raw = self.graph.world.with_defaults(at.value).unwrap_or_else(|_| at.value.clone());
         let name = at.text("name");
-        let mentions = Mentions::of(raw);
+        let mentions = Mentions::of(&raw);
         self.reads_failures |= mentions.touches(FAILURES);
         let outputs = || ["parameters", "artifacts"].into_iter().flat_map(|kind| list(&raw["outputs"][kind]));
-        let noted = |name| annotation(at, name).and_then(|found| found.value.as_str());
+        let budget =
+            failure_budget(&At { value: &raw, field: at.field.clone() }).and_then(|at| scalar(at.value));
         let retry = raw.get("retryStrategy").or(self.graph.world.spec.get("retryStrategy"));
         Template {
             name: name.to_owned(),
             scope: unit.scope.clone(),
-            stored_as: unit.object.as_ref().filter(|_| !name.is_empty()).map(|object| {
-                let level =
-                    if object.kind == ObjectKind::WorkflowTemplate { "namespaced" } else { "cluster" };
-                format!("{level}/{}/{name}", object.name)
-            }),
-            raw: raw.clone(),
+            stored_as: unit
+                .object
+                .as_ref()
+                .filter(|_| !name.is_empty())
+                .map(|object| format!("{}/{name}", world::scope(object))),
             display_name: scalar(&raw["annotations"][labels::DISPLAY_NAME]),
             inputs: parts::declared(&raw["inputs"]),
             outputs: parts::declared(&raw["outputs"]),
-            body: self.body(at, Owner { id: Some(id), unit }, &mentions),
+            body: self.body(at, &raw, Owner { id: Some(id), unit }, &mentions),
             parallelism: parts::limit(&raw["parallelism"]).filter(|limit| *limit > 0),
             fail_fast: raw["failFast"] == true,
-            budget: noted(labels::FAILURE_BUDGET).and_then(|text| parts::budget(&self.graph.fill(text))),
+            budget: budget.and_then(|text| parts::budget(&self.graph.fill(&text))),
             retry: retry.map(parts::retry),
             locks: parts::locks(&raw["synchronization"]),
             memoize: raw.get("memoize").map(parts::memoize),
@@ -129,18 +131,22 @@ impl<'w> Compiler<'w> {
             weight: 0,
             uses_globals: mentions.touches(GLOBAL_OUTPUTS)
                 || outputs().any(|one| one.get("globalName").is_some()),
+            raw,
         }
     }
 
-    fn body(&mut self, template: &At<'w>, owner: Owner<'w>, mentions: &Mentions) -> Body {
+    /// Steps and tasks are read as written, where the graph knows them, and the rest from `merged`.
+    fn body(&mut self, template: &At<'w>, merged: &Value, owner: Owner<'w>, mentions: &Mentions) -> Body {
+        let graph = self.graph;
         let mut steps =
             |list: At<'w>, prefix| list.items().map(|at| self.step(&at, prefix, owner, mentions)).collect();
         if let Some(groups) = template.find("steps") {
             Body::Steps(groups.items().map(|group| steps(group, "steps")).collect())
         } else if let Some(dag) = template.find("dag") {
-            Body::Dag(dag::compile(dag.value, steps(dag.get("tasks"), "tasks")))
-        } else if let Some(suspend) = template.find("suspend") {
-            Body::Suspend { duration: scalar(&suspend.value["duration"]) }
+            let sites = steps(dag.get("tasks"), "tasks");
+            Body::Dag(dag::compile(list(&dag.value["tasks"]), sites, &merged["dag"], graph))
+        } else if let Some(suspend) = merged.get("suspend") {
+            Body::Suspend { duration: scalar(&suspend["duration"]) }
         } else {
             let pods = [
                 ("script", Body::Script),
@@ -155,7 +161,7 @@ impl<'w> Compiler<'w> {
 
     /// A step or a task. `mentions` are those of its whole template.
     fn step(&mut self, at: &At<'w>, prefix: &str, owner: Owner<'w>, mentions: &Mentions) -> SiteId {
-        let name = at.text("name");
+        let name = &self.graph.fill(at.text("name"));
         let mut site = Site {
             when: scalar(&at.value["when"]),
             items: parts::items(at.value),

@@ -1,49 +1,88 @@
-//! The rules that a workflow must meet before it starts.
+//! The rules that a workflow must meet before it starts. All that is wrong is reported, not just the first.
+//!
+//! What Argo refuses is an error. What Argo lets through only to fail when it gets there, such as a
+//! malformed duration, is a *flaw*: an error where the workflow can reach it, and a warning elsewhere.
 
-use crate::calls::{self, Call, Callee, Graph};
-use crate::diagnostic::{Diagnostic, quoted, suggestion};
+mod call;
+mod cron;
+mod leaf;
+mod order;
+mod policy;
+mod spec;
+mod steps;
+mod template;
+mod values;
+mod variables;
+
+use self::variables::Globals;
+use crate::calls::Graph;
+use crate::diagnostic::{Diagnostic, suggestion};
+use crate::field::{At, Field};
 use crate::world::World;
+
+pub(crate) use cron::cron;
+pub use steps::MAX_ITEMS;
+
+/// Suggestions cost a search each, and nobody reads this far.
+const MAX_SUGGESTIONS: usize = 50;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Run,
+    /// A workflow, whose arguments may still be given when it is submitted.
     Lint,
+    /// A cron's workflow, whose arguments must be complete.
+    Schedule,
+    /// A workflow template: its callers bring parameters, and may call any of its templates.
     LintTemplate,
 }
 
 pub(crate) fn world(world: &World<'_>, purpose: Purpose, out: &mut Vec<Diagnostic>) {
     out.extend(world.problems.iter().cloned());
-    let report = if purpose == Purpose::Run { Diagnostic::error } else { Diagnostic::warning };
-    for (object, field) in &world.lacking {
-        out.push(report(field, format!("{:?} {} not found", object.kind, quoted(&object.name))));
-    }
-    if world.lacks_base() {
-        return;
-    }
     let graph = Graph::whole(world);
-    let mut all = Vec::new();
-    if purpose != Purpose::LintTemplate {
-        all.push(Call { unit: &world.local, at: world.get("entrypoint") });
+    let mut checker =
+        Checker { graph: &graph, globals: Globals::new(&graph, purpose), purpose, reachable: true, out };
+    checker.spec();
+    let reachable = Graph::reachable(world);
+    for template in graph.templates.iter().filter(|template| !template.inline) {
+        checker.reachable = purpose == Purpose::LintTemplate || reachable.contains(template.at.value);
+        checker.template(template, None);
     }
-    for template in &graph.templates {
-        out.extend(template.problems.iter().cloned());
-        all.extend(calls::sites(&template.at).map(|at| Call { unit: template.unit, at }));
+}
+
+pub(crate) fn object_name(object: &At<'_>, limit: usize, out: &mut Vec<Diagnostic>) {
+    let name = object.get("metadata").get("name");
+    if let Some(length) = name.value.as_str().map(str::len).filter(|length| *length > limit) {
+        out.push(Diagnostic::error(
+            &name.field,
+            format!("may have at most {limit} characters, and has {length}"),
+        ));
     }
-    for call in all {
-        match graph.callee(&call) {
-            Callee::Template(_) | Callee::Named { .. } => {}
-            Callee::NoObject(object, field) => {
-                out.push(report(&field, format!("{:?} {} not found", object.kind, quoted(&object.name))));
-            }
-            Callee::NoTemplate { unit, name, field } => {
-                let message = format!(
-                    "no template is named {}{}",
-                    quoted(&name),
-                    suggestion(&name, unit.by_name.keys())
-                );
-                out.push(Diagnostic::error(&field, message));
-            }
-            Callee::Unspecified => out.push(Diagnostic::error(&call.at.field, "a template is required")),
-        }
+}
+
+struct Checker<'w> {
+    graph: &'w Graph<'w>,
+    globals: Globals,
+    purpose: Purpose,
+    /// Whether the workflow can run the template in hand.
+    reachable: bool,
+    out: &'w mut Vec<Diagnostic>,
+}
+
+impl Checker<'_> {
+    fn error(&mut self, field: &Field, message: impl Into<String>) {
+        self.out.push(Diagnostic::error(field, message));
+    }
+
+    fn warning(&mut self, field: &Field, message: impl Into<String>) {
+        self.out.push(Diagnostic::warning(field, message));
+    }
+
+    fn flaw(&mut self, field: &Field, message: impl Into<String>) {
+        if self.reachable { self.error(field, message) } else { self.warning(field, message) }
+    }
+
+    fn suggest<S: AsRef<str>>(&self, word: &str, candidates: impl IntoIterator<Item = S>) -> String {
+        if self.out.len() < MAX_SUGGESTIONS { suggestion(word, candidates) } else { String::new() }
     }
 }

@@ -95,9 +95,10 @@ impl Builder {
                     *key = Some(Key::Merge);
                     return Ok(());
                 }
-                let tag = tag.as_ref().map(|tag| tag.core_suffix().unwrap_or("str"));
+                let tag =
+                    tag.as_ref().map(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:").unwrap_or_default());
                 let bytes = VALUE_BYTES + value.len();
-                let value = scalar::resolve(&value, plain, tag)?;
+                let value = scalar::resolve(&value, plain, tag.as_deref())?;
                 self.add(Built { value, bytes, depth: 0 }, Mark::leaf(place), anchor_id)
             }
             Event::Alias { anchor_id, .. } => {

@@ -1,0 +1,117 @@
+//! A call to a template: what it names must exist, and get every input that has no default.
+
+use std::collections::BTreeSet;
+
+use tiphys_model::Artifact;
+
+use super::values::{Naming, literal};
+use super::{Checker, Purpose};
+use crate::calls::{Call, Callee, Definition};
+use crate::diagnostic::quoted;
+use crate::field::{At, list};
+
+impl<'w> Checker<'w> {
+    /// The template that is called, if that is known. `arguments` is `None` where more may yet be given.
+    pub(super) fn call(&mut self, call: &Call<'w>, arguments: Option<&At<'_>>) -> Option<Definition<'w>> {
+        let at = &call.at;
+        self.at_most_one(at, &["templateRef", "template"]);
+        self.require(&at.get("templateRef"), &["name", "template"]);
+        match self.graph.callee(call) {
+            Callee::Template(template) => {
+                arguments.into_iter().for_each(|arguments| self.supplied(&template, arguments, at));
+                return Some(template);
+            }
+            Callee::Named { name, candidates } if candidates.is_empty() => {
+                let message = format!(
+                    "no known template fits {}: a run's templates are read before it starts, so the values of \
+                     these tags must be written in items, arguments or defaults",
+                    quoted(&name)
+                );
+                if self.purpose == Purpose::Run {
+                    self.flaw(&at.field, message)
+                } else {
+                    self.warning(&at.field, message)
+                }
+            }
+            Callee::NoObject(object, field) => self.not_found(&object, &field),
+            Callee::NoTemplate { unit, name, field } => {
+                let owner =
+                    unit.object.as_ref().map(|object| format!(" in {:?} {}", object.kind, object.name));
+                let hint = self.suggest(&name, unit.by_name.keys());
+                self.error(
+                    &field,
+                    format!("no template{} is named {}{hint}", owner.unwrap_or_default(), quoted(&name)),
+                );
+            }
+            Callee::Unspecified if at.value.is_object() && !at.has("templateRef") => {
+                self.error(&at.field, "needs template, templateRef or inline");
+            }
+            Callee::Named { .. } | Callee::Unspecified => {}
+        }
+        None
+    }
+
+    pub(super) fn hook(&mut self, name: &str, hook: &Call<'w>, arguments: Option<&At<'_>>) {
+        if name != "exit" {
+            self.require(&hook.at, &["expression"]);
+        }
+        self.expression(&hook.at.get("expression"));
+        self.call(hook, arguments);
+    }
+
+    fn supplied(&mut self, template: &Definition<'_>, arguments: &At<'_>, call: &At<'_>) {
+        for (kind, noun) in [("parameters", "parameter"), ("artifacts", "artifact")] {
+            let given: BTreeSet<_> =
+                list(&arguments.value[kind]).iter().filter_map(|one| one["name"].as_str()).collect();
+            for input in list(&template.at.value["inputs"][kind]) {
+                let has = |key: &&str| input.get(key).is_some();
+                let optional = ["value", "default"].iter().chain(&Artifact::LOCATIONS).any(has)
+                    || input["valueFrom"].get("configMapKeyRef").is_some()
+                    || input["optional"] == true;
+                let Some(name) = input["name"].as_str().filter(|name| !optional && !given.contains(name))
+                else {
+                    continue;
+                };
+                let callee = match template.at.text("name") {
+                    "" => "the inline template".to_owned(),
+                    name => format!("template {}", quoted(name)),
+                };
+                let misspelt = self.suggest(name, &given).replace("did you mean", "is it misspelt as");
+                let message =
+                    format!("{callee} needs the input {noun} {}, which is not supplied", quoted(name));
+                self.error(&call.field, message + &misspelt);
+            }
+        }
+    }
+
+    /// What holds for the arguments of a workflow and of a step alike.
+    pub(super) fn arguments(&mut self, arguments: &At<'w>) {
+        self.names(arguments.get("parameters").items(), Naming::Value);
+        self.names(arguments.get("artifacts").items(), Naming::Value);
+        for parameter in arguments.get("parameters").items() {
+            if let Some(from) = parameter.find("valueFrom") {
+                self.need(&from.get("configMapKeyRef"), &["name", "key"]);
+                let usable = ["configMapKeyRef", "supplied", "event"].iter().any(|source| from.has(source));
+                if !usable
+                    || ["path", "jsonPath", "parameter", "expression"].iter().any(|source| from.has(source))
+                {
+                    self.error(&from.field, "an argument can only come from configMapKeyRef or supplied");
+                }
+            }
+            let choices = list(&parameter.value["enum"]);
+            let value = parameter.get("value");
+            if let Some(text) =
+                literal(&value).filter(|_| !choices.is_empty() && !choices.contains(value.value))
+            {
+                let hint = self.suggest(&text, choices.iter().filter_map(|choice| choice.as_str()));
+                self.error(&value.field, format!("{} is not in the parameter's enum{hint}", quoted(&text)));
+            }
+        }
+        for artifact in arguments.get("artifacts").items().filter(|artifact| artifact.value.is_object()) {
+            self.at_most_one(&artifact, &["from", "fromExpression"]);
+            if !["from"].iter().chain(&Artifact::LOCATIONS).any(|source| artifact.has(source)) {
+                self.error(&artifact.field, "an artifact argument needs from, or a location such as s3");
+            }
+        }
+    }
+}

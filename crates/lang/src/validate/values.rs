@@ -1,0 +1,133 @@
+//! Checks of single fields: names, numbers, durations, choices and expressions.
+//!
+//! Text with tags in it passes, as only the run knows what it will be.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::Checker;
+use crate::diagnostic::quoted;
+use crate::duration::DurationError;
+use crate::expr::Expr;
+use crate::field::{At, scalar};
+
+const MAX_NAME: usize = 128;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Naming {
+    /// Of a template, a task or a container.
+    Node,
+    /// The same, but it may hold tags.
+    Step,
+    /// Of a parameter or an artifact.
+    Value,
+}
+
+impl Naming {
+    pub fn objection(self, name: &str) -> Option<String> {
+        let plain = if self == Self::Step { without_tags(name) } else { name.to_owned() };
+        let only = |extra: &str| plain.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c));
+        let rule = match self {
+            Self::Value if only("-_") => return None,
+            Self::Value => "use only letters, digits, - and _".to_owned(),
+            _ if plain.len() > MAX_NAME => format!("use at most {MAX_NAME} characters"),
+            _ if only("-") && !plain.starts_with('-') => return None,
+            _ => "use only letters, digits and -, and start with a letter or a digit".to_owned(),
+        };
+        Some(format!("{} is not a valid name: {rule}", quoted(name)))
+    }
+}
+
+/// `text` with a plain word for each tag.
+pub(super) fn without_tags(text: &str) -> String {
+    let mut plain = String::new();
+    let mut rest = text;
+    while let Some((before, tag)) = rest.split_once("{{")
+        && let Some((_, after)) = tag.split_once("}}")
+    {
+        plain.extend([before, "x"]);
+        rest = after;
+    }
+    plain + rest
+}
+
+/// A field's text, if it is set and has no tags.
+pub(super) fn literal(at: &At<'_>) -> Option<String> {
+    scalar(at.value).filter(|text| !text.contains("{{"))
+}
+
+impl<'w> Checker<'w> {
+    /// Each item needs a valid name of its own.
+    pub(super) fn names(&mut self, items: impl Iterator<Item = At<'w>>, naming: Naming) {
+        let mut seen = HashSet::new();
+        for item in items.filter(|item| item.value.is_object()) {
+            let name = self.graph.fill(item.text("name"));
+            let objection = match naming.objection(&name) {
+                _ if name.is_empty() => Some("is required".to_owned()),
+                None if seen.contains(&name) => Some(format!("{} is not unique", quoted(&name))),
+                objection => objection,
+            };
+            objection.into_iter().for_each(|objection| self.error(&item.field.key("name"), objection));
+            seen.insert(name);
+        }
+    }
+
+    /// Argo checks that these are there.
+    pub(super) fn require(&mut self, at: &At<'_>, keys: &[&'static str]) {
+        for key in keys.iter().filter(|key| at.value.is_object() && !at.has(key)) {
+            self.error(&at.field.key(*key), "is required");
+        }
+    }
+
+    /// Argo finds these missing only when it needs them.
+    pub(super) fn need(&mut self, at: &At<'_>, keys: &[&'static str]) {
+        for key in keys.iter().filter(|key| at.value.is_object() && !at.has(key)) {
+            self.flaw(&at.field.key(*key), "is required");
+        }
+    }
+
+    pub(super) fn at_most_one(&mut self, at: &At<'_>, keys: &[&'static str]) {
+        let mut set = keys.iter().filter(|key| at.has(key));
+        if let (Some(first), Some(second)) = (set.next(), set.next()) {
+            self.error(&at.field.key(*second), format!("cannot be used together with {first}"));
+        }
+    }
+
+    pub(super) fn one_of(&mut self, at: &At<'_>, choices: &[&str]) {
+        if let Some(text) = literal(at).filter(|text| !choices.contains(&text.as_str())) {
+            let hint = self.suggest(&text, choices);
+            self.error(&at.field, format!("{} is not one of {}{hint}", quoted(&text), choices.join(", ")));
+        }
+    }
+
+    pub(super) fn integer(&mut self, at: &At<'_>, least: i64) {
+        match literal(at).map(|text| (text.parse::<i64>(), text)) {
+            Some((Err(_), text)) => {
+                self.flaw(&at.field, format!("expected a whole number, found {}", quoted(&text)))
+            }
+            Some((Ok(number), _)) if number < least => {
+                self.flaw(&at.field, format!("must be {least} or more"))
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn duration(&mut self, at: &At<'_>, parse: fn(&str) -> Result<Duration, DurationError>) {
+        if let Some(Err(cause)) = literal(at).map(|text| parse(&text)) {
+            self.flaw(&at.field, cause.to_string());
+        }
+    }
+
+    /// A field that holds an expression with no braces around it.
+    pub(super) fn expression(&mut self, at: &At<'_>) {
+        if let Some(Err(cause)) = literal(at).map(|source| Expr::parse(&source)) {
+            self.flaw(&at.field, format!("invalid expression: {cause}"));
+        }
+    }
+
+    pub(super) fn condition(&mut self, at: &At<'_>) {
+        if let Some(Err(cause)) = literal(at).map(|text| crate::when::evaluate(&text)) {
+            self.flaw(&at.field, cause.to_string());
+        }
+    }
+}
