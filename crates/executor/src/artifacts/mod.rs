@@ -1,0 +1,148 @@
+//! Artifacts: from their locations to their paths, and back.
+
+mod archive;
+mod bucket;
+mod files;
+mod git;
+mod web;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+use tiphys_model::Artifact;
+use tiphys_model::exec::{self, Input, Report};
+
+use self::archive::Format;
+use self::bucket::Bucket;
+use crate::pod::{Outcome, Pod, list, text};
+
+fn locate(pod: &Pod, artifact: &Artifact) -> Result<(&'static str, Value)> {
+    let (kind, place) = exec::locate(artifact, pod.task.repository.as_ref()).context("it has no location")?;
+    Ok((kind, place.into()))
+}
+
+/// Where an input waits for its mount.
+fn staged(pod: &Pod, artifact: &Artifact) -> PathBuf {
+    pod.dir.join("inputs").join(&artifact.name)
+}
+
+/// Returns where it was put, or `None` if it is optional and does not exist.
+pub async fn fetch_input(pod: &Pod, input: &Input) -> Result<Option<PathBuf>> {
+    let artifact = &input.artifact;
+    let target =
+        artifact.text("path").filter(|_| input.in_place).map_or_else(|| staged(pod, artifact), PathBuf::from);
+    let found =
+        fetch(pod, artifact, &target).await.with_context(|| format!("inputs.artifacts.{}", artifact.name))?;
+    ensure!(found || artifact.is_optional(), "inputs.artifacts.{}: it does not exist", artifact.name);
+    Ok(found.then_some(target))
+}
+
+async fn fetch(pod: &Pod, artifact: &Artifact, target: &Path) -> Result<bool> {
+    // On the target's own volume, which is the one that was sized for it.
+    let home = if target.is_dir() { target } else { target.parent().context("its path has no parent")? };
+    fs::create_dir_all(home).with_context(|| format!("making {}", home.display()))?;
+    let scratch = tempfile::Builder::new().prefix(".tiphys-").tempdir_in(home)?;
+    let download = scratch.path().join("download");
+
+    let (kind, place) = locate(pod, artifact)?;
+    let mut inside = artifact.text("subPath").filter(|path| !path.is_empty());
+    let found = match kind {
+        "raw" => fs::write(&download, place["data"].as_str().unwrap_or_default()).map(|()| true)?,
+        "git" => git::clone(&place, &download, scratch.path()).map(|()| true)?,
+        "http" => web::download(&place, &download).await?,
+        _ => {
+            let bucket = Bucket::open(kind, &place)?;
+            // Only a part of what was not archived needs to be fetched.
+            if inside.is_some() && bucket.download(inside, &download).await? {
+                inside = None;
+                true
+            } else {
+                bucket.download(None, &download).await?
+            }
+        }
+    };
+    if !found {
+        return Ok(false);
+    }
+
+    let mut content = archive::unpack(Format::of(artifact), download, &scratch.path().join("unpacked"))?;
+    if let Some(inside) = inside {
+        let Ok(part) = content.join(inside.trim_start_matches('/')).canonicalize() else { return Ok(false) };
+        let whole = scratch.path().canonicalize()?.join(content.strip_prefix(scratch.path())?);
+        ensure!(part.starts_with(whole), "subPath {inside:?} leads out of the artifact");
+        content = part;
+    }
+    if let Some(mode) = artifact.fields.get("mode").and_then(Value::as_u64) {
+        let recurse = artifact.fields.get("recurseMode") == Some(&Value::Bool(true));
+        files::set_mode(&content, u32::try_from(mode).context("mode")?, recurse)?;
+    }
+    files::move_to(&content, target).with_context(|| format!("writing {}", target.display()))?;
+    Ok(true)
+}
+
+/// Does for a local pod what the mounts do for a real one.
+pub fn place_inputs(pod: &Pod) -> Result<()> {
+    if pod.task.inputs.is_empty() {
+        return Ok(());
+    }
+    // The first member of a containerSet moves them, and the others wait for that.
+    let turn = fs::File::create(pod.dir.join("inputs.lock"))?;
+    turn.lock()?;
+    for Input { artifact, .. } in pod.task.inputs.iter().filter(|input| !input.in_place) {
+        let source = staged(pod, artifact);
+        if let Some(path) = artifact.text("path").filter(|_| source.symlink_metadata().is_ok()) {
+            files::move_to(&source, Path::new(path))
+                .with_context(|| format!("inputs.artifacts.{}: {path}", artifact.name))?;
+        }
+    }
+    Ok(())
+}
+
+/// Stores an output. Returns it as the node records it: without a location if it is optional and missing.
+pub async fn save(pod: &Pod, artifact: &Artifact) -> Result<Artifact> {
+    let Some(path) = artifact.text("path").map(Path::new) else { return Ok(artifact.clone()) };
+    if !path.exists() {
+        ensure!(artifact.is_optional(), "{} does not exist", path.display());
+        let mut missing = artifact.clone();
+        missing.fields.retain(|field, _| !Artifact::LOCATIONS.contains(&field.as_str()));
+        return Ok(missing);
+    }
+    match Format::of(artifact) {
+        Format::None => upload(pod, artifact, path).await?,
+        format => {
+            let packed = tempfile::NamedTempFile::new_in(&pod.dir)?;
+            archive::pack(format, path, packed.as_file())
+                .with_context(|| format!("packing {}", path.display()))?;
+            upload(pod, artifact, packed.path()).await?;
+        }
+    }
+    Ok(artifact.clone())
+}
+
+pub async fn upload(pod: &Pod, artifact: &Artifact, source: &Path) -> Result<()> {
+    match locate(pod, artifact)? {
+        ("http", place) => web::upload(&place, source).await,
+        (kind @ ("raw" | "git"), _) => bail!("a {kind} location cannot be written"),
+        (kind, place) => Bucket::open(kind, &place)?.upload(source).await,
+    }
+}
+
+/// A `data` step. Its transformations are expressions, which are left to the engine.
+pub async fn list_paths(pod: &Pod, spec: &Value) -> Result<Outcome> {
+    let fields = spec["source"]["artifactPaths"].as_object().context("data.source has no artifactPaths")?;
+    let (kind, place) =
+        locate(pod, &Artifact { name: String::new(), fields: fields.clone() }).context("artifactPaths")?;
+    let keys = Bucket::open(kind, &place)?.keys().await.context("listing artifactPaths")?;
+    let steps = list(&spec["transformation"]).iter().filter_map(|step| text(&step["expression"]));
+    let mut report = Report { transformations: steps.map(str::to_owned).collect(), ..Report::default() };
+    let result = json!(keys).to_string();
+    ensure!(
+        result.len() <= exec::MAX_OUTPUT_BYTES,
+        "the paths take more than {} MiB",
+        exec::MAX_OUTPUT_BYTES >> 20
+    );
+    report.outputs.result = Some(result);
+    Ok(Outcome::success(report))
+}

@@ -1,0 +1,209 @@
+//! The executor's surroundings: its directory, its task, its secrets, and the way its report leaves.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::{env, io};
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+use tiphys_model::exec::{self, Link, Report, Task};
+
+use crate::link;
+
+const LINK_FILE: &str = "link.json";
+const SCRIPT_FILE: &str = "script";
+/// A message and an error of this size fit together in the smallest share that a usual pod gets.
+const MAX_NOTE_BYTES: usize = 700;
+const NO_API: &str = "and the coordinator has no address for pods to reach its API";
+
+pub struct Pod {
+    pub dir: PathBuf,
+    /// It runs as plain processes, so nothing is mounted.
+    pub is_local: bool,
+    pub task: Task,
+    link: Option<Link>,
+}
+
+/// How the container ends.
+#[derive(Default)]
+pub struct Outcome {
+    pub code: u8,
+    pub report: Option<Report>,
+}
+
+impl Pod {
+    pub async fn load() -> Result<Self> {
+        let local_dir = env::var_os(exec::DIR_VAR).map(std::path::absolute).transpose()?;
+        let is_local = local_dir.is_some();
+        let dir = local_dir.unwrap_or_else(|| exec::DIR.into());
+        let link = given(exec::LINK_VAR, &dir.join(LINK_FILE))?;
+        let link: Option<Link> =
+            link.map(|json| serde_json::from_slice(&json)).transpose().context(exec::LINK_VAR)?;
+        let task = match (given(exec::TASK_VAR, &dir.join(exec::TASK_FILE))?, &link) {
+            (Some(task), _) => task,
+            (None, Some(link)) => link::download(link).await.context("downloading the step's inputs")?,
+            (None, None) => return Err(anyhow!("the step's inputs are too large for its pod, {NO_API}")),
+        };
+        let task = serde_json::from_slice(&task).context("reading the task")?;
+        Ok(Self { dir, is_local, task, link })
+    }
+
+    /// Leaves what the pod's other containers need. They may run as other users.
+    pub fn install(&self) -> Result<()> {
+        fs::create_dir_all(&self.dir).with_context(|| format!("making {}", self.dir.display()))?;
+        if !self.is_local {
+            fs::copy("/proc/self/exe", exec::PROGRAM).context("copying the executor into the pod")?;
+            fs::set_permissions(exec::PROGRAM, Permissions::from_mode(0o755))?;
+        }
+        write(&self.dir.join(exec::TASK_FILE), &serde_json::to_vec(&self.task)?, 0o644)?;
+        if let Some(link) = &self.link {
+            write(&self.dir.join(LINK_FILE), &serde_json::to_vec(link)?, 0o644)?;
+        }
+        match &self.task.script {
+            Some(script) => write(&self.script(), script.as_bytes(), 0o755),
+            None => Ok(()),
+        }
+    }
+
+    pub fn script(&self) -> PathBuf {
+        self.dir.join(SCRIPT_FILE)
+    }
+
+    /// Uploads a report that is too long for a termination message, and leaves a pointer in its place.
+    pub async fn deliver(&self, mut outcome: Outcome) -> Outcome {
+        let limit = env::var(exec::MESSAGE_LIMIT_VAR).ok().and_then(|limit| limit.parse().ok());
+        let limit = limit.unwrap_or(self.task.message_limit);
+        let Some(report) = &mut outcome.report else { return outcome };
+        clip_notes(report, MAX_NOTE_BYTES);
+        if report.to_message().len() <= limit {
+            return outcome;
+        }
+
+        if !report.outputs.is_empty() || report.exchange.is_some() {
+            let uploaded = self.upload(report).await;
+            let (message, error) = (report.message.take(), report.error.take());
+            let (command_succeeded, uploaded_ok) = (report.command_succeeded, uploaded.is_ok());
+            *report =
+                Report { uploaded: uploaded_ok, message, error, command_succeeded, ..Report::default() };
+            if let Err(error) = uploaded {
+                outcome.add_error(&error);
+            }
+        }
+        let mut room = MAX_NOTE_BYTES;
+        while let Some(report) =
+            outcome.report.as_mut().filter(|report| room > 0 && report.to_message().len() > limit)
+        {
+            room /= 2;
+            clip_notes(report, room);
+        }
+        outcome
+    }
+
+    async fn upload(&self, report: &Report) -> Result<()> {
+        let parcel = serde_json::to_vec(report)?;
+        let size = parcel.len();
+        let limit = exec::MAX_PARCEL_BYTES >> 20;
+        anyhow::ensure!(
+            size <= exec::MAX_PARCEL_BYTES,
+            "the step's outputs take more than {limit} MiB as JSON"
+        );
+        let too_large =
+            || format!("the step's outputs ({size} bytes) are too large for a termination message, {NO_API}");
+        let link = self.link.as_ref().with_context(too_large)?;
+        link::upload(link, parcel.into()).await.context("uploading the step's outputs")
+    }
+}
+
+impl Outcome {
+    pub fn success(report: Report) -> Self {
+        Self { code: 0, report: Some(report) }
+    }
+
+    pub fn error(error: &anyhow::Error) -> Self {
+        let report = Report { error: Some(format!("{error:#}")), ..Report::default() };
+        Self { code: exec::EXECUTOR_ERROR, report: Some(report) }
+    }
+
+    /// Records trouble that came after the command. A command that failed keeps its exit code.
+    pub fn add_error(&mut self, error: &anyhow::Error) {
+        let report = self.report.get_or_insert_default();
+        report.error.get_or_insert_with(|| format!("{error:#}"));
+        if self.code == 0 {
+            report.command_succeeded = true;
+            self.code = exec::EXECUTOR_ERROR;
+        }
+    }
+
+    /// Writes the termination message.
+    pub fn conclude(self) -> ExitCode {
+        // A failure with nothing to add leaves the file empty, so that `FallbackToLogsOnError` works.
+        let Some(mut report) = self.report.filter(|report| self.code == 0 || *report != Report::default())
+        else {
+            return self.code.into();
+        };
+        if let Some(error) = &report.error {
+            eprintln!("tiphys: {error}");
+        }
+        clip_notes(&mut report, MAX_NOTE_BYTES);
+        let log = termination_log();
+        match fs::write(&log, report.to_message()) {
+            Ok(()) => self.code.into(),
+            Err(error) => {
+                eprintln!("tiphys: writing {}: {error}", log.display());
+                let lost = self.code == 0 && report != Report::default();
+                if lost { exec::EXECUTOR_ERROR } else { self.code }.into()
+            }
+        }
+    }
+}
+
+pub fn termination_log() -> PathBuf {
+    env::var_os(exec::TERMINATION_LOG_VAR).map_or_else(|| "/dev/termination-log".into(), PathBuf::from)
+}
+
+/// The value that a selector of a Secret's key names. `None` if there is no selector.
+pub fn secret(selector: &Value) -> Result<Option<String>> {
+    let (Some(name), Some(key)) = (selector["name"].as_str(), selector["key"].as_str()) else {
+        return Ok(None);
+    };
+    match env::var(exec::secret_variable(name, key)) {
+        Ok(value) => Ok(Some(value)),
+        Err(env::VarError::NotPresent) if selector["optional"] == true => Ok(None),
+        // The error's own text would quote the value.
+        Err(_) => Err(anyhow!("the key {key} of the Secret {name} is missing, or is not text")),
+    }
+}
+
+/// Text that is present and not empty.
+pub fn text(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let written =
+        fs::write(path, bytes).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)));
+    written.with_context(|| format!("writing {}", path.display()))
+}
+
+fn given(variable: &str, file: &Path) -> Result<Option<Vec<u8>>> {
+    match env::var(variable).map(String::into_bytes).or_else(|_| fs::read(file)) {
+        Ok(bytes) => Ok(Some(bytes)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("reading {}", file.display())),
+    }
+}
+
+fn clip_notes(report: &mut Report, room: usize) {
+    for note in
+        [&mut report.message, &mut report.error].into_iter().flatten().filter(|note| note.len() > room)
+    {
+        note.truncate(note.floor_char_boundary(room.saturating_sub('…'.len_utf8())));
+        note.push('…');
+    }
+}

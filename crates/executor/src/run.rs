@@ -1,0 +1,129 @@
+//! A wrapped container, from its dependencies to its outputs.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tiphys_model::exec::{self, Process, Report};
+
+use crate::command::{self, Copies, Finished};
+use crate::pod::{self, Outcome, Pod};
+use crate::siblings::{self, Presence};
+use crate::signals::Signals;
+use crate::{artifacts, fit, outputs, progress};
+
+pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut Signals) -> Result<Outcome> {
+    let is_main = container == exec::MAIN_CONTAINER;
+    let process = pod.task.processes.get(container).cloned().unwrap_or_default();
+    let presence =
+        (pod.task.processes.len() > 1).then(|| Presence::announce(&pod.dir, container)).transpose()?;
+    match signals.unless_stopped(await_dependencies(pod, &process)).await {
+        Ok(met) => met?,
+        Err(stopped) => return Ok(stopped),
+    }
+    if pod.is_local {
+        artifacts::place_inputs(pod)?;
+    }
+
+    let reporter = (is_main && pod.task.progress).then(|| progress::Reporter::start(&pod.dir)).transpose()?;
+    let mut outcome = try_command(pod, container, &given, &process, signals).await?;
+    presence.map(|presence| presence.end(outcome.code)).transpose()?;
+    if let Some(reporter) = reporter {
+        reporter.finish().await;
+    }
+    if !is_main {
+        return Ok(outcome);
+    }
+
+    // As in Argo, any member of a containerSet may write the files that are its outputs.
+    if !(pod.task.parameters.is_empty() && pod.task.artifacts.is_empty()) {
+        for sibling in pod.task.processes.keys().filter(|name| *name != container) {
+            if signals.stopping
+                || signals.unless_stopped(siblings::exit_code(&pod.dir, sibling)).await.is_err()
+            {
+                break;
+            }
+        }
+    }
+    let collected = outputs::collect(pod, &mut outcome.report.get_or_insert_default().outputs).await;
+    // A command that failed is not expected to have left its outputs.
+    if let Some(error) = collected.err().filter(|_| outcome.code == 0) {
+        outcome.add_error(&error);
+    }
+    Ok(outcome)
+}
+
+async fn await_dependencies(pod: &Pod, process: &Process) -> Result<()> {
+    for name in &process.after {
+        match siblings::exit_code(&pod.dir, name).await {
+            Some(0) => {}
+            Some(code) => bail!("dependency {name:?} exited with non-zero code: {code}"),
+            None => bail!("dependency {name:?} did not run to its end"),
+        }
+    }
+    Ok(())
+}
+
+async fn try_command(
+    pod: &Pod,
+    container: &str,
+    given: &[OsString],
+    process: &Process,
+    signals: &mut Signals,
+) -> Result<Outcome> {
+    let is_main = container == exec::MAIN_CONTAINER;
+    let create = |name: &str, wanted: bool| {
+        let path = pod.dir.join(name);
+        (is_main && wanted)
+            .then(|| File::create(&path))
+            .transpose()
+            .with_context(|| format!("making {}", path.display()))
+    };
+    let mut copies = Copies { result: None, logs: create(outputs::LOGS_FILE, pod.task.logs.is_some())? };
+    let mut retries = process.retries;
+    loop {
+        copies.result = create(outputs::RESULT_FILE, pod.task.result)?;
+        let mut command = fit::command(pod, container, given, process)?;
+        if is_main && pod.task.progress {
+            command.env("ARGO_PROGRESS_FILE", pod.dir.join(progress::FILE));
+        }
+        let program = command.get_program().display().to_string();
+        let Finished { code, copied } =
+            match command::supervise(command, &copies, pod.is_local, signals).await? {
+                Ok(finished) => finished,
+                Err(error) => return Ok(not_started(&program, &error)),
+            };
+        let pause = tokio::time::sleep(Duration::from_millis(process.retry_pause_ms));
+        if code != 0 && retries > 0 && !signals.stopping && signals.unless_stopped(pause).await.is_ok() {
+            retries -= 1;
+            continue;
+        }
+
+        let report = Report { message: own_message(&pod::termination_log()), ..Report::default() };
+        let mut outcome = Outcome { code, report: Some(report) };
+        if let Err(error) = copied.context("keeping the command's output") {
+            // Half a result must not pass for the whole.
+            _ = fs::remove_file(pod.dir.join(outputs::RESULT_FILE));
+            outcome.add_error(&error);
+        }
+        return Ok(outcome);
+    }
+}
+
+/// With a shell's exit codes.
+fn not_started(program: &str, error: &io::Error) -> Outcome {
+    let message = format!("cannot run {program}: {error}");
+    eprintln!("tiphys: {message}");
+    let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+    Outcome { code, report: Some(Report { message: Some(message), ..Report::default() }) }
+}
+
+/// What the command wrote as its termination message, which the report is about to replace.
+fn own_message(log: &Path) -> Option<String> {
+    let mut bytes = Vec::new();
+    File::open(log).ok()?.take(4096).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|message| !message.is_empty())
+}
