@@ -14,6 +14,9 @@ use crate::world::{Entry, Unit, World, template_object};
 /// How many objects a `templateRef` whose name has tags may lead us to look up.
 const MAX_GUESSES: usize = 256;
 
+/// The fields that make a step or task a loop.
+pub(crate) const LOOPS: [&str; 3] = ["withItems", "withParam", "withSequence"];
+
 /// A template, named or inline, and the object that it belongs to.
 #[derive(Clone)]
 pub(crate) struct Definition<'w> {

@@ -36,7 +36,7 @@ pub fn compile(source: &Source) -> Result<Plan, Vec<Diagnostic>> {
     let world = workflow(source, &mut problems);
     validate::world(&world, Purpose::Run, &mut problems);
     problems.retain(Diagnostic::is_error);
-    if problems.is_empty() { Ok(crate::compile::plan(&world)) } else { Err(problems) }
+    if problems.is_empty() { Ok(crate::compile::plan(world)) } else { Err(problems) }
 }
 
 /// Whether [`lint`] has something to say about `object`: it is of one of the [`KINDS`], or was meant to

@@ -139,6 +139,12 @@ impl<'s> World<'s> {
         Some(unit.get_or_init(|| Unit::referenced(object, value)))
     }
 
+    /// The workflow's own, and those of the objects that have been used so far.
+    pub fn templates_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        let units = self.units.values_mut().filter_map(|(_, unit)| unit.get_mut()).chain([&mut self.local]);
+        units.flat_map(|unit| &mut unit.templates).map(|entry| &mut entry.value)
+    }
+
     pub fn was_looked_up(&self, object: &ObjectRef) -> bool {
         self.library.iter().any(|(known, _)| known == object)
     }

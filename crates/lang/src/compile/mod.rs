@@ -2,6 +2,7 @@
 
 mod dag;
 mod estimate;
+mod inline;
 mod mentions;
 pub(crate) mod parts;
 
@@ -19,7 +20,9 @@ use crate::world::{self, Unit, World};
 const GLOBAL_OUTPUTS: &str = "workflow.outputs";
 const FAILURES: &str = "workflow.failures";
 
-pub(crate) fn plan(world: &World<'_>) -> Plan {
+pub(crate) fn plan(mut world: World<'_>) -> Plan {
+    world.templates_mut().for_each(inline::capture);
+    let world = &world;
     let graph = Graph::reachable(world);
     let spec = &world.spec;
     let mut compiler =

@@ -6,7 +6,7 @@ use super::Checker;
 use super::order::Order;
 use super::values::Naming;
 use super::variables::{Frame, Place, Read, Sibling};
-use crate::calls::{self, Call, Definition};
+use crate::calls::{self, Call, Definition, LOOPS};
 use crate::compile::parts;
 use crate::depends;
 use crate::diagnostic::quoted;
@@ -16,8 +16,6 @@ use crate::world::Unit;
 
 /// The most items of one loop.
 pub const MAX_ITEMS: u64 = 10_000_000;
-
-const LOOPS: [&str; 3] = ["withItems", "withParam", "withSequence"];
 
 pub(super) fn loops(site: &At<'_>) -> bool {
     LOOPS.iter().any(|key| site.has(key))

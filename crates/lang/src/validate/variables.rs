@@ -161,7 +161,8 @@ impl<'a> Place<'a> {
                     .then_some(Some(index))
             })
         };
-        found.or_else(|| self.frame.outer?.resolve(name).map(|_| None))
+        let outer = self.frame.outer.filter(|_| !name.contains(".artifacts."));
+        found.or_else(|| outer?.resolve(name).map(|_| None))
     }
 
     /// The sibling's name and the rest, for a name under this template's `steps.` or `tasks.`.

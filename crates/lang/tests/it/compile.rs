@@ -260,6 +260,35 @@ templates:
     assert_eq!(named("c"), json!(["{{item.in}}/leaf", ["wide/leaf"]]));
 }
 
+#[test]
+fn an_inline_template_gets_its_steps_variables_as_arguments() {
+    let plan = with_main(
+        "inputs: {parameters: [{name: p, value: v}, {name: unread, value: v}]},
+         steps: [[{name: a, withItems: [1], inline: {steps: [[{name: b, inline:
+            {container: {image: 'i:{{ item }}', args: ['{{=inputs.parameters.p}} {{pod.name}}']}}}]]}}]]",
+        "",
+    );
+    let arguments = |name| {
+        json!(
+            site(&plan, name)
+                .arguments
+                .parameters
+                .iter()
+                .map(|one| (&one.name, &one.value))
+                .collect::<Vec<_>>()
+        )
+    };
+    assert_eq!(arguments("a"), json!([["p", "{{inputs.parameters.p}}"], ["outer-1", "{{item}}"]]));
+    assert_eq!(
+        arguments("b"),
+        json!([["outer-1", "{{inputs.parameters.outer-1}}"], ["p", "{{inputs.parameters.p}}"]])
+    );
+    let leaf = plan.templates.last().unwrap();
+    assert_eq!(leaf.inputs.parameters.len(), 2);
+    let expected = json!({"image": "i:{{inputs.parameters.outer-1}}", "args": ["{{=inputs.parameters.p}} {{pod.name}}"]});
+    assert_eq!(leaf.raw["container"], expected);
+}
+
 fn generated(templates: Vec<Value>) -> Source {
     let templates: Vec<_> = templates.into_iter().chain([value(POD)]).collect();
     look_up(json!({"spec": {"entrypoint": "main", "templates": templates}}), &[])
