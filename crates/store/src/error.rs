@@ -47,8 +47,8 @@ impl From<sqlx::Error> for Error {
             sqlx::Error::Database(cause) if cause.is_unique_violation() => Self::Conflict,
             sqlx::Error::Database(cause) => {
                 let code = cause.code().unwrap_or_default();
-                // SQLSTATE classes: data exception, and program limit exceeded.
-                let refused = code.len() == 5 && (code.starts_with("22") || code.starts_with("54"));
+                // SQLSTATE classes: cardinality violation, data exception and program limit exceeded.
+                let refused = code.len() == 5 && matches!(code.get(..2), Some("21" | "22" | "54"));
                 if refused || code == SQLITE_TOOBIG || cause.is_check_violation() {
                     Self::Data(cause.message().into())
                 } else {

@@ -1,0 +1,172 @@
+//! What a worker reads: its slots, their shards and mail, the answers to engines' queries, and chores.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tiphys_model::mail::{LetterId, ToShard};
+use tiphys_model::pod::PodRef;
+use tiphys_model::{Epoch, Head, Node, Path, RunId, ShardId, ShardRow, Slot};
+
+use crate::records::{self, SHARD_COLUMNS};
+use crate::sql::sql;
+use crate::{Error, Result, SlotLease, Store, Tx, values};
+
+/// In the order of their ids.
+pub type Mailbox = Vec<(LetterId, ToShard)>;
+
+/// A shard as it was at one moment.
+#[derive(Debug)]
+pub struct Loaded {
+    pub row: ShardRow,
+    /// In the order of their paths.
+    pub live: Vec<Node>,
+    pub mail: Mailbox,
+    /// Of the run's spec.
+    pub generation: u32,
+}
+
+/// A released pod whose time to be deleted has come.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DueDiscard {
+    pub run: RunId,
+    pub slot: Slot,
+    pub namespace: String,
+    pub pod: PodRef,
+}
+
+impl Store {
+    /// The epoch and URL of the leader, unless its lease has run out.
+    pub async fn leader_address(&self) -> Result<Option<(Epoch, String)>> {
+        let leader = sql("SELECT epoch, url FROM leader WHERE url IS NOT NULL AND expires_at > {now}");
+        leader.optional(self).await?.map(|row| Ok((row.get(0)?, row.get(1)?))).transpose()
+    }
+
+    /// Every slot, and whether `worker` owns it.
+    pub async fn slot_leases(&self, worker: &str) -> Result<Vec<(SlotLease, bool)>> {
+        let slots = sql("SELECT slot, epoch, COALESCE(owner = $1, FALSE) FROM slots ORDER BY slot");
+        let rows = slots.bind(worker).all(self).await?;
+        rows.iter()
+            .map(|row| Ok((SlotLease { slot: row.get(0)?, epoch: row.get(1)? }, row.get(2)?)))
+            .collect()
+    }
+
+    /// The shards that have mail in the slots `mail`, and those that are busy in the slots `busy`.
+    pub async fn shards_to_wake(&self, mail: &[Slot], busy: &[Slot]) -> Result<Vec<(ShardId, Slot)>> {
+        // One statement, so that a shard that turns its mail into work is found one way or the other.
+        let rows =
+            sql("SELECT id, slot FROM shards WHERE id IN (SELECT shard FROM shard_mail) AND slot {in $1}
+             UNION SELECT id, slot FROM shards WHERE busy AND slot {in $2} ORDER BY 1");
+        let rows = rows.ids(numbers(mail)).ids(numbers(busy)).all(self).await?;
+        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+    }
+
+    /// `None` if the shard or its run no longer exists.
+    pub async fn load_shard(&self, lease: SlotLease, shard: ShardId) -> Result<Option<Loaded>> {
+        let mut tx = self.snapshot().await?;
+        let head = sql(format!(
+            "SELECT {SHARD_COLUMNS}, (SELECT epoch FROM slots WHERE slots.slot = shards.slot),
+                 (SELECT generation FROM runs WHERE runs.id = shards.run)
+             FROM shards WHERE id = $1 AND slot = $2"
+        ));
+        let Some(head) = head.bind(shard).bind(lease.slot).optional(&mut tx).await? else { return Ok(None) };
+        if head.get::<Epoch>(8)? != lease.epoch {
+            return Err(Error::Fenced);
+        }
+        let Some(generation) = head.get(9)? else { return Ok(None) };
+        let live =
+            sql("SELECT node, data FROM nodes WHERE shard = $1 AND live").bind(shard).all(&mut tx).await?;
+        let mail = sql("SELECT id, letter FROM shard_mail WHERE shard = $1 ORDER BY id");
+        let mail = mail.bind(shard).all(&mut tx).await?;
+        Ok(Some(Loaded {
+            row: records::shard(&head)?,
+            live: sorted(live.iter().map(records::node).collect::<Result<_>>()?),
+            mail: mail.iter().map(|row| Ok((row.get(0)?, row.json(1)?))).collect::<Result<_>>()?,
+            generation,
+        }))
+    }
+
+    /// All the mail of these shards. An unreadable letter spoils only its own mailbox.
+    pub async fn mailboxes(&self, shards: &[ShardId]) -> Result<BTreeMap<ShardId, Result<Mailbox>>> {
+        let mail = sql("SELECT shard, id, letter FROM shard_mail WHERE shard {in $1} ORDER BY id");
+        let mut mailboxes = BTreeMap::new();
+        for row in mail.ids(shards.iter().map(|shard| shard.0)).all(self).await? {
+            match (mailboxes.entry(row.get(0)?).or_insert(Ok(Vec::new())), row.json(2)) {
+                (Ok(mailbox), Ok(letter)) => mailbox.push((row.get(1)?, letter)),
+                (mailbox, Err(error)) => *mailbox = Err(error),
+                (Err(_), Ok(_)) => {}
+            }
+        }
+        Ok(mailboxes)
+    }
+
+    /// Every row of the shard with its data, in the order of their paths.
+    pub async fn shard_nodes(&self, shard: ShardId) -> Result<Vec<Node>> {
+        let rows = sql("SELECT node, data FROM nodes WHERE shard = $1").bind(shard).all(self).await?;
+        rows.iter().map(records::node).collect::<Result<_>>().map(sorted)
+    }
+
+    /// Every Failed or Error node of the run, leaf or not, without its data.
+    pub async fn all_failures(&self, run: RunId) -> Result<Vec<Node>> {
+        let failures = sql("SELECT node, NULL FROM nodes WHERE run = $1 AND phase IN ('Failed', 'Error')");
+        failures.bind(run).all(self).await?.iter().map(records::node).collect::<Result<_>>().map(sorted)
+    }
+
+    /// For the sweeper: a shard's head and the run's rows at `paths`, without data, as they
+    /// were at a moment when the lease held. `None` if the slot has no such shard.
+    pub async fn nodes_under_lease(
+        &self,
+        lease: SlotLease,
+        shard: ShardId,
+        paths: &BTreeSet<Path>,
+    ) -> Result<Option<(Head, Vec<Node>)>> {
+        let mut tx = self.snapshot().await?;
+        check_epoch(&mut tx, lease).await?;
+        let head =
+            sql("SELECT run, head FROM shards WHERE id = $1 AND slot = $2").bind(shard).bind(lease.slot);
+        let Some(head) = head.optional(&mut tx).await? else { return Ok(None) };
+        let run: RunId = head.get(0)?;
+        let nodes = sql("SELECT nodes.node, NULL FROM {each run, depth, path} JOIN nodes
+             ON nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path");
+        let rows = nodes.each(paths.iter().map(|path| values![run, path.depth(), path])).all(&mut tx).await?;
+        Ok(Some((head.json(1)?, rows.iter().map(records::node).collect::<Result<_>>()?)))
+    }
+
+    /// The longest due first.
+    pub async fn due_discards(&self, slots: &[Slot], limit: usize) -> Result<Vec<DueDiscard>> {
+        // As a subquery the clock is read once, and can bound the scan of the index.
+        let due = sql("SELECT run, slot, namespace, name, uid FROM discards
+             WHERE due_at <= (SELECT {now}) AND slot {in $1} ORDER BY due_at LIMIT $2");
+        let rows = due.ids(numbers(slots)).bind(limit).all(self).await?;
+        let discard = |row: &crate::sql::Row| {
+            let pod = PodRef { name: row.get(3)?, uid: row.get(4)? };
+            Ok(DueDiscard { run: row.get(0)?, slot: row.get(1)?, namespace: row.get(2)?, pod })
+        };
+        rows.iter().map(discard).collect()
+    }
+
+    /// These pods have been deleted. That stays true whoever owns their slot, so it needs no fence.
+    pub async fn forget_discards(&self, uids: &[String]) -> Result<()> {
+        let delete = sql("DELETE FROM discards WHERE uid IN (SELECT uid FROM {each uid})");
+        delete.each(uids.iter().map(|uid| values![uid])).run(self).await.map(drop)
+    }
+
+    /// Makes a discard due later, so that one that cannot be deleted does not keep the others waiting.
+    pub async fn postpone_discards(&self, uids: &[String], by: std::time::Duration) -> Result<()> {
+        let by = i64::try_from(by.as_millis()).unwrap_or(i64::MAX / 2);
+        let update = "UPDATE discards SET due_at = {now} + item.ms FROM {each pod, ms} WHERE uid = item.pod";
+        sql(update).each(uids.iter().map(|uid| values![uid, by])).run(self).await.map(drop)
+    }
+}
+
+async fn check_epoch(tx: &mut Tx, lease: SlotLease) -> Result<()> {
+    let held = sql("SELECT 1 FROM slots WHERE slot = $1 AND epoch = $2").bind(lease.slot).bind(lease.epoch);
+    held.optional(tx).await?.map(drop).ok_or(Error::Fenced)
+}
+
+fn numbers(slots: &[Slot]) -> impl Iterator<Item = i64> {
+    slots.iter().map(|slot| slot.0.into())
+}
+
+fn sorted(mut nodes: Vec<Node>) -> Vec<Node> {
+    nodes.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    nodes
+}

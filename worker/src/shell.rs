@@ -1,0 +1,449 @@
+//! The main loop: starts the jobs that the host and the driver ask for, and gives them the results.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use tiphys_cluster::Watched;
+use tiphys_model::pod::PodView;
+use tiphys_model::{Answer, Path, ShardId, Slot, Time};
+use tiphys_proto::v1::{self, Committed, HandBack, MailKind, ShardMail, down, up};
+use tiphys_store::{DueDiscard, Landed, Mailbox, Result, SlotLease};
+use tokio::sync::mpsc;
+use tokio::task::{JoinError, JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use crate::cache::Mirror;
+use crate::discards::Discards;
+use crate::driver::{Driver, Owner, Reply, Request};
+use crate::host::{Batch, Effect, Host, LoadResult, Now, Ticket};
+use crate::leases::Offered;
+use crate::slots::Slots;
+use crate::sweeper::Sweeper;
+use crate::world::World;
+use crate::{Config, metrics};
+
+/// With this many orders open, commits begin at least `GATHER` apart. Events then share transactions,
+/// and a quiet worker still commits at once.
+const CROWD: usize = 100;
+const GATHER: Duration = Duration::from_millis(20);
+
+/// The result of a job.
+enum Done {
+    Load(Ticket, Box<LoadResult>),
+    Mail(Vec<Ticket>, Result<BTreeMap<ShardId, Result<Mailbox>>>),
+    Commit(Batch, Landed),
+    Request(Request, Box<Reply>),
+    Ask(Ticket, Path, Option<Answer>),
+    Poll(Result<Polled>),
+    Discards(Result<Vec<DueDiscard>>),
+    Sweep(Sweeper, Vec<Arc<PodView>>),
+}
+
+/// What the slow poll finds: all that a lost message could have told us.
+struct Polled {
+    leases: Vec<(SlotLease, bool)>,
+    scanned: Vec<SlotLease>,
+    to_wake: Vec<(ShardId, Slot)>,
+}
+
+pub struct Shell {
+    config: Config,
+    world: Arc<World>,
+    host: Host,
+    slots: Slots,
+    mirror: Mirror,
+    discards: Discards,
+    /// `None` during a pass.
+    sweeper: Option<Sweeper>,
+    jobs: JoinSet<Done>,
+    ups: mpsc::Sender<up::Message>,
+    /// Sent when no commit is in flight, so that the leader does not have to wait for its lock.
+    to_hand_back: BTreeSet<SlotLease>,
+    loaded_shards: Arc<AtomicU32>,
+    committing: bool,
+    reading_mail: bool,
+    polling: bool,
+    poll_wanted: bool,
+    last_commit: Instant,
+    next_tick: Instant,
+    next_sweep: Instant,
+}
+
+fn clock() -> Now {
+    Now { time: Time::now(), instant: Instant::now() }
+}
+
+impl Shell {
+    pub fn new(
+        config: Config,
+        world: World,
+        mirror: Mirror,
+        ups: mpsc::Sender<up::Message>,
+        loaded_shards: Arc<AtomicU32>,
+    ) -> Self {
+        let (now, database) = (Instant::now(), world.store.identity().database.clone());
+        let driver = Driver::new(database, mirror.cache().clone(), config.qps, config.max_in_flight, now);
+        Self {
+            config,
+            world: Arc::new(world),
+            host: Host::new(driver),
+            slots: Slots::default(),
+            mirror,
+            discards: Discards::default(),
+            sweeper: Some(Sweeper::default()),
+            jobs: JoinSet::new(),
+            ups,
+            to_hand_back: BTreeSet::new(),
+            loaded_shards,
+            committing: false,
+            reading_mail: false,
+            polling: false,
+            poll_wanted: false,
+            last_commit: now,
+            next_tick: now,
+            next_sweep: now,
+        }
+    }
+
+    pub async fn run(&mut self, mut downs: mpsc::Receiver<down::Message>, shutdown: &CancellationToken) {
+        while !shutdown.is_cancelled() {
+            self.start_jobs();
+            let wake = self.next_wake();
+            // Turns that had no commit leave nothing to wait for, and other tasks must still get to run.
+            tokio::task::yield_now().await;
+            tokio::select! {
+                () = shutdown.cancelled() => {}
+                Some(done) = self.jobs.join_next() => self.handle_done(done),
+                Some(message) = downs.recv() => self.handle_message(message),
+                events = self.slots.sightings() => self.handle_sightings(events),
+                () = sleep_until(wake) => {}
+            }
+            // All that has arrived goes in before any timer fires, or any transaction closes.
+            while let Some(done) = self.jobs.try_join_next() {
+                self.handle_done(done);
+            }
+            while let Ok(message) = downs.try_recv() {
+                self.handle_message(message);
+            }
+            let events = self.slots.arrived();
+            self.handle_sightings(events);
+        }
+    }
+
+    /// Starts nothing more, and waits for the commit in flight so that its hints still go out.
+    pub async fn finish_commit(&mut self) {
+        while self.committing
+            && let Some(done) = self.jobs.join_next().await
+        {
+            self.handle_done(done);
+        }
+    }
+
+    fn spawn<F: Future<Output = Done> + Send + 'static>(&mut self, job: impl FnOnce(Arc<World>) -> F) {
+        self.jobs.spawn(job(self.world.clone()));
+    }
+
+    fn start_jobs(&mut self) {
+        let now = clock();
+        if now.instant >= self.next_tick {
+            self.tick(now.instant);
+        }
+        self.host.handle_time(now);
+        if !self.committing {
+            self.hand_back();
+            if now.instant >= self.next_commit() {
+                self.start_commit();
+            }
+        }
+        self.start_requests();
+        self.host.handle_time(clock());
+        while let Some(effect) = self.host.poll_effect() {
+            self.perform(effect);
+        }
+        while let Some(ticket) = self.host.poll_load(now) {
+            self.spawn(|world| async move { Done::Load(ticket, Box::new(world.load(ticket).await)) });
+        }
+        self.start_reading_mail();
+        self.start_poll();
+        if let Some(visit) = self.discards.poll_visit() {
+            let slots: Vec<_> = self.slots.leases().slots().collect();
+            self.spawn(|world| async move { Done::Discards(visit.run(&world.store, &slots).await) });
+        }
+        let (namespace, database) = (self.config.namespace.as_deref(), &self.world.store.identity().database);
+        if let Some(slots) = self.slots.rewatch(&*self.world.pods, namespace, database) {
+            tracing::info!(slots = slots.len(), "watching the pods of our slots");
+            metrics::slots(slots.len());
+            self.mirror.keep_only(&slots);
+        }
+    }
+
+    fn next_commit(&self) -> Instant {
+        self.last_commit + if self.host.driver.orders() >= CROWD { GATHER } else { Duration::ZERO }
+    }
+
+    fn next_wake(&self) -> Instant {
+        let commit = (!self.committing && self.host.has_turns()).then(|| self.next_commit());
+        [commit, self.host.next_wake(clock())].into_iter().flatten().fold(self.next_tick, Instant::min)
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.next_tick = now + self.config.poll_interval;
+        self.poll_wanted = true;
+        self.discards.check_soon();
+        self.world.programs.forget_unused();
+        let (loaded, failing) = self.host.census();
+        self.loaded_shards.store(loaded.try_into().unwrap_or(u32::MAX), Ordering::Relaxed);
+        metrics::census(loaded, failing, self.mirror.cache().len(), &self.host.driver);
+        if now >= self.next_sweep
+            && let Some(mut sweeper) = self.sweeper.take()
+        {
+            self.next_sweep = now + self.config.sweep_interval;
+            let (cache, leases) = (self.mirror.cache().clone(), self.slots.leases().clone());
+            self.spawn(|world| async move {
+                let strays = sweeper.pass(&world.store, &cache, &leases).await;
+                Done::Sweep(sweeper, strays)
+            });
+        }
+    }
+
+    fn start_commit(&mut self) {
+        let Some(batch) = self.host.poll_batch(clock) else { return };
+        (self.committing, self.last_commit) = (true, Instant::now());
+        self.spawn(|world| async move {
+            let began = Instant::now();
+            let landed = world.store.commit(&batch.commits).await;
+            metrics::committed(&batch.commits, began.elapsed());
+            Done::Commit(batch, landed)
+        });
+    }
+
+    fn start_requests(&mut self) {
+        while let Some(request) = self.host.driver.poll_request(Instant::now()) {
+            self.spawn(|world| async move {
+                let began = Instant::now();
+                let reply = world.send(&request).await;
+                metrics::requested(&request.call, &reply, began.elapsed());
+                Done::Request(request, Box::new(reply))
+            });
+        }
+    }
+
+    fn start_reading_mail(&mut self) {
+        let tickets = if self.reading_mail { Vec::new() } else { self.host.poll_mail() };
+        if !tickets.is_empty() {
+            self.reading_mail = true;
+            self.spawn(|world| async move {
+                let shards: Vec<_> = tickets.iter().map(|ticket| ticket.shard).collect();
+                Done::Mail(tickets, world.store.mailboxes(&shards).await)
+            });
+        }
+    }
+
+    fn start_poll(&mut self) {
+        if self.polling || !std::mem::take(&mut self.poll_wanted) {
+            return;
+        }
+        self.polling = true;
+        let (id, listed, scanned) = (self.config.id.clone(), self.slots.listed(), self.slots.unscanned());
+        self.spawn(|world| async move {
+            let poll = async {
+                let busy: Vec<_> = scanned.iter().map(|lease| lease.slot).collect();
+                let leases = world.store.slot_leases(&id).await?;
+                Ok(Polled { leases, scanned, to_wake: world.store.shards_to_wake(&listed, &busy).await? })
+            };
+            Done::Poll(poll.await)
+        });
+    }
+
+    fn perform(&mut self, effect: Effect) {
+        match effect {
+            Effect::Ask(ask) => self.spawn(|world| async move {
+                let answer = ask.wanted.run_until_cancelled(world.answer(&ask)).await;
+                Done::Ask(ask.ticket, ask.path, answer)
+            }),
+            Effect::Fenced(lease) => {
+                if self.give_up(lease) {
+                    tracing::warn!(slot = %lease.slot, epoch = %lease.epoch, "fenced: the slot has a new owner");
+                    self.to_hand_back.insert(lease);
+                }
+            }
+            Effect::Discarded { uid, succeeded } => self.discards.handle_done(uid, succeeded),
+        }
+    }
+
+    fn handle_done(&mut self, done: Result<Done, JoinError>) {
+        let now = clock();
+        let done = match done {
+            Ok(done) => done,
+            // Its result is owed for ever, so a restart is better than going on without it.
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_) => return,
+        };
+        match done {
+            Done::Load(ticket, result) => self.host.handle_loaded(ticket, *result, now),
+            Done::Mail(tickets, mail) => {
+                self.reading_mail = false;
+                self.host.handle_mail(&tickets, mail, now);
+            }
+            Done::Commit(batch, landed) => {
+                self.committing = false;
+                self.announce(&batch, &landed);
+                self.host.handle_landed(batch, landed.results, now);
+            }
+            Done::Request(request, reply) => self.host.driver.handle_reply(&request, *reply, now.instant),
+            Done::Ask(ticket, path, Some(answer)) => self.host.handle_answer(ticket, path, answer),
+            Done::Ask(_, _, None) => {}
+            Done::Poll(polled) => {
+                self.polling = false;
+                match polled {
+                    Ok(polled) => self.handle_polled(polled),
+                    Err(error) => tracing::warn!(%error, "waiting for the database"),
+                }
+            }
+            Done::Discards(due) => {
+                let owned = |slot| self.slots.leases().get(slot).is_some();
+                for DueDiscard { run, slot, namespace, pod } in
+                    self.discards.handle_visited(due.unwrap_or_default(), owned)
+                {
+                    self.host.driver.discard(
+                        &Owner { run, slot, namespace: namespace.into() },
+                        pod,
+                        now.instant,
+                    );
+                }
+            }
+            Done::Sweep(sweeper, strays) => {
+                self.sweeper = Some(sweeper);
+                for pod in strays {
+                    tracing::info!(
+                        namespace = pod.namespace,
+                        pod = pod.name,
+                        "sweeping a pod that can never start"
+                    );
+                    self.host.driver.sweep(&pod, now.instant);
+                }
+            }
+        }
+    }
+
+    fn handle_polled(&mut self, Polled { leases, scanned, to_wake }: Polled) {
+        for (lease, ours) in leases {
+            if ours {
+                self.take_up(lease);
+            } else {
+                self.give_up(lease);
+            }
+        }
+        self.slots.handle_scanned(&scanned);
+        for (shard, slot) in to_wake {
+            self.wake(shard, slot);
+        }
+    }
+
+    fn handle_sightings(&mut self, events: Vec<Watched<PodView>>) {
+        let now = Instant::now();
+        for event in events {
+            if matches!(event, Watched::ListEnded) {
+                self.slots.handle_list_ended();
+                self.poll_wanted = true;
+            }
+            for change in self.mirror.apply(event) {
+                self.host.driver.handle_change(&change, now);
+            }
+        }
+    }
+
+    fn handle_message(&mut self, message: down::Message) {
+        let leases = |leases: Vec<v1::Lease>| {
+            leases
+                .into_iter()
+                .filter_map(|lease| lease.parts())
+                .map(|(slot, epoch)| SlotLease { slot, epoch })
+        };
+        match message {
+            down::Message::Assignment(assignment) => {
+                leases(assignment.slots).for_each(|lease| self.take_up(lease));
+                // It may be older than our last poll, so only the database says what we have lost.
+                self.poll_wanted = true;
+            }
+            down::Message::Recall(recall) => {
+                for lease in leases(recall.slots) {
+                    self.give_up(lease);
+                    self.to_hand_back.insert(lease);
+                }
+            }
+            down::Message::Wake(wake) => {
+                for (shard, slot) in wake.shards.iter().filter_map(ShardMail::parts) {
+                    self.wake(shard, slot);
+                }
+            }
+        }
+    }
+
+    /// In a slot that is not active yet, the first scan finds the shard.
+    fn wake(&mut self, shard: ShardId, slot: Slot) {
+        if let Some(lease) = self.slots.active(slot) {
+            self.host.wake(shard, lease);
+        }
+    }
+
+    fn take_up(&mut self, lease: SlotLease) {
+        match self.slots.offer(lease) {
+            Offered::New => self.clear(lease.slot),
+            Offered::Spent => _ = self.to_hand_back.insert(lease),
+            Offered::Known => {}
+        }
+    }
+
+    /// Returns whether we held it.
+    fn give_up(&mut self, lease: SlotLease) -> bool {
+        let held = self.slots.spend(lease);
+        if held {
+            self.clear(lease.slot);
+        }
+        held
+    }
+
+    fn clear(&mut self, slot: Slot) {
+        self.host.drop_slot(slot);
+        self.discards.drop_slot(slot);
+    }
+
+    fn hand_back(&mut self) {
+        let leases = std::mem::take(&mut self.to_hand_back).into_iter();
+        let slots: Vec<_> = leases.map(|lease| v1::Lease::new(lease.slot, lease.epoch)).collect();
+        if !slots.is_empty() {
+            _ = self.ups.try_send(up::Message::HandBack(HandBack { slots }));
+        }
+    }
+
+    /// Tells those who got mail. Our own shards need no detour by the leader.
+    fn announce(&mut self, batch: &Batch, landed: &Landed) {
+        let (mut runs, mut mail, mut shards) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        for ((_, commit), _) in batch.commits.iter().zip(&landed.results).filter(|(_, result)| result.is_ok())
+        {
+            runs.insert(commit.run.0);
+            mail.extend(commit.to_coordinator.iter().map(|letter| i32::from(MailKind::from(letter))));
+            for (shard, letter) in &commit.to_shards {
+                let Some(&slot) = landed.addressees.get(shard) else { continue };
+                match self.slots.leases().get(slot) {
+                    Some(_) => self.wake(*shard, slot),
+                    None => shards.push(ShardMail::new(*shard, slot, letter.into())),
+                }
+            }
+        }
+        if !runs.is_empty() {
+            let (runs, mail) = (runs.into_iter().collect(), mail.into_iter().collect());
+            _ = self.ups.try_send(up::Message::Committed(Committed { runs, mail, shards }));
+        }
+    }
+}
+
+/// Tokio's timer would round a time that has passed up to its next millisecond.
+async fn sleep_until(wake: Instant) {
+    if wake > Instant::now() {
+        tokio::time::sleep_until(wake.into()).await;
+    }
+}

@@ -1,0 +1,136 @@
+//! The I/O behind the host's and the driver's jobs. Nothing here decides what a result means.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiphys_cluster::{Error as ClusterError, Objects, Pods};
+use tiphys_model::pod::PodRef;
+use tiphys_model::{Answer, Query, Time};
+use tiphys_store::{Direction, Error as StoreError, Store};
+use tokio::sync::Semaphore;
+
+use crate::backoff::backoff;
+use crate::configmaps;
+use crate::driver::{Call, Reply, Request};
+use crate::host::{Ask, LoadResult, Ticket};
+use crate::programs::Programs;
+
+/// Queries of the store may be large, and must leave connections for commits.
+const STORE_QUERIES: usize = 2;
+const CLUSTER_QUERIES: usize = 8;
+const LONGEST_QUERY_PAUSE: Duration = Duration::from_secs(5);
+
+pub struct World {
+    pub store: Store,
+    pub pods: Arc<dyn Pods>,
+    pub programs: Programs,
+    objects: Arc<dyn Objects>,
+    store_queries: Semaphore,
+    cluster_queries: Semaphore,
+}
+
+/// Why a query has no answer.
+enum Unanswered {
+    Later(String),
+    Never(String),
+}
+
+impl From<StoreError> for Unanswered {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Data(cause) => Self::Never(cause),
+            _ => Self::Later(error.to_string()),
+        }
+    }
+}
+
+impl From<ClusterError> for Unanswered {
+    fn from(error: ClusterError) -> Self {
+        match error {
+            ClusterError::Rejected(cause) | ClusterError::NotFound(cause) => Self::Never(cause),
+            _ => Self::Later(error.to_string()),
+        }
+    }
+}
+
+impl World {
+    pub fn new(store: Store, pods: Arc<dyn Pods>, objects: Arc<dyn Objects>) -> Self {
+        let (store_queries, cluster_queries) =
+            (Semaphore::new(STORE_QUERIES), Semaphore::new(CLUSTER_QUERIES));
+        Self { store, pods, programs: Programs::default(), objects, store_queries, cluster_queries }
+    }
+
+    pub async fn load(&self, ticket: Ticket) -> LoadResult {
+        let Some(loaded) = self.store.load_shard(ticket.lease, ticket.shard).await? else { return Ok(None) };
+        Ok(Some((self.programs.get(&self.store, loaded.row.run, loaded.generation).await?, loaded)))
+    }
+
+    pub async fn send(&self, Request { owner, name, call, .. }: &Request) -> Reply {
+        let namespace = &*owner.namespace;
+        let pod = |uid: &String| PodRef { name: name.clone(), uid: uid.clone() };
+        match call {
+            Call::Create(attempt, manifest) => {
+                if let Some(download) = &manifest.download {
+                    let stored = self.store.put_parcel(attempt, Direction::Download, download).await;
+                    stored.map_err(|error| match error {
+                        StoreError::Data(_) => ClusterError::Rejected(error.to_string()),
+                        _ => ClusterError::Unavailable(error.to_string()),
+                    })?;
+                }
+                let database = &self.store.identity().database;
+                self.pods.create(namespace, manifest.pod.clone(), owner.slot, database).await.map(Some)
+            }
+            Call::Get => self.pods.get(namespace, name).await.map(Some),
+            Call::Start { uid } => self.pods.start(namespace, &pod(uid)).await.map(|()| None),
+            Call::Release { uid } => self.pods.release(namespace, &pod(uid)).await.map(|()| None),
+            Call::Delete { uid, options } => {
+                self.pods.delete(namespace, &pod(uid), options.clone()).await.map(|()| None)
+            }
+        }
+    }
+
+    /// Waits out trouble of any length.
+    pub async fn answer(&self, ask: &Ask) -> Answer {
+        let queue = match ask.query {
+            Query::Parameter { .. } | Query::Recall { .. } | Query::Remember { .. } => &self.cluster_queries,
+            _ => &self.store_queries,
+        };
+        let mut failures = 0;
+        loop {
+            let permit = queue.acquire().await;
+            match self.try_answer(ask).await {
+                Ok(answer) => return answer,
+                Err(Unanswered::Never(cause)) => return Answer::Refused(cause),
+                Err(Unanswered::Later(cause)) if failures == 3 => {
+                    tracing::warn!(shard = %ask.ticket.shard, cause, "a query has to wait");
+                }
+                Err(Unanswered::Later(_)) => {}
+            }
+            // A place stays taken for a moment, or thousands of waiting queries would add up to a storm.
+            failures += 1;
+            tokio::time::sleep(backoff(1, LONGEST_QUERY_PAUSE)).await;
+            drop(permit);
+            tokio::time::sleep(backoff(failures, LONGEST_QUERY_PAUSE)).await;
+        }
+    }
+
+    async fn try_answer(&self, Ask { query, program, ticket, .. }: &Ask) -> Result<Answer, Unanswered> {
+        let (store, objects) = (&self.store, &*self.objects);
+        let caches = &program.spec.settings.controller_namespace;
+        Ok(match query {
+            Query::Children(parent) => Answer::Nodes(store.children(program.run, parent).await?),
+            Query::Shard => Answer::Nodes(store.shard_nodes(ticket.shard).await?),
+            Query::Failures => Answer::Nodes(store.all_failures(program.run).await?),
+            Query::Upload(attempt) => Answer::Upload(store.parcel(attempt, Direction::Upload).await?),
+            Query::Parameter { namespace, name, key } => {
+                configmaps::parameter(objects, namespace, name, key).await?
+            }
+            Query::Recall { cache, key } => {
+                configmaps::recall(objects, caches, cache, key, Time::now()).await?
+            }
+            Query::Remember { cache, key, entry } => {
+                configmaps::remember(objects, caches, cache, key, entry).await?
+            }
+        })
+    }
+}
