@@ -41,7 +41,7 @@ pub struct Run {
     pub paused: bool,
     /// What a retry that waits its turn will run again.
     pub reopen: Option<Reopen>,
-    /// Nothing more is owed to the object: it shows the final phase, or is gone.
+    /// It has finished, and its object shows that or is gone.
     pub settled: bool,
 }
 

@@ -10,7 +10,7 @@ CREATE TABLE leader (
     id         INTEGER PRIMARY KEY CHECK (id = 1),
     holder     TEXT,
     url        TEXT,
-    epoch      INTEGER NOT NULL DEFAULT 0,
+    epoch      INTEGER NOT NULL DEFAULT 0 UNIQUE,
     expires_at INTEGER NOT NULL DEFAULT 0
 );
 
@@ -21,10 +21,50 @@ CREATE TABLE slots (
 );
 
 CREATE TABLE runs (
-    id         INTEGER PRIMARY KEY AUTOINCREMENT,
-    generation INTEGER NOT NULL DEFAULT 0,
-    spec       BLOB NOT NULL
+    id                 INTEGER PRIMARY KEY AUTOINCREMENT,
+    uid                TEXT UNIQUE,
+    namespace          TEXT NOT NULL DEFAULT '',
+    name               TEXT NOT NULL DEFAULT '',
+    generation         INTEGER NOT NULL DEFAULT 0,
+    phase              TEXT NOT NULL DEFAULT 'Pending',
+    created_at         INTEGER NOT NULL DEFAULT 0,
+    started_at         INTEGER,
+    finished_at        INTEGER,
+    priority           INTEGER NOT NULL DEFAULT 0,
+    object_exists      BOOLEAN NOT NULL DEFAULT TRUE,
+    settled            BOOLEAN NOT NULL DEFAULT FALSE,
+    paused             BOOLEAN NOT NULL DEFAULT FALSE,
+    estimated_duration INTEGER,
+    shard_size         INTEGER NOT NULL DEFAULT 0,
+    root               INTEGER,
+    halt               BLOB,
+    reopen             BLOB,
+    labels             BLOB,
+    message            BLOB,
+    spec               BLOB NOT NULL
 );
+CREATE INDEX runs_by_name ON runs (namespace, name);
+CREATE INDEX runs_unsettled ON runs (id) WHERE NOT settled;
+CREATE INDEX runs_present ON runs (phase) WHERE object_exists;
+
+CREATE TABLE run_labels (
+    run   INTEGER NOT NULL,
+    key   TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (run, key)
+);
+CREATE INDEX run_labels_by_value ON run_labels (key, value, run);
+
+CREATE TABLE commands (
+    id          INTEGER PRIMARY KEY AUTOINCREMENT,
+    run         INTEGER NOT NULL,
+    generation  INTEGER NOT NULL,
+    command     BLOB NOT NULL,
+    outcome     BLOB,
+    answered_at INTEGER
+);
+CREATE INDEX commands_pending ON commands (id) WHERE outcome IS NULL;
+CREATE INDEX commands_answered ON commands (answered_at);
 
 CREATE TABLE shards (
     id      INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -32,6 +72,9 @@ CREATE TABLE shards (
     parent  INTEGER,
     top     BLOB NOT NULL,
     slot    INTEGER NOT NULL,
+    start   INTEGER NOT NULL DEFAULT 0,
+    items   INTEGER NOT NULL DEFAULT 1,
+    load    INTEGER NOT NULL DEFAULT 1,
     version INTEGER NOT NULL DEFAULT 0,
     sealed  BOOLEAN NOT NULL DEFAULT FALSE,
     busy    BOOLEAN NOT NULL DEFAULT FALSE,
@@ -57,6 +100,7 @@ CREATE TABLE nodes (
     PRIMARY KEY (run, depth, path)
 );
 CREATE INDEX nodes_by_shard ON nodes (shard);
+CREATE INDEX nodes_suspend ON nodes (run, path) WHERE kind = 'Suspend';
 CREATE INDEX nodes_failed ON nodes (run, path) WHERE failed;
 
 CREATE TABLE shard_mail (
@@ -92,4 +136,40 @@ CREATE TABLE parcels (
     direction TEXT NOT NULL,
     body      BLOB NOT NULL,
     PRIMARY KEY (run, attempt, direction)
+);
+
+CREATE TABLE mailbox (
+    id         INTEGER PRIMARY KEY CHECK (id = 1),
+    last_shard INTEGER NOT NULL DEFAULT 0
+);
+INSERT INTO mailbox (id) VALUES (1);
+
+CREATE TABLE accounts (
+    shard       INTEGER PRIMARY KEY,
+    run         INTEGER NOT NULL,
+    holds_locks BOOLEAN NOT NULL,
+    standings   BLOB NOT NULL
+);
+
+CREATE TABLE closed_limits (
+    run INTEGER NOT NULL,
+    key BLOB NOT NULL
+);
+CREATE INDEX closed_limits_by_run ON closed_limits (run);
+
+CREATE TABLE semaphores (
+    namespace TEXT NOT NULL,
+    name      TEXT NOT NULL,
+    size      INTEGER NOT NULL CHECK (size >= 0),
+    PRIMARY KEY (namespace, name)
+);
+
+CREATE TABLE samples (
+    run       INTEGER NOT NULL,
+    period    INTEGER NOT NULL,
+    at        INTEGER NOT NULL,
+    succeeded INTEGER NOT NULL,
+    failed    INTEGER NOT NULL,
+    active    INTEGER NOT NULL,
+    PRIMARY KEY (run, period)
 );

@@ -1,0 +1,232 @@
+//! The leader's mailbox: loading what it must know, reading its letters, and landing its batches.
+
+use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Snapshot};
+use tiphys_model::mail::{Report, ToCoordinator};
+use tiphys_model::{Head, Key, Outcome, Path, Phase, RunId, ShardId, Slot, Time};
+
+use crate::runs::{optional, priority};
+use crate::sql::{Row, json, sql};
+use crate::{Error, Leader, Result, Store, Tx, values};
+
+/// What [`open_shard`] reads.
+const OPEN_SHARD_COLUMNS: &str = "id, run, parent, slot, top, start, items, load";
+
+fn open_shard(row: &Row) -> Result<OpenShard> {
+    Ok(OpenShard {
+        id: row.get(0)?,
+        run: row.get(1)?,
+        parent: row.get(2)?,
+        slot: row.get(3)?,
+        top: row.get(4)?,
+        start: row.get(5)?,
+        items: row.get(6)?,
+        load: row.get(7)?,
+    })
+}
+
+impl Store {
+    pub async fn open_shard(&self, id: ShardId) -> Result<Option<OpenShard>> {
+        let query = sql(format!("SELECT {OPEN_SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id);
+        query.optional(self).await?.as_ref().map(open_shard).transpose()
+    }
+
+    /// The oldest letters to the coordinator. Ids can commit out of order, but never against their causes.
+    pub async fn inbound(&self, limit: usize) -> Result<Vec<Inbound>> {
+        let query =
+            sql("SELECT id, shard, letter, run FROM coordinator_mail ORDER BY id LIMIT $1").bind(limit);
+        let mut inbound = Vec::new();
+        for row in query.all(self).await? {
+            let (id, from, run): (_, _, RunId) = (row.get(0)?, row.get(1)?, row.get(3)?);
+            // It stays for a release that can read it, and holds up no other run.
+            let Ok(letter) =
+                row.json(2).inspect_err(|error| tracing::error!(%run, %error, "skipping a letter"))
+            else {
+                continue;
+            };
+            let children = match &letter {
+                ToCoordinator::Reopen { fanout, .. } => self.final_reports(run, from, fanout).await?,
+                _ => Vec::new(),
+            };
+            inbound.push(Inbound { id, from, letter, children });
+        }
+        Ok(inbound)
+    }
+
+    async fn final_reports(
+        &self,
+        run: RunId,
+        parent: ShardId,
+        top: &Path,
+    ) -> Result<Vec<(OpenShard, Report)>> {
+        let query = sql(format!(
+            "SELECT {OPEN_SHARD_COLUMNS}, head FROM shards WHERE run = $1 AND top = $2 AND parent = $3 ORDER BY start"
+        ));
+        let rows = query.bind(run).bind(top).bind(parent).all(self).await?;
+        rows.iter()
+            .map(|row| {
+                let (shard, head): (_, Head) = (open_shard(row)?, row.json(8)?);
+                let done = head.top.fanout().map(|fanout| fanout.done.clone()).unwrap_or_default();
+                let report = Report { start: shard.start, sealed: true, ..done };
+                Ok((shard, report))
+            })
+            .collect()
+    }
+
+    /// How many unsealed shards each slot has, by whether they are busy.
+    pub async fn shard_counts(&self) -> Result<Vec<(Slot, bool, u64)>> {
+        let query = sql("SELECT slot, busy, COUNT(*) FROM shards
+             WHERE run IN (SELECT id FROM runs WHERE NOT settled) AND NOT sealed GROUP BY slot, busy");
+        query.all(self).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.get(2)?))).collect()
+    }
+
+    /// The size of a database semaphore, which operators set in the table `semaphores`.
+    pub async fn semaphore_size(&self, namespace: &str, name: &str) -> Result<Option<i64>> {
+        let query = sql("SELECT size FROM semaphores WHERE namespace = $1 AND name = $2");
+        query.bind(namespace).bind(name).optional(self).await?.map(|row| row.get(0)).transpose()
+    }
+}
+
+impl Leader {
+    pub async fn load(&self) -> Result<Snapshot> {
+        let mut tx = self.begin().await?;
+        // Every batch locks this row, so one that was in doubt has landed or failed before we read on.
+        let lock = sql("UPDATE mailbox SET last_shard = last_shard RETURNING last_shard").one(&mut tx);
+        let counted: ShardId = self.store.insisting("UPDATE mailbox", lock).await?.get(0)?;
+        let highest: ShardId = sql("SELECT COALESCE(MAX(id), 0) FROM shards").one(&mut tx).await?.get(0)?;
+        let mut snapshot = Snapshot { last_shard: counted.max(highest), ..Snapshot::default() };
+
+        let runs = sql("SELECT id, root, priority, created_at, shard_size, halt, paused FROM runs
+             WHERE NOT settled AND phase = 'Running'");
+        for row in runs.all(&mut tx).await? {
+            snapshot.runs.push(OpenRun {
+                id: row.get(0)?,
+                root: row.get(1)?,
+                priority: priority(&row, 2)?,
+                created_at: row.get(3)?,
+                shard_size: row.get(4)?,
+                halt: optional(&row, 5)?,
+                paused: row.get(6)?,
+            });
+        }
+        // One statement, so that a shard that seals meanwhile is seen either unsealed or with its letter.
+        let shards = sql(format!(
+            "SELECT {OPEN_SHARD_COLUMNS} FROM shards
+             WHERE run IN (SELECT id FROM runs WHERE NOT settled AND phase = 'Running')
+               AND (NOT sealed OR id IN (SELECT shard FROM coordinator_mail WHERE letter = $1))"
+        ));
+        let shards = shards.bind(json(&ToCoordinator::Sealed)?).all(&mut tx).await?;
+        snapshot.shards = shards.iter().map(open_shard).collect::<Result<_>>()?;
+        for row in sql("SELECT run, shard, standings FROM accounts").all(&mut tx).await? {
+            snapshot.accounts.push((row.get(0)?, row.get(1)?, row.json(2)?));
+        }
+        for row in sql("SELECT run, key FROM closed_limits").all(&mut tx).await? {
+            snapshot.closed.push((row.get(0)?, row.json(1)?));
+        }
+        tx.commit().await?;
+        Ok(snapshot)
+    }
+
+    /// Returns the phase that the barrier gave each of `batch.finished`. After any error, load again.
+    pub async fn land(&self, batch: &Batch) -> Result<Vec<(RunId, Phase)>> {
+        let mut tx = self.begin().await?;
+        let last = batch.created.iter().map(|(shard, _)| shard.id).max();
+        sql("UPDATE mailbox SET last_shard = COALESCE($1, last_shard)").bind(last).run(&mut tx).await?;
+        if !batch.consumed.is_empty() {
+            let consume = sql("DELETE FROM coordinator_mail WHERE id {in $1}");
+            let consumed = consume.ids(batch.consumed.iter().map(|id| id.0)).run(&mut tx).await?;
+            expect(consumed, batch.consumed.len())?;
+        }
+        write_shards(&mut tx, batch).await?;
+        write_runs(&mut tx, batch).await?;
+        write_ledger(&mut tx, batch).await?;
+        tx.post(&batch.letters).await?;
+        tx.answer(batch.done.iter().copied(), &Outcome::Done).await?;
+        let mut phases = Vec::new();
+        for &(run, at) in &batch.finished {
+            phases.push((run, barrier(&mut tx, run, at).await?));
+        }
+        tx.commit().await?;
+        Ok(phases)
+    }
+}
+
+async fn write_shards(tx: &mut Tx, batch: &Batch) -> Result<()> {
+    let rows = batch.created.iter().map(|(shard, head)| {
+        let OpenShard { id, run, parent, slot, ref top, start, items, load } = *shard;
+        Ok(values![id, run, parent, slot, top, start, items, load, json(head)?, json(&head.top.data)?])
+    });
+    sql("INSERT INTO shards (id, run, parent, slot, top, start, items, load, head, data)
+         SELECT * FROM {each id, run, parent, slot, top, start, items, load, head, data}")
+    .each(rows.collect::<Result<Vec<_>>>()?)
+    .run(&mut *tx)
+    .await?;
+    if !batch.unsealed.is_empty() {
+        let ids = || batch.unsealed.iter().map(|id| id.0);
+        let unseal = sql("UPDATE shards SET sealed = FALSE, version = version + 1 WHERE id {in $1}");
+        unseal.ids(ids()).run(&mut *tx).await?;
+        sql("DELETE FROM shard_mail WHERE shard {in $1}").ids(ids()).run(tx).await?;
+    }
+    Ok(())
+}
+
+async fn write_runs(tx: &mut Tx, batch: &Batch) -> Result<()> {
+    let start =
+        sql("UPDATE runs SET phase = 'Running', root = item.root, started_at = item.at, reopen = NULL
+         FROM {each id, root, at} WHERE runs.id = item.id AND runs.phase = 'Pending'");
+    let start = start.each(batch.started.iter().map(|&(run, root, at)| values![run, root, at]));
+    expect(start.run(&mut *tx).await?, batch.started.len())?;
+    for &(run, halt, paused) in &batch.steered {
+        let steer = sql("UPDATE runs SET halt = $2, paused = $3 WHERE id = $1");
+        steer.bind(run).bind(halt.as_ref().map(json).transpose()?).bind(paused).run(&mut *tx).await?;
+    }
+    Ok(())
+}
+
+async fn write_ledger(tx: &mut Tx, batch: &Batch) -> Result<()> {
+    let (void, kept): (Vec<_>, Vec<_>) =
+        batch.accounts.iter().partition(|(.., standings)| standings.is_empty());
+    if !void.is_empty() {
+        let delete = sql("DELETE FROM accounts WHERE shard {in $1}");
+        delete.ids(void.iter().map(|(_, shard, _)| shard.0)).run(&mut *tx).await?;
+    }
+    let rows = kept.into_iter().map(|(run, shard, standings)| {
+        let holds_locks = standings.iter().any(|it| matches!(it.key, Key::Locks(_)) && it.account.held > 0);
+        Ok(values![*shard, *run, holds_locks, json(standings)?])
+    });
+    sql("INSERT INTO accounts (shard, run, holds_locks, standings)
+         SELECT * FROM {each shard, run, holds_locks, standings} WHERE TRUE
+         ON CONFLICT (shard) DO UPDATE SET holds_locks = excluded.holds_locks, standings = excluded.standings")
+    .each(rows.collect::<Result<Vec<_>>>()?)
+    .run(&mut *tx)
+    .await?;
+    let closed = batch.closed.iter().map(|(run, key)| Ok(values![*run, json(key)?]));
+    let close = sql("INSERT INTO closed_limits (run, key) SELECT * FROM {each run, key}");
+    close.each(closed.collect::<Result<Vec<_>>>()?).run(tx).await.map(drop)
+}
+
+/// Only the leader unseals or makes a shard, so the check still holds at the commit.
+async fn barrier(tx: &mut Tx, run: RunId, at: Time) -> Result<Phase> {
+    let root = sql("SELECT head, runs.started_at FROM runs JOIN shards ON shards.id = runs.root
+         WHERE runs.id = $1 AND runs.phase = 'Running'
+           AND NOT EXISTS (SELECT 1 FROM shards WHERE run = $1 AND NOT sealed)");
+    let row = root.bind(run).optional(&mut *tx).await?.ok_or(Error::Conflict)?;
+    let started_at: Time = row.get(1)?;
+    let (phase, message, started_at) = match row.json::<Head>(0) {
+        Ok(Head { top, .. }) if top.phase.is_terminal() => {
+            (top.phase, top.message, started_at.max(top.started_at))
+        }
+        Ok(_) => (Phase::Error, "internal error: the root shard sealed without a phase".into(), started_at),
+        Err(error) => (Phase::Error, format!("internal error: {error}"), started_at),
+    };
+    let finish =
+        sql("UPDATE runs SET phase = $2, message = $3, started_at = $4, finished_at = $5 WHERE id = $1");
+    let finish = finish.bind(run).bind(phase.as_str()).bind(json(&message)?);
+    finish.bind(started_at).bind(at.max(started_at)).run(&mut *tx).await?;
+    sql("DELETE FROM closed_limits WHERE run = $1").bind(run).run(&mut *tx).await?;
+    tx.arm_discards(run, phase == Phase::Succeeded).await?;
+    Ok(phase)
+}
+
+fn expect(changed: u64, expected: usize) -> Result<()> {
+    if changed == expected as u64 { Ok(()) } else { Err(Error::Conflict) }
+}

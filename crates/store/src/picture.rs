@@ -1,0 +1,164 @@
+//! Describing a run without reading all its nodes.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::Deserialize;
+use tiphys_model::control::Standing;
+use tiphys_model::{Key, Lock, LockStanding, Node, Path, Picture, RunId, ShardId, State, Summary, Wait};
+
+use crate::records::{SHARD_COLUMNS, node, shard, subtree};
+use crate::runs::{RUN_COLUMNS, run};
+use crate::sql::{Row, sql};
+use crate::{Result, Store, Tx, values};
+
+/// A fan-out's data holds its items, which may be megabytes and which no status shows.
+const NODE_COLUMNS: &str = "node, CASE WHEN kind = 'Fanout' AND length(data) > 16384 THEN NULL ELSE data END";
+/// A few items show what a loop is like, and leave room for what follows it.
+const ITEMS_SHOWN: usize = 5;
+const CHILDREN_SHOWN: usize = 50;
+/// Each is a statement.
+const PARENTS_OPENED: usize = 32;
+const FAILURES_SHOWN: usize = 20;
+const HOLDERS_NAMED: usize = 16;
+
+impl Store {
+    /// A run with every row if it has at most `limit`, and otherwise with an excerpt of about that many.
+    /// It reads one head for each shard, and no more rows than it returns.
+    pub async fn picture(&self, id: RunId, limit: usize) -> Result<Option<Picture>> {
+        let mut tx = self.snapshot().await?;
+        let query = sql(format!("SELECT {RUN_COLUMNS} FROM runs WHERE id = $1")).bind(id);
+        let Some(row) = query.optional(&mut tx).await? else { return Ok(None) };
+        let mut picture = Picture { run: run(&row)?, ..Picture::default() };
+        let Some(root) = picture.run.root else { return Ok(Some(picture)) };
+
+        add_shards(&mut tx, &mut picture, root).await?;
+        picture.rows = if picture.summary.nodes as usize <= limit {
+            let all = sql(format!("SELECT {NODE_COLUMNS} FROM nodes WHERE run = $1")).bind(id);
+            nodes(&all.all(&mut tx).await?)?
+        } else {
+            excerpt(&mut tx, &picture, limit).await?
+        };
+        picture.rows.sort_by(|a, b| a.path.cmp(&b.path));
+        let waiters = picture.summary.locks.iter().filter(|used| !used.held);
+        picture.contended = standings(&mut tx, waiters.flat_map(|used| &used.locks).collect()).await?;
+        Ok(Some(picture))
+    }
+
+    /// A node's row, and the shard that has it.
+    pub async fn locate(&self, run: RunId, path: &Path) -> Result<Option<(ShardId, Node)>> {
+        let query = sql(format!(
+            "SELECT {NODE_COLUMNS}, shard FROM nodes WHERE run = $1 AND depth = $2 AND path = $3"
+        ));
+        let row = query.bind(run).bind(path.depth()).bind(path).optional(self).await?;
+        row.map(|row| Ok((row.get(2)?, node(&row)?))).transpose()
+    }
+
+    /// The first Suspend nodes that have not ended, with their shards.
+    pub async fn suspended(&self, run: RunId, limit: usize) -> Result<Vec<(ShardId, Node)>> {
+        let rows = sql(SUSPENDED).bind(run).bind(limit).all(self).await?;
+        rows.iter().map(|row| Ok((row.get(2)?, node(row)?))).collect()
+    }
+}
+
+const SUSPENDED: &str = "SELECT node, data, shard FROM nodes
+    WHERE run = $1 AND kind = 'Suspend' AND phase = 'Running' ORDER BY path LIMIT $2";
+
+fn nodes(rows: &[Row]) -> Result<Vec<Node>> {
+    rows.iter().map(node).collect()
+}
+
+async fn add_shards(tx: &mut Tx, picture: &mut Picture, root: ShardId) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Summarised {
+        #[serde(default)]
+        summary: Summary,
+    }
+
+    let row =
+        sql(format!("SELECT {SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(root).one(&mut *tx).await?;
+    let row = shard(&row)?;
+    (picture.shards, picture.unsealed_shards) = (1, u32::from(!row.sealed));
+    picture.summary = row.head.summary.clone();
+    picture.root = Some(row.head);
+    let others =
+        sql("SELECT head, sealed FROM shards WHERE run = $1 AND parent IS NOT NULL ORDER BY top, id");
+    for row in others.bind(picture.run.id).all(tx).await? {
+        picture.summary.merge(&row.json::<Summarised>(0)?.summary);
+        picture.shards += 1;
+        picture.unsealed_shards += u32::from(!row.get::<bool>(1)?);
+    }
+    Ok(())
+}
+
+async fn excerpt(tx: &mut Tx, picture: &Picture, limit: usize) -> Result<Vec<Node>> {
+    let run = picture.run.id;
+    let mut rows = trunk(tx, run, limit / 3).await?;
+    let mut notable = Vec::new();
+    if picture.summary.waits.contains_key(&Wait::Suspended) {
+        notable = nodes(&sql(SUSPENDED).bind(run).bind(limit / 2).all(&mut *tx).await?)?;
+    }
+    let failed = sql("SELECT node, data FROM nodes WHERE run = $1 AND failed ORDER BY path LIMIT $2");
+    notable.extend(nodes(&failed.bind(run).bind(FAILURES_SHOWN.min(limit / 10)).all(&mut *tx).await?)?);
+    rows.extend(notable.into_iter().map(|row| (row.path.clone(), row)));
+
+    let ancestors = rows.keys().flat_map(|path| (1..path.depth()).map(|depth| path.prefix(depth)));
+    let missing: BTreeSet<Path> = ancestors.filter(|path| !rows.contains_key(path)).collect();
+    let fetch = sql(format!(
+        "SELECT {NODE_COLUMNS} FROM {{each run, depth, path}}
+         CROSS JOIN nodes WHERE nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path"
+    ));
+    let fetched = fetch.each(missing.iter().map(|path| values![run, path.depth(), path])).all(tx).await?;
+    Ok(rows.into_values().chain(nodes(&fetched)?).collect())
+}
+
+/// The top of the tree, breadth first.
+async fn trunk(tx: &mut Tx, run: RunId, limit: usize) -> Result<BTreeMap<Path, Node>> {
+    let mut rows = BTreeMap::new();
+    let mut parents = VecDeque::from([(Path::root(), CHILDREN_SHOWN)]);
+    for _ in 0..PARENTS_OPENED {
+        let Some((parent, width)) = parents.pop_front().filter(|_| rows.len() < limit) else { break };
+        let (start, end) = subtree(&parent);
+        let query = sql(format!(
+            "SELECT {NODE_COLUMNS} FROM nodes WHERE run = $1 AND depth = $2 AND path > $3 AND path < $4
+             ORDER BY path LIMIT $5"
+        ));
+        let query = query.bind(run).bind(parent.depth() + 1).bind(start).bind(end);
+        for child in nodes(&query.bind(width.min(limit - rows.len())).all(&mut *tx).await?)? {
+            match child.state {
+                State::Pod(_) | State::Suspend { .. } | State::Skipped => {}
+                State::Fanout(_) => parents.push_back((child.path.clone(), ITEMS_SHOWN)),
+                _ => parents.push_back((child.path.clone(), CHILDREN_SHOWN)),
+            }
+            rows.insert(child.path.clone(), child);
+        }
+    }
+    Ok(rows)
+}
+
+async fn standings(tx: &mut Tx, locks: BTreeSet<&Lock>) -> Result<Vec<LockStanding>> {
+    let vacant = |lock: &Lock| LockStanding {
+        lock: lock.clone(),
+        size: lock.is_mutex().then_some(1),
+        held: 0,
+        holders: Vec::new(),
+    };
+    let mut standings: Vec<LockStanding> = locks.into_iter().map(vacant).collect();
+    if standings.is_empty() {
+        return Ok(standings);
+    }
+    let holders = sql("SELECT standings, namespace, name FROM accounts JOIN runs ON runs.id = accounts.run
+         WHERE holds_locks ORDER BY accounts.run");
+    for row in holders.all(tx).await? {
+        let holder = format!("{}/{}", row.get::<String>(1)?, row.get::<String>(2)?);
+        for Standing { key, account, .. } in row.json::<Vec<Standing>>(0)? {
+            let (Key::Locks(held), Ok(count @ 1..)) = (key, u32::try_from(account.held)) else { continue };
+            for standing in standings.iter_mut().filter(|standing| held.contains(&standing.lock)) {
+                standing.held += count;
+                if standing.holders.len() < HOLDERS_NAMED && !standing.holders.contains(&holder) {
+                    standing.holders.push(holder.clone());
+                }
+            }
+        }
+    }
+    Ok(standings)
+}
