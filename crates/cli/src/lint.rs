@@ -35,8 +35,13 @@ pub fn run(args: Args) -> ExitCode {
         checked += 1;
     }
     if checked == 0 && findings.errors == 0 {
-        findings
-            .fail(format!("error: found nothing to lint: expected one of {}", tiphys_lang::KINDS.join(", ")));
+        let found: BTreeSet<_> =
+            documents.iter().map(|document| document.value["kind"].to_string()).collect();
+        let found = if found.is_empty() { "no object".to_owned() } else { Vec::from_iter(found).join(", ") };
+        findings.fail(format!(
+            "error: nothing to lint: found {found}, expected one of {}",
+            tiphys_lang::KINDS.join(", ")
+        ));
     }
     let Findings { errors, warnings, .. } = findings;
     findings.print();

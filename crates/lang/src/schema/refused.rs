@@ -8,6 +8,8 @@ pub(super) const REFUSED: &[(&str, &str, &str)] = &[
     ("Location", "hdfs", "HDFS artifacts"),
     ("Location", "oss", "OSS artifacts"),
     ("Location", "artifactory", "Artifactory artifacts"),
+    ("S3", "roleARN", "S3's roleARN"),
+    ("S3Encryption", "kmsEncryptionContext", "S3's kmsEncryptionContext"),
     ("ValueFrom", "event", "event bindings"),
     ("Security", "windowsOptions", "Windows containers"),
 ];

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
 use tiphys_model::Artifact;
 
 use super::values::{Naming, literal};
@@ -65,7 +66,8 @@ impl<'w> Checker<'w> {
                 list(&arguments.value[kind]).iter().filter_map(|one| one["name"].as_str()).collect();
             for input in list(&template.at.value["inputs"][kind]) {
                 let has = |key: &&str| input.get(key).is_some();
-                let optional = ["value", "default"].iter().chain(&Artifact::LOCATIONS).any(has)
+                let optional = ["value", "default"].iter().any(has)
+                    || is_located(input)
                     || input["valueFrom"].get("configMapKeyRef").is_some()
                     || input["optional"] == true;
                 let Some(name) = input["name"].as_str().filter(|name| !optional && !given.contains(name))
@@ -109,9 +111,20 @@ impl<'w> Checker<'w> {
         }
         for artifact in arguments.get("artifacts").items().filter(|artifact| artifact.value.is_object()) {
             self.at_most_one(&artifact, &["from", "fromExpression"]);
-            if !["from"].iter().chain(&Artifact::LOCATIONS).any(|source| artifact.has(source)) {
+            if !artifact.has("from") && !is_located(artifact.value) {
                 self.error(&artifact.field, "an artifact argument needs from, or a location such as s3");
             }
         }
     }
+}
+
+/// Whether an artifact says where it is. A bucket alone does not: the caller's argument brings the key.
+fn is_located(artifact: &Value) -> bool {
+    let says_where = |location: &&str| match *location {
+        "s3" | "gcs" => artifact[location].get("key").is_some(),
+        "azure" => artifact[location].get("blob").is_some(),
+        "http" => artifact[location].get("url").is_some(),
+        _ => artifact.get(location).is_some(),
+    };
+    Artifact::LOCATIONS.iter().any(says_where)
 }

@@ -19,13 +19,13 @@ pub(super) enum Naming {
     Node,
     /// The same, but it may hold tags.
     Step,
-    /// Of a parameter or an artifact.
+    /// Of a parameter or an artifact. It may hold tags too.
     Value,
 }
 
 impl Naming {
     pub fn objection(self, name: &str) -> Option<String> {
-        let plain = if self == Self::Step { without_tags(name) } else { name.to_owned() };
+        let plain = if self == Self::Node { name.to_owned() } else { without_tags(name) };
         let only = |extra: &str| plain.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c));
         let rule = match self {
             Self::Value if only("-_") => return None,

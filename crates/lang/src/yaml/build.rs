@@ -35,14 +35,29 @@ fn syntax_problem(text: &str, error: &ScanError) -> Problem {
     let cause = error.info();
     let message = if indent.contains('\t') {
         "this line is indented with a tab, and YAML allows only spaces".to_owned()
-    } else if indent.contains('\u{a0}') {
-        "this line is indented with a no-break space (U+00A0), and YAML allows only plain spaces".to_owned()
+    } else if line.starts_with("```") {
+        "this line is a Markdown fence, and not part of the manifest: remove it".to_owned()
     } else if cause.contains("recursion limit") {
         too_deep()
     } else {
-        format!("invalid YAML: {cause}")
+        format!("invalid YAML: {cause}{}", lookalike(text, place))
     };
     Problem::new(place, message)
+}
+
+/// The parser takes these for plain text, and so fails only on a later line.
+fn lookalike(text: &str, failure: Place) -> String {
+    let cause = |(line, number): (&str, u32)| match line.trim_start_matches(' ') {
+        rest if rest.starts_with("//") => {
+            Some(format!(" (line {number} starts with //, but a comment starts with #)"))
+        }
+        rest if rest.starts_with('\u{a0}') || rest.contains(":\u{a0}") => {
+            Some(format!(" (line {number} has a no-break space, U+00A0, where YAML needs a plain space)"))
+        }
+        _ => None,
+    };
+    let nearby = text.lines().zip(1..=failure.line).skip(failure.line.saturating_sub(3) as usize);
+    nearby.filter_map(cause).last().unwrap_or_default()
 }
 
 fn too_deep() -> String {

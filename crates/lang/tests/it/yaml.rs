@@ -63,7 +63,10 @@ fn a_field_is_located_at_its_key_or_else_at_the_nearest_one_around_it() {
 
 #[test]
 fn a_bad_file_gets_its_place_and_its_cause() {
-    let cases: [(&[u8], &str); 11] = [
+    let cases: [(&[u8], &str); 14] = [
+        (b"```yaml\na: 1\n```\n", "f:1:1: this line is a Markdown fence"),
+        (b"a:\xc2\xa01\nb: 2\n", "line 1 has a no-break space"),
+        (b"// note\na: 1\n", "line 1 starts with //"),
         (b"a:\n\tb: 1\n", "indented with a tab"),
         (b"a: 1\nb: caf\xe9\n", "f:2:7: the byte 0xE9 is not valid UTF-8"),
         (b"a\0:\0 \x001\0", "UTF-16 without a byte order mark"),
