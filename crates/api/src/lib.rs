@@ -1,8 +1,74 @@
 //! The REST server, its client and the web page.
+//!
+//! Every coordinator replica serves it, leader or not. It reads Kubernetes and the store, and changes a
+//! run only as any client could: by editing its Workflow, or by leaving the leader a command.
+//!
+//! [`routes`] is the map. `argo` has Argo Server's routes, and `runs` has our own.
 
-pub mod fields;
+mod argo;
+mod auth;
+mod cache;
+mod call;
+pub mod client;
+mod dispatch;
+mod error;
+mod executor;
+mod fields;
 mod listen;
-pub mod stream;
+mod listing;
+pub mod metrics;
+mod openapi;
+pub mod routes;
+mod runs;
+mod stream;
+mod subject;
+pub mod submission;
 pub mod types;
 
+use std::sync::Arc;
+
+use axum::Router;
+use serde_json::Value;
+use tiphys_cluster::{Objects, Pods};
+use tiphys_store::Store;
+use tokio::sync::Semaphore;
+
+pub use auth::{Authentication, LocalToken};
 pub use listen::{Tls, serve};
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub authentication: Authentication,
+    /// The only namespace that the coordinator manages. `None` for all.
+    pub namespace: Option<String>,
+    /// Stamped on what is created, and required of what is read.
+    pub instance_id: Option<String>,
+    /// The coordinator's, so that a submission is validated as it will run.
+    pub workflow_defaults: Option<Value>,
+}
+
+pub fn router(config: Config, store: Store, objects: Arc<dyn Objects>, pods: Arc<dyn Pods>) -> Router {
+    let api = Api {
+        judge: auth::Judge::new(config.authentication.clone(), objects.clone()),
+        programs: cache::Lru::default(),
+        shards: cache::Lru::default(),
+        uploads: Semaphore::new(executor::UPLOAD_BUDGET),
+        config,
+        store,
+        objects,
+        pods,
+    };
+    Router::new().fallback(dispatch::dispatch).with_state(Arc::new(api))
+}
+
+struct Api {
+    config: Config,
+    store: Store,
+    /// These two have our own credentials, so a handler uses them only within what its guard has checked.
+    objects: Arc<dyn Objects>,
+    pods: Arc<dyn Pods>,
+    judge: auth::Judge,
+    programs: subject::Programs,
+    shards: runs::overview::Known,
+    uploads: Semaphore,
+}

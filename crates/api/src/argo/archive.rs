@@ -1,0 +1,60 @@
+//! The archive, which is every finished run in the store. Getting and resubmitting one are the
+//! handlers of a live workflow.
+
+use axum::response::Response;
+use serde_json::json;
+use tiphys_cluster::{Kind, found};
+
+use super::objects::invalid;
+use crate::call::{Call, reply};
+use crate::error::{Code, Result};
+use crate::listing::{Request, label_terms};
+use crate::subject::{metadata, outline};
+
+pub async fn list(call: Call) -> Result<Response> {
+    let Request { mut filter, selector, offset, limit } = super::list_request(&call)?;
+    filter.labels = label_terms(&selector.unwrap_or_default())?;
+    let runs = call.api.store.archived_runs(&filter, offset, limit + 1).await?;
+    let next = (runs.len() > limit).then(|| (offset + limit).to_string());
+    call.reply(super::list(runs.iter().take(limit).map(outline).collect(), next, ""))
+}
+
+pub async fn delete(call: Call) -> Result<Response> {
+    let run =
+        call.archived.as_ref().ok_or_else(|| Code::NotFound.because("no archived workflow is named"))?;
+    let object = found(call.objects.get(Kind::Workflow, &run.namespace, &run.name).await)?;
+    // The archive has no copy: these rows are the only record of the workflow, and all that a retry has.
+    if object.is_some_and(|object| metadata(&object, "uid") == run.uid) {
+        return Err(
+            Code::Conflict.because(format!("{} is still in the cluster: delete it there first", run.name))
+        );
+    }
+    if !call.api.store.delete_archived(run).await? {
+        return Err(Code::Conflict.because(format!("{} is running", run.name)));
+    }
+    reply(json!({}))
+}
+
+/// Makes the Workflow anew, so the right to create one is what it takes. One that exists is not touched.
+pub async fn retry(call: Call) -> Result<Response> {
+    if found(call.objects.get(Kind::Workflow, &call.namespace, &call.name).await)?.is_some() {
+        let name = &call.name;
+        return Err(Code::AlreadyExists
+            .because(format!("Workflow already exists on cluster, use argo retry {name} instead")));
+    }
+    super::actions::retry(call).await
+}
+
+pub async fn label_keys(call: Call) -> Result<Response> {
+    reply(json!({"items": call.api.store.archived_label_keys(call.namespace().as_deref()).await?}))
+}
+
+pub async fn label_values(call: Call) -> Result<Response> {
+    let terms = label_terms(call.params.get("listOptions.labelSelector").unwrap_or_default())?;
+    match terms.as_slice() {
+        [term] if term.values.is_empty() && !term.negated => reply(
+            json!({"items": call.api.store.archived_label_values(call.namespace().as_deref(), &term.key).await?}),
+        ),
+        _ => Err(invalid("the label selector must be one key".into())),
+    }
+}

@@ -1,0 +1,81 @@
+//! Argo Server's routes, so that the argo CLI and Hera work unchanged. Success is always 200.
+
+pub mod actions;
+pub mod archive;
+pub mod info;
+pub mod objects;
+pub mod sync;
+pub mod watch;
+pub mod workflows;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tiphys_model::Time;
+use tiphys_store::ArchiveFilter;
+
+use crate::call::Call;
+use crate::error::{Code, Result};
+use crate::listing;
+
+/// The size of a page when none is asked for, too. The argo CLI follows `continue`.
+const MAX_PAGE: usize = 1000;
+
+fn page_limit(call: &Call) -> Result<usize> {
+    Ok(call.params.value("listOptions.limit")?.filter(|limit| *limit > 0).unwrap_or(MAX_PAGE).min(MAX_PAGE))
+}
+
+/// An empty list is `null`, as Go writes it.
+fn list(items: Vec<Value>, next: Option<String>, resource_version: &str) -> Value {
+    let mut metadata = json!({"resourceVersion": resource_version});
+    if let Some(next) = next {
+        metadata["continue"] = next.into();
+    }
+    json!({"metadata": metadata, "items": (!items.is_empty()).then_some(items)})
+}
+
+/// Reads the options of a list of workflows, live or archived.
+fn list_request(call: &Call) -> Result<listing::Request> {
+    let params = &call.params;
+    let invalid = |term: &str| Code::Invalid.because(format!("the field selector {term:?} is not supported"));
+    let time = |time: Timestamp| Time(time.as_millisecond());
+    let mut filter = ArchiveFilter {
+        namespace: call.namespace(),
+        created_after: params.value("createdAfter")?.map(time),
+        finished_before: params.value("finishedBefore")?.map(time),
+        ..ArchiveFilter::default()
+    };
+    for term in params.field_terms() {
+        let bound = |text: &str| text.parse().map(time).map(Some).map_err(|_| invalid(term));
+        if let Some(name) = term.strip_prefix("metadata.name!=") {
+            filter.other_name = Some(name.into());
+        } else if let Some(text) = term.strip_prefix("spec.startedAt>") {
+            filter.started_after = bound(text)?;
+        } else if let Some(text) = term.strip_prefix("spec.startedAt<") {
+            filter.started_before = bound(text)?;
+        } else if !["metadata.name=", "metadata.namespace=", "ext.showRemainingItemCount"]
+            .iter()
+            .any(|it| term.starts_with(it))
+        {
+            return Err(invalid(term));
+        }
+    }
+    if params.field("metadata.namespace").is_some_and(|namespace| namespace != call.namespace) {
+        return Err(Code::Invalid.because("the field selector names another namespace than the request"));
+    }
+    let (name, prefix) = (params.field("metadata.name"), params.get("namePrefix"));
+    let slot = match params.get("nameFilter") {
+        Some("Contains") => &mut filter.name_part,
+        Some("NotEquals") => &mut filter.other_name,
+        Some("Prefix") => &mut filter.name_prefix,
+        None if name.is_none() => &mut filter.name_prefix,
+        Some("Exact") | None => &mut filter.name,
+        Some(other) => return Err(Code::Invalid.because(format!("{other:?} is no nameFilter"))),
+    };
+    *slot = name.or(prefix).map(Into::into).or(slot.take());
+    Ok(listing::Request {
+        filter,
+        selector: params.get("listOptions.labelSelector").map(Into::into),
+        offset: params.value::<u32>("listOptions.continue")?.unwrap_or(0) as usize,
+        limit: page_limit(call)?,
+    })
+}

@@ -1,0 +1,176 @@
+//! Creating and checking all four of Argo's kinds, and the rest of the lives of templates and crons.
+
+use axum::response::Response;
+use serde_json::{Map, Value, json};
+use tiphys_cluster::{Kind, Paging, Preconditions, Selection, found};
+use tiphys_lang::Diagnostic;
+use tiphys_model::{ObjectKind, ObjectRef, Source, labels};
+
+use crate::call::{Call, reply};
+use crate::error::{Code, Error, Result};
+use crate::subject::{blocking, metadata};
+use crate::submission::{CREATOR, label_value, object};
+
+/// So that one request cannot make us ask Kubernetes without end.
+const MAX_LOOKUPS: usize = 1000;
+const MAX_PROBLEMS: usize = 20;
+
+pub fn invalid(message: String) -> Error {
+    Code::Invalid.because(message)
+}
+
+/// The object in the request's body, and whether this is a dry run.
+fn submitted(call: &Call) -> Result<(Value, bool)> {
+    let member = match call.kind() {
+        Kind::Workflow => "workflow",
+        Kind::CronWorkflow => "cronWorkflow",
+        _ => "template",
+    };
+    let mut body: Map<String, Value> = call.json()?;
+    let object = body.remove(member).filter(Value::is_object);
+    let body = Value::Object(body);
+    let dry_run = body["serverDryRun"] == true || body["createOptions"]["dryRun"].get(0).is_some();
+    Ok((object.ok_or_else(|| invalid(format!("the request's body has no {member}")))?, dry_run))
+}
+
+/// Puts the object in the request's namespace and in this Tiphys's care, and validates it.
+async fn prepare(call: &Call, kind: Kind, mut manifest: Value, lint: bool) -> Result<Value> {
+    let given = metadata(&manifest, "namespace");
+    if kind.is_namespaced() && !given.is_empty() && given != call.namespace {
+        return Err(invalid(format!(
+            "the manifest is for the namespace {given:?}, and the request for {:?}",
+            call.namespace
+        )));
+    }
+    let head = object(&mut manifest, &["metadata"]).map_err(invalid)?;
+    match kind.is_namespaced() {
+        true => head.insert("namespace".into(), call.namespace.as_str().into()),
+        false => head.remove("namespace"),
+    };
+    let labels = object(&mut manifest, &["metadata", "labels"]).map_err(invalid)?;
+    labels.remove(labels::INSTANCE_ID);
+    labels.extend(
+        call.api.config.instance_id.iter().map(|id| (labels::INSTANCE_ID.into(), id.as_str().into())),
+    );
+    manifest["apiVersion"] = kind.api_version().into();
+    manifest["kind"] = kind.as_str().into();
+    validate(call, kind, &manifest, lint).await?;
+    Ok(manifest)
+}
+
+async fn validate(call: &Call, kind: Kind, manifest: &Value, lint: bool) -> Result<()> {
+    let spec = if kind == Kind::CronWorkflow { &manifest["spec"]["workflowSpec"] } else { &manifest["spec"] };
+    let mut source = Source {
+        workflow: json!({"metadata": manifest["metadata"], "spec": spec}),
+        defaults: call.api.config.workflow_defaults.clone(),
+        library: Vec::new(),
+    };
+    // What is looked up but left out of the library is taken on trust: a ConfigMap may be made later,
+    // and a cluster template does not know its namespace yet.
+    let runs_now = kind == Kind::Workflow && !lint;
+    let is_needed = |wanted: &ObjectRef| match wanted.kind {
+        ObjectKind::ClusterWorkflowTemplate => true,
+        ObjectKind::WorkflowTemplate => kind.is_namespaced(),
+        ObjectKind::ConfigMap => runs_now,
+    };
+    loop {
+        let missing;
+        (missing, source) = blocking(move || (tiphys_lang::missing(&source), source)).await?;
+        let missing: Vec<_> = missing.into_iter().filter(is_needed).collect();
+        if missing.is_empty() {
+            break;
+        }
+        if source.library.len() + missing.len() > MAX_LOOKUPS {
+            return Err(invalid(format!("the manifest refers to more than {MAX_LOOKUPS} other objects")));
+        }
+        for wanted in missing {
+            // With our own credentials, as the coordinator will when it runs the workflow.
+            let object = match Kind::from(wanted.kind) {
+                own if own == kind && wanted.name == metadata(manifest, "name") => Some(manifest.clone()),
+                other => found(call.api.objects.get(other, &call.namespace, &wanted.name).await)?,
+            };
+            source.library.push((wanted, object));
+        }
+    }
+    let manifest = manifest.clone();
+    let problems = blocking(move || match runs_now {
+        true => tiphys_lang::compile(&source).err().unwrap_or_default(),
+        false => tiphys_lang::lint(&manifest, &source.library),
+    });
+    let problems: Vec<Diagnostic> = problems.await?.into_iter().filter(Diagnostic::is_error).collect();
+    let mut lines: Vec<String> = problems.iter().take(MAX_PROBLEMS).map(ToString::to_string).collect();
+    lines.extend(
+        (problems.len() > MAX_PROBLEMS).then(|| format!("and {} more", problems.len() - MAX_PROBLEMS)),
+    );
+    if lines.is_empty() { Ok(()) } else { Err(invalid(lines.join("\n"))) }
+}
+
+pub async fn create_object(call: &Call, kind: Kind, manifest: Value, dry_run: bool) -> Result<Value> {
+    let mut manifest = prepare(call, kind, manifest, false).await?;
+    let labels = object(&mut manifest, &["metadata", "labels"]).map_err(invalid)?;
+    labels.retain(|label, _| !label.starts_with(CREATOR));
+    labels.extend(call.user.iter().map(|user| (CREATOR.into(), label_value(&user.name).into())));
+    Ok(match dry_run {
+        true => call.objects.dry_run(kind, &call.namespace, &manifest).await?,
+        false => call.objects.create(kind, &call.namespace, &manifest).await?,
+    })
+}
+
+pub async fn create(call: Call) -> Result<Response> {
+    let (manifest, dry_run) = submitted(&call)?;
+    reply(create_object(&call, call.kind(), manifest, dry_run).await?)
+}
+
+pub async fn lint(call: Call) -> Result<Response> {
+    reply(prepare(&call, call.kind(), submitted(&call)?.0, true).await?)
+}
+
+pub async fn get(call: Call) -> Result<Response> {
+    call.reply(call.object(call.kind(), &call.name).await?)
+}
+
+pub async fn list(call: Call) -> Result<Response> {
+    let params = &call.params;
+    let selection = Selection {
+        fields: params.get("listOptions.fieldSelector").unwrap_or_default().into(),
+        ..call.selection(params.get("listOptions.labelSelector"))
+    };
+    let limit = Some(super::page_limit(&call)? as u32);
+    let paging = Paging { limit, after: params.get("listOptions.continue").map(Into::into) };
+    let mut page = call.objects.list(call.kind(), &selection, &paging).await?;
+    page.items.retain(|item| metadata(item, "name").contains(params.get("namePattern").unwrap_or_default()));
+    call.reply(super::list(page.items, page.next, &page.resource_version))
+}
+
+/// The argo CLI names the object only in the body.
+pub async fn update(call: Call) -> Result<Response> {
+    let (manifest, _) = submitted(&call)?;
+    let name = metadata(&manifest, "name");
+    if name.is_empty() || !call.name.is_empty() && name != call.name {
+        return Err(invalid("metadata.name must name the object that is updated".into()));
+    }
+    call.object(call.kind(), name).await?;
+    let manifest = prepare(&call, call.kind(), manifest, false).await?;
+    reply(call.objects.replace(call.kind(), &call.namespace, &manifest).await?)
+}
+
+pub async fn delete(call: Call) -> Result<Response> {
+    let object = call.object(call.kind(), &call.name).await?;
+    let only_if = Preconditions::uid(metadata(&object, "uid"));
+    call.objects.delete(call.kind(), &call.namespace, &call.name, &only_if).await?;
+    reply(json!({}))
+}
+
+pub async fn suspend_cron(call: Call) -> Result<Response> {
+    set_suspended(call, true).await
+}
+
+pub async fn resume_cron(call: Call) -> Result<Response> {
+    set_suspended(call, false).await
+}
+
+async fn set_suspended(call: Call, suspend: bool) -> Result<Response> {
+    let cron = call.object(Kind::CronWorkflow, &call.name).await?;
+    let patch = json!({"metadata": {"uid": cron["metadata"]["uid"]}, "spec": {"suspend": suspend}});
+    reply(call.objects.patch(Kind::CronWorkflow, &call.namespace, &call.name, &patch).await?)
+}

@@ -1,0 +1,21 @@
+//! The API's metrics. A `route` label is a path of the route table, never a request's own.
+
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use metrics::{Unit, counter, describe_counter, describe_histogram, histogram};
+
+const REQUESTS: &str = "tiphys_api_requests_total";
+const DURATION: &str = "tiphys_api_request_duration_seconds";
+
+pub fn register() {
+    describe_counter!(REQUESTS, "Requests to the REST API, by route and HTTP status.");
+    describe_histogram!(DURATION, Unit::Seconds, "Time until the REST API began its answer.");
+    counter!(REQUESTS, "method" => "other", "route" => "other", "code" => "404").absolute(0);
+}
+
+pub(crate) fn answered(method: &'static str, route: &'static str, status: StatusCode, took: Duration) {
+    counter!(REQUESTS, "method" => method, "route" => route, "code" => status.as_str().to_owned())
+        .increment(1);
+    histogram!(DURATION, "method" => method, "route" => route).record(took);
+}

@@ -1,0 +1,304 @@
+//! Logs of a workflow's pods, for Argo's route and ours: which pods, how many at once, and for how long.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::Response;
+use futures::{Stream, StreamExt};
+use regex::{Regex, RegexBuilder};
+use serde_json::{Value, json};
+use tiphys_cluster::{Kind, LogOptions, Logs, Paging, Selection, found};
+use tiphys_engine::names;
+use tiphys_model::{Artifact, Node, Phase, labels};
+use tiphys_store::{Among, NodeKind};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::archived_logs;
+use super::nodes::{Search, path};
+use crate::argo::objects::invalid;
+use crate::call::Call;
+use crate::error::{Code, Result};
+use crate::listing::label_terms;
+use crate::stream::{Framing, LineBuffer};
+use crate::subject::metadata;
+use crate::types::{LogFrame, LogLine, LogQuery, NodeQuery, RunBrief};
+
+const USUAL_PODS: u32 = 20;
+/// Each is a connection through the API server to a kubelet.
+const MAX_PODS: u32 = 200;
+pub const MAX_LINE_BYTES: usize = 1 << 20;
+const POLL: Duration = Duration::from_secs(1);
+/// Pages of a search for pods that may come back empty before we give up.
+const MAX_PAGES: usize = 50;
+
+pub async fn own(call: Call) -> Result<Response> {
+    let LogQuery { step, item, path, failed, container, follow, tail, timestamps, grep, pods } =
+        call.params.typed()?;
+    let query =
+        NodeQuery { step, item, phase: failed.then(|| "Failed,Error".into()), ..NodeQuery::default() };
+    let options = LogOptions {
+        container,
+        follow,
+        timestamps,
+        tail_lines: tail.map(Into::into),
+        ..LogOptions::default()
+    };
+    let most = pods.unwrap_or(USUAL_PODS).clamp(1, MAX_PODS);
+    let frames = start(call, Source::Nodes { query, under: path }, options, grep.as_deref(), most).await?;
+    Ok(Framing::Lines.respond(frames.map(|frame| json!(frame))))
+}
+
+pub async fn argo(call: Call) -> Result<Response> {
+    let params = &call.params;
+    let options = LogOptions {
+        container: params.get("logOptions.container").map(Into::into),
+        follow: params.flag("logOptions.follow"),
+        previous: params.flag("logOptions.previous"),
+        timestamps: params.flag("logOptions.timestamps"),
+        since_seconds: params.value("logOptions.sinceSeconds")?,
+        since_time: match params.value("logOptions.sinceTime.seconds")? {
+            Some(seconds) => jiff::Timestamp::from_second(seconds).ok().map(|time| time.to_string()),
+            None => params.value::<jiff::Timestamp>("logOptions.sinceTime")?.map(|time| time.to_string()),
+        },
+        tail_lines: params.value("logOptions.tailLines")?,
+        limit_bytes: params.value("logOptions.limitBytes")?,
+    };
+    let (name, selector) =
+        (params.get("podName").map(str::to_owned), params.get("selector").map(str::to_owned));
+    label_terms(selector.as_deref().unwrap_or_default())?;
+    let source = match (&name, &selector) {
+        (None, None) => Source::Nodes { query: NodeQuery::default(), under: None },
+        _ => Source::Pods { name, selector },
+    };
+    let (framing, grep) = (Framing::wanted_by(&call.headers), params.get("grep").map(str::to_owned));
+    let frames = start(call, source, options, grep.as_deref(), MAX_PODS).await?;
+    Ok(framing.respond(frames.map(|frame| match frame {
+        LogFrame::Result(line) => json!({"result": {"content": line.content, "podName": line.pod_name}}),
+        // Argo's frames have no other place for it, and silence would pass for an empty log.
+        LogFrame::Notice(notice) => json!({"result": {"content": notice, "podName": "tiphys"}}),
+    })))
+}
+
+enum Source {
+    Nodes {
+        query: NodeQuery,
+        under: Option<String>,
+    },
+    /// The workflow's pods as Kubernetes has them.
+    Pods {
+        name: Option<String>,
+        selector: Option<String>,
+    },
+}
+
+/// A pod that has started.
+struct Target {
+    uid: String,
+    pod: String,
+    node: String,
+    /// Where its log was archived.
+    archived: Option<Artifact>,
+}
+
+struct Reader {
+    call: Call,
+    workflow: Value,
+    source: Source,
+    options: LogOptions,
+    grep: Option<Regex>,
+    most: usize,
+    frames: mpsc::Sender<LogFrame>,
+}
+
+/// A bad request fails here, while it can still have a status.
+async fn start(
+    call: Call,
+    source: Source,
+    options: LogOptions,
+    grep: Option<&str>,
+    most: u32,
+) -> Result<impl Stream<Item = LogFrame> + use<>> {
+    let grep = grep.map(|pattern| RegexBuilder::new(pattern).size_limit(1 << 20).build());
+    let grep = grep.transpose().map_err(|cause| invalid(format!("grep: {cause}")))?;
+    let (workflow, revoked) = (call.workflow().await?, call.revoked());
+    let (frames, mut receiver) = mpsc::channel(64);
+    let reader = Arc::new(Reader { call, workflow, source, options, grep, most: most as usize, frames });
+    let first = reader.targets().await?;
+    tokio::spawn(async move {
+        tokio::select! {
+            () = reader.clone().run(first) => {}
+            () = reader.frames.closed() => {}
+            () = revoked => {}
+        }
+    });
+    Ok(futures::stream::poll_fn(move |context| receiver.poll_recv(context)))
+}
+
+impl Reader {
+    async fn run(self: Arc<Self>, (first, more): (Vec<Target>, bool)) {
+        let is_over = |workflow: &Value| RunBrief::of(workflow).is_finished();
+        if self.options.follow && !is_over(&self.workflow) {
+            return self.follow(first).await;
+        }
+        for target in &first {
+            self.read(target).await;
+        }
+        if more {
+            self.notice(format!(
+                "Only the first {} pods were read: name a step, an item or a pod.",
+                first.len()
+            ))
+            .await;
+        }
+    }
+
+    async fn follow(self: Arc<Self>, first: Vec<Target>) {
+        let mut seen: HashSet<String> = first.iter().map(|target| target.uid.clone()).collect();
+        let (mut queue, mut readers) = (VecDeque::from(first), JoinSet::new());
+        let (mut ticks, mut over, mut warned) = (tokio::time::interval(POLL), false, false);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        while !(over && queue.is_empty() && readers.is_empty()) {
+            while readers.len() < self.most
+                && let Some(target) = queue.pop_front()
+            {
+                let reader = self.clone();
+                readers.spawn(async move { reader.read(&target).await });
+            }
+            tokio::select! {
+                Some(_) = readers.join_next() => continue,
+                _ = ticks.tick(), if !over => {}
+            }
+            // Asked first, so that the last look for pods comes after the last pod.
+            let ended = self.has_ended().await;
+            let Ok((targets, more)) = self.targets().await else { continue };
+            over = ended;
+            let room = (MAX_PODS as usize).saturating_sub(queue.len());
+            queue.extend(targets.into_iter().filter(|target| seen.insert(target.uid.clone())).take(room));
+            if more && !std::mem::replace(&mut warned, true) {
+                self.notice("The workflow has more pods than can be followed, so some are left out.".into())
+                    .await;
+            }
+        }
+    }
+
+    async fn has_ended(&self) -> bool {
+        let current = self
+            .call
+            .objects
+            .get(Kind::Workflow, &self.call.namespace, metadata(&self.workflow, "name"))
+            .await;
+        found(current).is_ok_and(|current| current.is_none_or(|current| RunBrief::of(&current).is_finished()))
+    }
+
+    /// The first pods that have started, and whether there are more.
+    async fn targets(&self) -> Result<(Vec<Target>, bool)> {
+        let most = if self.options.follow { MAX_PODS as usize } else { self.most };
+        let (api, workflow) = (&self.call.api, metadata(&self.workflow, "name"));
+        let (query, under) = match &self.source {
+            Source::Nodes { query, under } => (query, path("path", under.as_deref())?),
+            Source::Pods { name, selector } => {
+                let labels = [format!("{}={workflow}", labels::WORKFLOW)].into_iter().chain(selector.clone());
+                let fields = name
+                    .iter()
+                    .map(|name| format!("metadata.name={name}"))
+                    .chain(["status.phase!=Pending".into()]);
+                let (labels, fields) =
+                    (labels.collect::<Vec<_>>().join(","), fields.collect::<Vec<_>>().join(","));
+                let selection = Selection { namespace: self.call.namespace(), labels, fields };
+                let page = self
+                    .call
+                    .objects
+                    .list(Kind::Pod, &selection, &Paging { limit: Some(MAX_PODS), after: None })
+                    .await?;
+                let target = |pod: &Value| {
+                    let name = metadata(pod, "name");
+                    Target {
+                        uid: metadata(pod, "uid").into(),
+                        pod: name.into(),
+                        node: name.into(),
+                        archived: None,
+                    }
+                };
+                return Ok((page.items.iter().map(target).collect(), page.next.is_some() && name.is_none()));
+            }
+        };
+        let Some(planned) = api.planned(&self.workflow).await? else { return Ok((Vec::new(), false)) };
+        let mut search = Search::new(&api.store, planned.clone(), query).await?;
+        search.scan.kind = Some(NodeKind::Pod);
+        search.scan.within = under.unwrap_or(search.scan.within);
+        let mut nodes = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let batch = search.page(&api.store, most + 1).await?;
+            nodes.extend(batch.nodes.into_iter().filter(has_started));
+            search.scan.after = batch.next;
+            if nodes.len() > most || search.scan.after.is_none() {
+                break;
+            }
+        }
+        let more = nodes.len() > most || search.scan.after.is_some();
+        nodes.truncate(most);
+        nodes.sort_by(|a, b| a.path.cmp(&b.path));
+        if more && self.options.follow && search.scan.among == Among::All {
+            (search.scan.among, search.scan.after, search.scan.phases) =
+                (Among::Live, None, vec![Phase::Running]);
+            nodes.extend(search.page(&api.store, self.most).await?.nodes);
+        }
+        let target = |node: &Node| {
+            Some(Target {
+                uid: node.pod()?.uid.clone()?,
+                pod: names::pod_name(&planned.program, node)?,
+                node: names::display_name(node).into(),
+                archived: node.data.outputs.artifact("main-logs").cloned(),
+            })
+        };
+        Ok((nodes.iter().filter_map(target).collect(), more))
+    }
+
+    async fn read(&self, target: &Target) {
+        let copied = async {
+            let (mut chunks, mut buffer) = (self.open(target).await?, LineBuffer::new(MAX_LINE_BYTES));
+            while let Some(chunk) = chunks.next().await {
+                self.send(target, buffer.push(&chunk?)).await;
+            }
+            self.send(target, buffer.finish()).await;
+            Result::<()>::Ok(())
+        };
+        if let Err(error) = copied.await {
+            self.notice(format!("No log of {}: {error}", target.node)).await;
+        }
+    }
+
+    async fn open(&self, target: &Target) -> Result<Logs> {
+        let api = &self.call.api;
+        let live = found(api.pods.logs(&self.call.namespace, &target.pod, self.options.clone()).await);
+        let is_main = self.options.container.as_deref().is_none_or(|container| container == "main");
+        match (live, target.archived.as_ref().filter(|_| is_main)) {
+            (Ok(Some(logs)), _) => Ok(logs),
+            (_, Some(artifact)) => {
+                archived_logs::open(&self.call, &self.workflow, artifact, self.options.tail_lines).await
+            }
+            (Ok(None), None) => Err(Code::NotFound.because("its pod is gone, and its log was not archived")),
+            (Err(error), None) => Err(error.into()),
+        }
+    }
+
+    async fn send(&self, target: &Target, lines: impl IntoIterator<Item = String>) {
+        for content in
+            lines.into_iter().filter(|line| self.grep.as_ref().is_none_or(|grep| grep.is_match(line)))
+        {
+            let line = LogLine { pod_name: target.pod.clone(), node: target.node.clone(), content };
+            // If the caller has left, this task is about to be dropped.
+            let _ = self.frames.send(LogFrame::Result(line)).await;
+        }
+    }
+
+    async fn notice(&self, notice: String) {
+        let _ = self.frames.send(LogFrame::Notice(notice)).await;
+    }
+}
+
+fn has_started(node: &Node) -> bool {
+    node.phase != Phase::Pending && node.pod().is_some_and(|pod| pod.uid.is_some())
+}

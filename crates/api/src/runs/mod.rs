@@ -1,0 +1,79 @@
+//! Tiphys's own routes. They read shards' heads and ranges of indexes, and never all of a run's nodes.
+
+mod archived_logs;
+pub mod logs;
+pub mod nodes;
+pub mod overview;
+pub mod retry;
+mod steps;
+mod summary;
+mod why;
+
+use axum::response::Response;
+use serde_json::json;
+use tiphys_model::{Command, Time};
+use tiphys_store::ArchiveFilter;
+
+use self::overview::Overview;
+use crate::argo::actions::steer;
+use crate::call::{Call, reply};
+use crate::error::{Code, Result};
+use crate::listing;
+use crate::subject::timestamp;
+use crate::types::{RunBrief, RunList, RunQuery, RunSummary, TerminateRequest};
+
+const USUAL_PAGE: u32 = 100;
+const MAX_RUNS: u32 = 500;
+
+pub async fn list(call: Call) -> Result<Response> {
+    let RunQuery { label_selector, search, limit, after } = call.params.typed()?;
+    let offset = after.map_or(Ok(0), |after| after.parse::<u32>());
+    let request = listing::Request {
+        filter: ArchiveFilter { namespace: call.namespace(), name_part: search, ..ArchiveFilter::default() },
+        selector: label_selector,
+        offset: offset.map_err(|_| Code::Invalid.because("after: not the `next` of a page"))? as usize,
+        limit: limit.unwrap_or(USUAL_PAGE).clamp(1, MAX_RUNS) as usize,
+    };
+    let page = listing::workflows(&call, request, |workflow| RunBrief::of(&workflow)).await?;
+    reply(RunList { items: page.items, next: page.next })
+}
+
+pub async fn summary(call: Call) -> Result<Response> {
+    reply(describe(&call, true).await?)
+}
+
+pub async fn why(call: Call) -> Result<Response> {
+    reply(describe(&call, false).await?.why)
+}
+
+/// Answers without the database too, since its being down is what the caller needs to hear.
+async fn describe(call: &Call, with_samples: bool) -> Result<RunSummary> {
+    // The object first: once it shows a final phase, the counts that are read after it are final.
+    let brief = RunBrief::of(&call.workflow().await?);
+    let now = Time::now();
+    match Overview::read(&call.api, &brief.uid, with_samples).await {
+        Ok(overview) => Ok(summary::summarize(brief, &overview, now)),
+        Err(error) if error.code == Code::Unavailable => Ok(RunSummary {
+            run: brief,
+            now: timestamp(now),
+            why: why::database_down(),
+            ..RunSummary::default()
+        }),
+        Err(error) => Err(error),
+    }
+}
+
+pub async fn terminate(call: Call) -> Result<Response> {
+    let TerminateRequest { force } = call.json()?;
+    let workflow =
+        steer(&call, &call.live_workflow().await?, "Terminate", json!({"shutdown": "Terminate"})).await?;
+    let brief = RunBrief::of(&workflow);
+    if force && let Some(run) = call.api.store.run_by_uid(&brief.uid).await? {
+        match call.api.command(&run, &[Command::Abandon]).await {
+            // The plain terminate was enough.
+            Err(_) if call.api.store.run(run.id).await?.is_none_or(|run| run.phase.is_terminal()) => {}
+            outcome => outcome?,
+        }
+    }
+    reply(brief)
+}

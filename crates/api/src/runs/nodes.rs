@@ -1,0 +1,245 @@
+//! Finding nodes. The plan narrows a search to one subtree where it can, and the store scans that.
+
+use std::collections::BTreeSet;
+
+use axum::response::Response;
+use tiphys_engine::view::Selector;
+use tiphys_engine::{names, view};
+use tiphys_lang::plan::{Body, Plan};
+use tiphys_model::{Node, Path, Phase, SiteId, State};
+use tiphys_store::{Among, NodeBatch, NodeScan, Store};
+
+use super::steps::{closure, hooks, members, targets};
+use crate::argo::objects::invalid;
+use crate::call::{Call, reply};
+use crate::error::Result;
+use crate::subject::Planned;
+use crate::types::{NodeItem, NodePage, NodeQuery};
+
+const MAX_PAGE: u32 = 1000;
+/// Rows in one statement of a scan that goes on.
+const BATCH: usize = 2000;
+/// Statements for one page. A search that has found too little by then answers with a cursor.
+const BATCHES_A_PAGE: usize = 4;
+/// How far down the tree a search is narrowed. Each level is a statement.
+const MAX_DESCENT: usize = 24;
+
+pub async fn page(call: Call) -> Result<Response> {
+    let query: NodeQuery = call.params.typed()?;
+    let Some(planned) = call.api.planned(&call.workflow().await?).await? else {
+        return reply(NodePage::default());
+    };
+    let limit = query.limit.unwrap_or(super::USUAL_PAGE).clamp(1, MAX_PAGE) as usize;
+    let batch =
+        Search::new(&call.api.store, planned.clone(), &query).await?.page(&call.api.store, limit).await?;
+    let item = |node: &Node| {
+        Some(NodeItem {
+            path: node.path.to_string(),
+            step: node.site.map(|site| site.0),
+            pod_name: names::pod_name(&planned.program, node),
+            exit_code: node.pod().and_then(|pod| pod.exit_code),
+            node: view::node(&planned.program, node)?,
+        })
+    };
+    reply(NodePage {
+        items: batch.nodes.iter().filter_map(item).collect(),
+        next: batch.next.map(|path| path.to_string()),
+    })
+}
+
+/// Visits every node of a scan.
+pub async fn each(store: &Store, mut scan: NodeScan, mut visit: impl FnMut(Node)) -> Result<()> {
+    loop {
+        let batch = store.scan_nodes(&scan, BATCH).await?;
+        batch.nodes.into_iter().for_each(&mut visit);
+        scan.after = batch.next;
+        if scan.after.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+pub fn path(name: &str, text: Option<&str>) -> Result<Option<Path>> {
+    text.map(|text| text.parse().map_err(|_| invalid(format!("{name}: {text:?} is not a node's path"))))
+        .transpose()
+}
+
+/// What the store can filter by, and what is left for us.
+pub struct Search {
+    pub scan: NodeScan,
+    planned: Planned,
+    /// The nodes wanted are at or under a call at one of these sites, if there are any.
+    sites: Vec<SiteId>,
+    item: Option<u32>,
+    selector: Option<Selector>,
+}
+
+impl Search {
+    pub async fn new(store: &Store, planned: Planned, query: &NodeQuery) -> Result<Self> {
+        let plan = &planned.program.plan;
+        let phases = query.phase.iter().flat_map(|list| list.split(','));
+        let phases = phases
+            .map(|text| Phase::parse(text).ok_or_else(|| invalid(format!("phase: {text:?} is no phase"))));
+        let phases = Vec::from_iter(phases.collect::<Result<BTreeSet<_>>>()?);
+        let among = match () {
+            _ if phases.is_empty() || query.parent.is_some() || query.path.is_some() => Among::All,
+            _ if phases.iter().all(|phase| phase.is_failure()) => Among::Failed,
+            _ if phases.iter().all(|phase| !phase.is_terminal()) => Among::Live,
+            _ => Among::All,
+        };
+        let mut scan = NodeScan {
+            phases,
+            after: path("after", query.after.as_deref())?,
+            ..NodeScan::all(planned.run.id, among)
+        };
+        scan.name_parts.extend(query.search.clone());
+        scan.name_parts.extend(query.item.map(|item| format!("({item}:")));
+
+        let sites = named_sites(plan, query.step.as_deref(), query.item.is_some()).map_err(invalid)?;
+        if let Some(node) = path("path", query.path.as_deref())? {
+            (scan.max_depth, scan.within) = (Some(node.depth()), node);
+        } else if let Some(parent) = path("parent", query.parent.as_deref())? {
+            scan.after.get_or_insert_with(|| parent.clone());
+            (scan.max_depth, scan.within) = (Some(parent.depth() + 1), parent);
+        } else if !sites.is_empty() {
+            scan.within = narrow(store, &planned, &sites, query.item).await?;
+        }
+        scan.sites = (!sites.is_empty()).then(|| closure(plan, sites.iter().copied()).into_iter().collect());
+        let selector = query.selector.as_deref().map(Selector::parse).transpose().map_err(invalid)?;
+        Ok(Self { scan, planned, sites, item: query.item, selector })
+    }
+
+    pub async fn page(&self, store: &Store, limit: usize) -> Result<NodeBatch> {
+        let (mut scan, mut nodes) = (self.scan.clone(), Vec::new());
+        for round in 0..BATCHES_A_PAGE {
+            let batch = store.scan_nodes(&scan, if round == 0 { limit } else { BATCH }).await?;
+            // A short batch means that the store has looked as far as it will for one request.
+            let is_short = batch.nodes.len() < limit;
+            nodes.extend(batch.nodes.into_iter().filter(|node| self.admits(node)));
+            scan.after = batch.next;
+            if nodes.len() > limit {
+                nodes.truncate(limit);
+                scan.after = nodes.last().map(|node| node.path.clone());
+            }
+            if nodes.len() == limit || scan.after.is_none() || is_short {
+                break;
+            }
+        }
+        Ok(NodeBatch { nodes, next: scan.after })
+    }
+
+    fn admits(&self, node: &Node) -> bool {
+        let program = &self.planned.program;
+        // Sites alone cannot tell under which of its callers a template's step lies.
+        let is_under = |site: &SiteId| lies_under(&node.name, &program.plan[*site].name, self.item);
+        (self.sites.is_empty() || self.sites.iter().any(is_under))
+            && self.selector.as_ref().is_none_or(|selector| selector.matches(program, node))
+    }
+}
+
+/// The sites of that name, or else those that call a template of that name.
+fn named_sites(plan: &Plan, step: Option<&str>, looping: bool) -> Result<Vec<SiteId>, String> {
+    let all = || (0..plan.sites.len() as u32).map(SiteId);
+    let mut sites: Vec<SiteId> = match step {
+        None if !looping => return Ok(Vec::new()),
+        None => all().collect(),
+        Some(step) => all().filter(|site| plan[*site].name == step).collect(),
+    };
+    if let Some(step) = step.filter(|_| sites.is_empty()) {
+        sites.extend(
+            all().filter(|site| targets(&plan[*site]).iter().any(|template| plan[*template].name == step)),
+        );
+        if sites.is_empty() {
+            return Err(format!("the workflow has no step, task or template {step:?}"));
+        }
+    }
+    sites.retain(|site| !looping || plan[*site].items.is_some());
+    match step {
+        _ if !sites.is_empty() => Ok(sites),
+        Some(step) => Err(format!("{step:?} has no items")),
+        None => Err("the workflow has no loop, and so no items".into()),
+    }
+}
+
+/// Whether a node's name has the step in it, as in `wf[0].step(3:text).inner`.
+fn lies_under(name: &str, step: &str, item: Option<u32>) -> bool {
+    let has = |step: &str| {
+        let mut tails = name
+            .match_indices(&format!(".{step}"))
+            .map(|(at, found)| &name[at + found.len()..])
+            .collect::<Vec<_>>();
+        tails.retain(|tail| match item {
+            Some(item) => tail.starts_with(&format!("({item}:")),
+            None => tail.is_empty() || tail.starts_with(['(', '[', '.']),
+        });
+        !tails.is_empty()
+    };
+    step.is_empty() || has(step) || step == "exit" && has("onExit")
+}
+
+/// The deepest node under which all calls at `sites` lie.
+async fn narrow(store: &Store, planned: &Planned, sites: &[SiteId], item: Option<u32>) -> Result<Path> {
+    let plan = &planned.program.plan;
+    let leads_there = |site: SiteId| closure(plan, [site]).iter().any(|site| sites.contains(site));
+    let hook_leads_there = |site: SiteId| hooks(&plan[site]).any(leads_there);
+    if hook_leads_there(plan.entry) {
+        return Ok(Path::root());
+    }
+    let mut within = Path::root().child(0);
+    for _ in 0..MAX_DESCENT {
+        let Some(node) = store.node(planned.run.id, &within).await? else { break };
+        let (Some(site), Some(template)) = (node.site, node.template.map(|template| &plan[template])) else {
+            break;
+        };
+        if sites.contains(&site) {
+            let inner = || closure(plan, [site]).into_iter().filter(|inner| *inner != site);
+            let is_only =
+                matches!(node.state, State::Fanout(_)) && !inner().any(|inner| sites.contains(&inner));
+            return Ok(item.filter(|_| is_only).map_or(within.clone(), |item| within.child(item)));
+        }
+        let mut leading =
+            members(template).into_iter().map(|(site, _)| site).filter(|site| leads_there(*site));
+        let (Some(only), None, false) = (leading.next(), leading.next(), hook_leads_there(site)) else {
+            break;
+        };
+        within = match (&node.state, &template.body) {
+            (State::Dag, Body::Dag(dag)) => within.child(dag.by_name[&plan[only].name]),
+            (State::Steps { .. }, Body::Steps(groups)) => {
+                let places = (0..)
+                    .zip(groups)
+                    .flat_map(|(group, steps)| (0..).zip(steps).map(move |step| (group, step)));
+                let Some((group, (step, _))) = places.into_iter().find(|(_, (_, site))| **site == only)
+                else {
+                    break;
+                };
+                within.child(group).child(step)
+            }
+            _ => break,
+        };
+    }
+    Ok(within)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::steps::tests::{plan, site};
+    use super::*;
+
+    #[test]
+    fn a_step_is_matched_whole_and_an_item_by_its_index() {
+        let name = "wf[1].crunch(12:x).left(3:y)(0)";
+        let asked = [("crunch", None), ("crunch", Some(12)), ("left", Some(3)), ("", None)];
+        assert!(asked.iter().all(|(step, item)| lies_under(name, step, *item)));
+        let others = [("cr", None), ("crunch", Some(1)), ("crunch", Some(3)), ("wf", None)];
+        assert!(!others.iter().any(|(step, item)| lies_under(name, step, *item)));
+    }
+
+    #[test]
+    fn a_name_is_a_steps_before_it_is_a_templates() {
+        let plan = plan();
+        assert_eq!(named_sites(&plan, Some("left"), false), Ok(vec![site(&plan, "left")]));
+        assert_eq!(named_sites(&plan, Some("work"), true), Ok(vec![site(&plan, "report")]));
+        assert_eq!(named_sites(&plan, Some("prepare"), true), Err("\"prepare\" has no items".into()));
+        assert!(named_sites(&plan, Some("typo"), false).unwrap_err().contains("\"typo\""));
+    }
+}

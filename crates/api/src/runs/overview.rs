@@ -1,0 +1,135 @@
+//! Reads all that a summary is made of. A head is read again only when its shard has changed, so a
+//! look at a large run costs what its shards under way cost.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiphys_engine::Program;
+use tiphys_model::{Halt, Head, LockStanding, Run, RunId, ShardId, Summary, Wait};
+use tiphys_store::{PodSample, ShardMark};
+
+use crate::Api;
+use crate::cache::Lru;
+use crate::error::{Code, Result};
+use crate::types::ShardState;
+
+/// After this, a database that hangs counts as down. The store itself would wait much longer.
+const PATIENCE: Duration = Duration::from_secs(10);
+const HEADS_AT_ONCE: usize = 500;
+
+pub type Known = Lru<RunId, Arc<HashMap<ShardId, Arc<Facts>>>>;
+
+/// What a head says about its shard.
+#[derive(Debug, Default)]
+pub struct Facts {
+    pub version: i64,
+    pub summary: Summary,
+    /// `None` for the root shard.
+    pub range: Option<Range<u32>>,
+    pub halt: Option<Halt>,
+    pub unfinished: bool,
+}
+
+impl Facts {
+    fn of(version: i64, head: Head) -> Self {
+        let fanout = head.top.fanout();
+        let unfinished = fanout.map(|it| it.done.tally.failures() + it.done.tally.unstarted > 0);
+        Self {
+            version,
+            range: fanout.map(|fanout| fanout.range.clone()),
+            halt: head.top.halt,
+            unfinished: unfinished.unwrap_or(head.top.phase.is_failure()),
+            summary: head.summary,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct ShardView {
+    pub id: ShardId,
+    pub sealed: bool,
+    /// The owner of its slot, unless it has sealed.
+    pub worker: Option<String>,
+    pub facts: Arc<Facts>,
+}
+
+impl ShardView {
+    pub fn state(&self) -> ShardState {
+        let Facts { summary, halt, unfinished, .. } = &*self.facts;
+        let is_killing =
+            [Wait::Draining, Wait::Unreachable].iter().any(|wait| summary.waits.contains_key(wait));
+        match summary.pods.active() {
+            _ if self.sealed && *unfinished => ShardState::Failed,
+            _ if self.sealed => ShardState::Succeeded,
+            0 => ShardState::Waiting,
+            // The root shard runs the exit handler under a halt.
+            _ if is_killing || halt.is_some() && self.facts.range.is_some() => ShardState::Draining,
+            _ => ShardState::Running,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Overview {
+    /// `None` until the workflow is admitted.
+    pub run: Option<Run>,
+    pub program: Option<Arc<Program>>,
+    pub has_leader: bool,
+    pub shards: Vec<ShardView>,
+    /// Of all shards together.
+    pub summary: Summary,
+    pub contended: Vec<LockStanding>,
+    pub samples: Vec<PodSample>,
+}
+
+impl Overview {
+    pub async fn read(api: &Api, uid: &str, with_samples: bool) -> Result<Self> {
+        let read = tokio::time::timeout(PATIENCE, Self::read_patiently(api, uid, with_samples));
+        read.await.map_err(|_| Code::Unavailable.because("the database does not answer"))?
+    }
+
+    async fn read_patiently(api: &Api, uid: &str, with_samples: bool) -> Result<Self> {
+        let store = &api.store;
+        let (run, has_leader) = tokio::try_join!(store.run_by_uid(uid), store.has_leader())?;
+        let Some(run) = run else { return Ok(Self { has_leader, ..Self::default() }) };
+        let (marks, slots) = tokio::try_join!(store.shard_marks(run.id), store.slot_owners())?;
+        let owners: BTreeMap<_, _> =
+            slots.into_iter().filter_map(|slot| Some((slot.slot, slot.owner?))).collect();
+        let facts = facts(api, run.id, &marks).await?;
+
+        let mut overview = Self { has_leader, program: api.program(&run).await?, ..Self::default() };
+        for mark in marks {
+            let Some(facts) = facts.get(&mark.id).cloned() else { continue };
+            let worker = owners.get(&mark.slot).filter(|_| !mark.sealed).cloned();
+            overview.summary.merge(&facts.summary);
+            overview.shards.push(ShardView { id: mark.id, sealed: mark.sealed, worker, facts });
+        }
+        let waiters =
+            overview.shards.iter().flat_map(|shard| &shard.facts.summary.locks).filter(|used| !used.held);
+        overview.contended = store.lock_standings(waiters.flat_map(|used| &used.locks).collect()).await?;
+        if let Some(start) = run.started_at.filter(|_| with_samples) {
+            overview.samples = store.samples(run.id, start).await?;
+        }
+        Ok(Self { run: Some(run), ..overview })
+    }
+}
+
+async fn facts(api: &Api, run: RunId, marks: &[ShardMark]) -> Result<Arc<HashMap<ShardId, Arc<Facts>>>> {
+    let known = api.shards.get(&run).unwrap_or_default();
+    let (mut current, mut changed) = (HashMap::with_capacity(marks.len()), Vec::new());
+    for mark in marks {
+        match known.get(&mark.id).filter(|facts| facts.version == mark.version) {
+            Some(facts) => drop(current.insert(mark.id, facts.clone())),
+            None => changed.push(mark.id),
+        }
+    }
+    for shards in changed.chunks(HEADS_AT_ONCE) {
+        let heads = api.store.heads(shards).await?;
+        current.extend(heads.into_iter().map(|(id, version, head)| (id, Arc::new(Facts::of(version, head)))));
+    }
+    let current = Arc::new(current);
+    api.shards.put(run, current.clone());
+    Ok(current)
+}

@@ -1,0 +1,293 @@
+//! Manual retries: which nodes a selector means, how many pods that is, and the command itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use axum::response::Response;
+use serde_json::Value;
+use tiphys_cluster::Kind;
+use tiphys_engine::view::Selector;
+use tiphys_lang::plan::{Loop, Plan};
+use tiphys_model::mail::Reopen;
+use tiphys_model::{Command, Node, Path, Role, Run, SiteId, State, Summary};
+use tiphys_store::{Among, NodeScan, Store};
+
+use super::nodes;
+use super::overview::Overview;
+use super::steps::{members, targets};
+use crate::argo::objects::invalid;
+use crate::call::{Call, reply};
+use crate::error::Result;
+use crate::subject::Planned;
+use crate::types::{NodeRef, RetryOutcome, RetryRequest, RunBrief};
+
+const EXAMPLES: usize = 5;
+const BATCH: usize = 2000;
+
+/// What a retry runs again.
+#[derive(Debug, Default)]
+pub struct Choice {
+    restart: BTreeSet<Path>,
+    pods: u32,
+    /// How many calls at each site run again, themselves or in part.
+    calls: BTreeMap<SiteId, u32>,
+    /// The nodes that `calls` has counted.
+    counted: BTreeSet<Path>,
+    examples: Vec<NodeRef>,
+}
+
+impl Choice {
+    pub fn reopen(&self) -> Reopen {
+        Reopen { restart: self.restart.iter().cloned().collect(), ..Reopen::default() }
+    }
+
+    fn show(&mut self, node: &Node) {
+        if self.examples.len() < EXAMPLES {
+            self.examples.push(NodeRef { name: node.name.clone(), path: node.path.to_string() });
+        }
+    }
+
+    fn count_call(&mut self, node: &Node) {
+        let is_call = node.role != Role::Attempt && !matches!(node.state, State::Fanout(_) | State::Group);
+        if let Some(site) = node.site.filter(|_| is_call && self.counted.insert(node.path.clone())) {
+            *self.calls.entry(site).or_default() += 1;
+        }
+    }
+}
+
+pub async fn retry(call: Call) -> Result<Response> {
+    let RetryRequest { selector, restart_successful, parameters, dry_run } = call.json()?;
+    let mut workflow = call.workflow().await?;
+    let (planned, store) = (finished(&call, &workflow).await?, &call.api.store);
+    let selector = selector.filter(|text| !text.is_empty());
+    let choice =
+        match &selector {
+            Some(selector) if restart_successful => any_matching(store, &planned, selector).await?,
+            Some(selector) => failures_matching(store, &planned, selector).await?,
+            None if planned.run.phase.is_failure() => {
+                let summary = Overview::read(&call.api, &planned.run.uid, false).await?.summary;
+                let mut choice = all_failures(&planned.program.plan, &summary);
+                let first = store.scan_nodes(&NodeScan::all(planned.run.id, Among::Failed), EXAMPLES).await?;
+                first.nodes.iter().for_each(|node| choice.show(node));
+                choice
+            }
+            None => return Err(invalid(
+                "the workflow has succeeded: name what to run again with a selector, such as phase=Failed"
+                    .into(),
+            )),
+        };
+    if let Some(selector) = selector.as_ref().filter(|_| choice.restart.is_empty()) {
+        let which = if restart_successful { "node" } else { "failed node" };
+        return Err(invalid(format!("no {which} matches the selector {selector:?}")));
+    }
+    if !dry_run {
+        let reopen = Reopen { failed: selector.is_none(), ..choice.reopen() };
+        workflow = start(&call, &workflow, &planned.run, reopen, parameters).await?;
+    }
+    let following_pods = following(&planned.program.plan, &choice.calls);
+    reply(RetryOutcome {
+        run: RunBrief::of(&workflow),
+        dry_run,
+        pods: choice.pods,
+        following_pods,
+        examples: choice.examples,
+    })
+}
+
+/// The run of a workflow that can be retried.
+pub async fn finished(call: &Call, workflow: &Value) -> Result<Planned> {
+    let brief = RunBrief::of(workflow);
+    match call.api.planned(workflow).await? {
+        Some(planned) if brief.is_finished() && planned.run.phase.is_terminal() => Ok(planned),
+        None if brief.is_finished() => {
+            Err(invalid(format!("{} never ran here, so it cannot be retried: submit it again", brief.name)))
+        }
+        _ if brief.is_finished() => Err(invalid(format!("{} is being retried already", brief.name))),
+        _ => Err(invalid(format!("Cannot retry a workflow in phase {}", brief.phase))),
+    }
+}
+
+/// Answers with the Workflow, which no longer looks finished.
+pub async fn start(
+    call: &Call,
+    workflow: &Value,
+    run: &Run,
+    reopen: Reopen,
+    parameters: BTreeMap<String, String>,
+) -> Result<Value> {
+    if call.archived.is_none() && RunBrief::of(workflow).archived {
+        call.require("create", Kind::Workflow).await?;
+    }
+    call.api.command(run, &[Command::Retry { reopen, parameters }]).await?;
+    call.reread(workflow).await
+}
+
+/// From the shards' counts alone.
+fn all_failures(plan: &Plan, summary: &Summary) -> Choice {
+    let mut choice = Choice { pods: summary.pods.unstarted, ..Choice::default() };
+    for (site, tally) in summary.steps.iter().filter(|(_, tally)| tally.failures() + tally.unstarted > 0) {
+        choice.calls.insert(*site, tally.failures() + tally.unstarted);
+        if targets(&plan[*site]).iter().all(|template| plan[*template].body.is_pod()) {
+            choice.pods = choice.pods.saturating_add(tally.failures());
+        }
+    }
+    choice
+}
+
+/// The failures that match. If none does, the failures under the nodes that match, so that a selector
+/// can name an item whose template has several steps.
+async fn failures_matching(store: &Store, planned: &Planned, selector: &str) -> Result<Choice> {
+    let selector = Selector::parse(selector).map_err(invalid)?;
+    let matches = |node: &&Node| selector.matches(&planned.program, node);
+    let (mut direct, mut indirect) = (Choice::default(), Choice::default());
+    let mut scan = NodeScan::all(planned.run.id, Among::Failed);
+    loop {
+        let batch = store.scan_nodes(&scan, BATCH).await?;
+        let above = ancestors(store, planned, &batch.nodes).await?;
+        for leaf in &batch.nodes {
+            let line: Vec<&Node> =
+                (1..leaf.path.depth()).filter_map(|depth| above.get(&leaf.path.prefix(depth))).collect();
+            let Some(call) = standing_failure(leaf, &line) else { continue };
+            let choice = match () {
+                _ if [leaf, call].iter().any(matches) => &mut direct,
+                _ if line.iter().any(matches) => &mut indirect,
+                _ => continue,
+            };
+            if choice.restart.insert(call.path.clone()) {
+                choice.pods += u32::from(leaf.pod().is_some());
+                choice.show(call);
+                line.iter().chain([&leaf]).for_each(|node| choice.count_call(node));
+            }
+        }
+        scan.after = batch.next;
+        if scan.after.is_none() {
+            return Ok(if direct.restart.is_empty() { indirect } else { direct });
+        }
+    }
+}
+
+/// The call to restart for a failed leaf with these ancestors. `None` if a later attempt has replaced it.
+fn standing_failure<'a>(leaf: &'a Node, ancestors: &[&'a Node]) -> Option<&'a Node> {
+    let is_replaced = |above: &&Node| match &above.state {
+        State::Retry(retry) => {
+            leaf.path.prefix(above.path.depth() + 1).index().is_some_and(|at| at + 1 < retry.attempts)
+        }
+        _ => false,
+    };
+    let call = if leaf.role == Role::Attempt { *ancestors.last()? } else { leaf };
+    (!ancestors.iter().any(is_replaced)).then_some(call)
+}
+
+/// The nodes that match, whatever their phase. No index knows them, so this reads the whole run.
+pub async fn any_matching(store: &Store, planned: &Planned, selector: &str) -> Result<Choice> {
+    let selector = Selector::parse(selector).map_err(invalid)?;
+    let mut choice = Choice::default();
+    // Level by level, so a node comes after its ancestors.
+    nodes::each(store, NodeScan::all(planned.run.id, Among::All), |node| {
+        let is_covered =
+            (1..node.path.depth()).any(|depth| choice.restart.contains(&node.path.prefix(depth)));
+        let is_chosen = !is_covered && selector.matches(&planned.program, &node);
+        let is_attempt = node.role == Role::Attempt;
+        if is_chosen {
+            choice
+                .restart
+                .insert(node.path.parent().filter(|_| is_attempt).unwrap_or_else(|| node.path.clone()));
+            choice.show(&node);
+        }
+        // All the attempts of a call are one pod.
+        let is_new = is_chosen || is_covered && (!is_attempt || node.path.index() == Some(0));
+        choice.pods += u32::from(is_new && node.pod().is_some());
+    })
+    .await?;
+    let lines = choice.restart.iter().flat_map(|path| (1..=path.depth()).map(|depth| path.prefix(depth)));
+    let lines = Vec::from_iter(lines.collect::<BTreeSet<_>>());
+    for paths in lines.chunks(BATCH) {
+        store.nodes_at(planned.run.id, paths).await?.iter().for_each(|node| choice.count_call(node));
+    }
+    Ok(choice)
+}
+
+async fn ancestors(store: &Store, planned: &Planned, nodes: &[Node]) -> Result<BTreeMap<Path, Node>> {
+    let paths = nodes.iter().flat_map(|node| (1..node.path.depth()).map(|depth| node.path.prefix(depth)));
+    let paths: BTreeSet<Path> = paths.collect();
+    Ok(store
+        .nodes_at(planned.run.id, &paths)
+        .await?
+        .into_iter()
+        .map(|node| (node.path.clone(), node))
+        .collect())
+}
+
+/// An estimate of the pods of the steps after `calls`, and of the exit handlers of `calls`.
+fn following(plan: &Plan, calls: &BTreeMap<SiteId, u32>) -> u32 {
+    let count = |site: &SiteId| u64::from(calls.get(site).copied().unwrap_or(0));
+    let (mut pods, mut callers) = (0_u64, BTreeMap::<_, u64>::new());
+    for site in calls.keys() {
+        if let Some(exit) = &plan[*site].exit {
+            pods += count(site).saturating_sub(count(&exit.site)) * u64::from(plan[exit.site].weight);
+        }
+        targets(&plan[*site])
+            .into_iter()
+            .for_each(|template| *callers.entry(template).or_default() += count(site));
+    }
+    for (template, instances) in callers {
+        let members = members(&plan[template]);
+        // In how many of the template's calls each member follows something that runs again.
+        let mut follows = BTreeMap::<SiteId, u64>::new();
+        let mut changed = true;
+        while std::mem::take(&mut changed) {
+            for (site, after) in &members {
+                let most = after
+                    .iter()
+                    .map(|it| count(it).max(follows.get(it).copied().unwrap_or(0)))
+                    .max()
+                    .unwrap_or(0);
+                changed |= follows.insert(*site, most.min(instances)) != Some(most.min(instances));
+            }
+        }
+        for (site, instances) in follows {
+            let anew =
+                instances.saturating_mul(width(plan[site].items.as_ref())).saturating_sub(count(&site));
+            pods = pods.saturating_add(anew.saturating_mul(plan[site].weight.into()));
+        }
+    }
+    pods.try_into().unwrap_or(u32::MAX)
+}
+
+/// A loop of unknown width counts as one item.
+fn width(items: Option<&Loop>) -> u64 {
+    let number =
+        |text: &Option<String>| text.as_deref().and_then(|text| text.parse::<i32>().ok()).map(i64::from);
+    match items {
+        Some(Loop::Items(items)) => items.len() as u64,
+        Some(Loop::Sequence { count, start, end, .. }) => match (number(count), number(end)) {
+            (Some(count), _) => count.unsigned_abs(),
+            (_, Some(end)) => end.abs_diff(number(start).unwrap_or(0)) + 1,
+            _ => 1,
+        },
+        _ => 1,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tiphys_model::Retry;
+
+    use super::super::steps::tests::{plan, site};
+    use super::*;
+
+    #[test]
+    fn what_follows_ten_items_is_their_rest_the_next_step_and_the_exit_handler() {
+        let plan = plan();
+        let calls = [("", 1), ("crunch", 10), ("left", 10)].map(|(name, count)| (site(&plan, name), count));
+        assert_eq!(following(&plan, &calls.into()), 10 + 3 + 1);
+    }
+
+    #[test]
+    fn only_the_last_attempt_stands_and_it_restarts_its_call() {
+        let state = State::Retry(Retry { attempts: 2, not_before: None });
+        let call = Node { path: Path::root().child(0), state, ..Node::default() };
+        let attempt = |index| Node { path: call.path.child(index), role: Role::Attempt, ..Node::default() };
+        assert_eq!(standing_failure(&attempt(0), &[&call]), None);
+        assert_eq!(standing_failure(&attempt(1), &[&call]), Some(&call));
+    }
+}

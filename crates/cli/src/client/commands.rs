@@ -1,0 +1,136 @@
+//! The client commands that read a workflow or act on it.
+
+use futures::TryStreamExt;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tiphys_api::types::{LogFrame, LogQuery, NodePage, NodeQuery, RetryRequest, RunBrief, RunList, RunQuery};
+use tiphys_model::labels;
+
+use super::text::{self, Screen, Tone, plain};
+use super::{
+    Format, Get, List, Logs, Nodes, Outcome, Resume, Retry, Stop, Target, Terminate, print, remark, render,
+    watch,
+};
+
+pub async fn list(flags: List) -> Outcome {
+    let session = flags.common.open()?;
+    let phases =
+        (!flags.status.is_empty()).then(|| format!("{} in ({})", labels::PHASE, flags.status.join(",")));
+    let label_selector = Some(flags.selector.into_iter().chain(phases).collect::<Vec<_>>().join(","));
+    let namespace = (!flags.all_namespaces).then_some(session.namespace.as_str());
+    let mut all = RunList::default();
+    loop {
+        let limit = Some(flags.limit - all.items.len() as u32);
+        let query = RunQuery { label_selector: label_selector.clone(), search: None, limit, after: all.next };
+        let page = session.client.list(namespace, &query).await?;
+        all.items.extend(page.items);
+        all.next = page.next;
+        if all.next.is_none() || all.items.len() >= flags.limit as usize {
+            break;
+        }
+    }
+    flags
+        .common
+        .show(&all, |screen| render::list(screen, &all.items, Timestamp::now(), flags.all_namespaces))?;
+    if all.next.is_some() && flags.common.output == Format::Text {
+        remark("There may be more: raise --limit.");
+    }
+    Ok(())
+}
+
+pub async fn get(Get { all, target }: Get) -> Outcome {
+    let session = target.common.open()?;
+    let summary = session.client.summary(&session.namespace, &target.name).await?;
+    target.common.show(&summary, |screen| render::summary(screen, &summary, all))
+}
+
+pub async fn why(target: Target) -> Outcome {
+    let session = target.common.open()?;
+    let why = session.client.why(&session.namespace, &target.name).await?;
+    target.common.show(&why, |screen| render::why(screen, &why))
+}
+
+pub async fn nodes(flags: Nodes) -> Outcome {
+    let Nodes { phase, step, item, search, selector, limit, after, target } = flags;
+    let session = target.common.open()?;
+    let mut query = NodeQuery { phase, step, item, search, selector, after, ..NodeQuery::default() };
+    let mut items = Vec::new();
+    // A search may answer with short pages.
+    loop {
+        query.limit = Some(limit - items.len() as u32);
+        let page = session.client.nodes(&session.namespace, &target.name, &query).await?;
+        items.extend(page.items);
+        query.after = page.next;
+        if query.after.is_none() || items.len() >= limit as usize {
+            break;
+        }
+    }
+    let page = NodePage { items, next: query.after };
+    target.common.show(&page, |screen| render::nodes(screen, &page.items, Timestamp::now()))?;
+    if let Some(next) = page.next.filter(|_| target.common.output == Format::Text) {
+        remark(&format!("There may be more: go on with --after {next}"));
+    }
+    Ok(())
+}
+
+pub async fn logs(flags: Logs) -> Outcome {
+    let Logs { step, item, path, failed, container, follow, tail, timestamps, grep, pods, raw, target } =
+        flags;
+    let query = LogQuery { step, item, path, failed, container, follow, tail, timestamps, grep, pods };
+    let (session, screen) = (target.common.open()?, Screen::detect());
+    let mut frames = session.client.logs(&session.namespace, &target.name, &query).await?;
+    while let Some(frame) = frames.try_next().await? {
+        match frame {
+            LogFrame::Notice(notice) => remark(&notice),
+            LogFrame::Result(line) if target.common.output == Format::Json => {
+                print(&text::json(&line, false))?
+            }
+            LogFrame::Result(line) if raw => print(&(line.content + "\n"))?,
+            LogFrame::Result(line) => {
+                print(&format!(
+                    "{}: {}\n",
+                    screen.paint(Tone::Busy, &line.node),
+                    text::verbatim(&line.content)
+                ))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub async fn stop(Stop { selector, message, target }: Stop) -> Outcome {
+    let done = if selector.is_some() { "has had those Suspend nodes failed" } else { "is stopping" };
+    act(&target, "stop", json!({"nodeFieldSelector": selector, "message": message}), done).await
+}
+
+pub async fn suspend(target: Target) -> Outcome {
+    act(&target, "suspend", json!({}), "is suspended").await
+}
+
+pub async fn resume(Resume { selector, target }: Resume) -> Outcome {
+    act(&target, "resume", json!({"nodeFieldSelector": selector}), "is resumed").await
+}
+
+async fn act(target: &Target, action: &str, body: Value, done: &str) -> Outcome {
+    let session = target.common.open()?;
+    let run = RunBrief::of(&session.client.act(&session.namespace, &target.name, action, &body).await?);
+    target.common.show(&run, |_| format!("{} {done}\n", plain(&run.name)))
+}
+
+pub async fn terminate(Terminate { force, target }: Terminate) -> Outcome {
+    let session = target.common.open()?;
+    let run = session.client.terminate(&session.namespace, &target.name, force).await?;
+    target.common.show(&run, |_| format!("{} is terminating\n", plain(&run.name)))
+}
+
+pub async fn retry(flags: Retry) -> Outcome {
+    let Retry { selector, restart_successful, parameters, dry_run, then, target } = flags;
+    let request =
+        RetryRequest { selector, restart_successful, parameters: parameters.into_iter().collect(), dry_run };
+    let session = target.common.open()?;
+    let outcome = session.client.retry(&session.namespace, &target.name, &request).await?;
+    if then.leaves_room(target.common.output) {
+        target.common.show(&outcome, |_| render::retry(&outcome))?;
+    }
+    watch::then(then, &session.client, &target.common, &outcome.run).await
+}

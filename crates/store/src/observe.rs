@@ -1,0 +1,108 @@
+//! What the API reads to describe a run: its shards' heads, who is alive, and its pods over time.
+
+use std::collections::BTreeSet;
+
+use tiphys_model::{Head, Lock, LockStanding, Phase, Picture, RunId, ShardId, Slot, Time};
+
+use crate::picture::standings;
+use crate::sql::sql;
+use crate::{Result, Store};
+
+/// A smaller run has no rate worth a write.
+const SAMPLED_PODS: u32 = 10;
+/// A period is at least this share of the run's age, so a run of a week keeps about a thousand samples.
+const PERIODS: u64 = 128;
+const SHORTEST_PERIOD_MS: u64 = 1024;
+
+/// A shard without its head, which is the same for as long as its version is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShardMark {
+    pub id: ShardId,
+    pub slot: Slot,
+    pub version: i64,
+    pub sealed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PodSample {
+    pub at: Time,
+    pub succeeded: u32,
+    pub failed: u32,
+    pub active: u32,
+}
+
+impl Store {
+    /// In tree order, so the root shard is first.
+    pub async fn shard_marks(&self, run: RunId) -> Result<Vec<ShardMark>> {
+        let query =
+            sql("SELECT id, slot, version, sealed FROM shards WHERE run = $1 ORDER BY top, start, id");
+        let rows = query.bind(run).all(self).await?;
+        rows.iter()
+            .map(|row| {
+                Ok(ShardMark {
+                    id: row.get(0)?,
+                    slot: row.get(1)?,
+                    version: row.get(2)?,
+                    sealed: row.get(3)?,
+                })
+            })
+            .collect()
+    }
+
+    /// Each with its version, and without its top node's data.
+    pub async fn heads(&self, shards: &[ShardId]) -> Result<Vec<(ShardId, i64, Head)>> {
+        let query =
+            sql("SELECT id, version, head FROM shards WHERE id {in $1}").ids(shards.iter().map(|id| id.0));
+        query.all(self).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.json(2)?))).collect()
+    }
+
+    /// Who holds each of these locks.
+    pub async fn lock_standings(&self, locks: BTreeSet<&Lock>) -> Result<Vec<LockStanding>> {
+        if locks.is_empty() { Ok(Vec::new()) } else { standings(&mut self.snapshot().await?, locks).await }
+    }
+
+    pub async fn has_leader(&self) -> Result<bool> {
+        Ok(sql("SELECT 1 FROM leader WHERE expires_at > {now}").optional(self).await?.is_some())
+    }
+
+    /// Notes how far a running run has come. Call it as often as you like: a period keeps its first.
+    pub async fn sample(&self, picture: &Picture, now: Time) -> Result<()> {
+        let (run, pods) = (&picture.run, &picture.summary.pods);
+        let Some(start) =
+            run.started_at.filter(|_| run.phase == Phase::Running && pods.total() >= SAMPLED_PODS)
+        else {
+            return Ok(());
+        };
+        let length =
+            (now.since(start).as_millis() as u64 / PERIODS).max(SHORTEST_PERIOD_MS).next_power_of_two();
+        let insert = sql(
+            "INSERT INTO samples (run, period, at, succeeded, failed, active) VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT (run, period) DO NOTHING",
+        );
+        let insert = insert.bind(run.id).bind(now.0 - now.0 % length as i64).bind(now);
+        insert
+            .bind(pods.get(Phase::Succeeded))
+            .bind(pods.failures())
+            .bind(pods.active())
+            .run(self)
+            .await
+            .map(drop)
+    }
+
+    /// Oldest first.
+    pub async fn samples(&self, run: RunId, since: Time) -> Result<Vec<PodSample>> {
+        let query =
+            sql("SELECT at, succeeded, failed, active FROM samples WHERE run = $1 AND at >= $2 ORDER BY at");
+        let rows = query.bind(run).bind(since).all(self).await?;
+        rows.iter()
+            .map(|row| {
+                Ok(PodSample {
+                    at: row.get(0)?,
+                    succeeded: row.get(1)?,
+                    failed: row.get(2)?,
+                    active: row.get(3)?,
+                })
+            })
+            .collect()
+    }
+}
