@@ -26,6 +26,13 @@ mod slots;
 mod sweeper;
 mod world;
 
+/// The worker's decisions, which have no I/O, for the simulation to drive.
+pub mod decide {
+    pub use crate::cache::{Change, Mirror};
+    pub use crate::driver::{Call, Driver, Owner, Reply, Request};
+    pub use crate::host::{Ask, Batch, Effect, Host, Now};
+}
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;

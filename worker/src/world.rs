@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiphys_cluster::{Error as ClusterError, Objects, Pods};
+use tiphys_engine::pod::Manifest;
 use tiphys_model::pod::PodRef;
 use tiphys_model::{Answer, Query, Time};
 use tiphys_store::{Direction, Error as StoreError, Store};
@@ -77,8 +78,13 @@ impl World {
                         _ => ClusterError::Unavailable(error.to_string()),
                     })?;
                 }
+                let mut manifest = Manifest { pod: manifest.pod.clone(), download: None };
+                while let Some(image) = manifest.image_to_look_up() {
+                    let found = self.pods.entrypoint(namespace, &manifest.pod["spec"], image).await?;
+                    manifest.set_entrypoint(&found.entrypoint, &found.cmd);
+                }
                 let database = &self.store.identity().database;
-                self.pods.create(namespace, manifest.pod.clone(), owner.slot, database).await.map(Some)
+                self.pods.create(namespace, manifest.pod, owner.slot, database).await.map(Some)
             }
             Call::Get => self.pods.get(namespace, name).await.map(Some),
             Call::Start { uid } => self.pods.start(namespace, &pod(uid)).await.map(|()| None),

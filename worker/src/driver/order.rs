@@ -202,7 +202,7 @@ impl Order {
                 Outcome::tell(PodEvent::Rejected(error.to_string()), Next::Done)
             }
             (Call::Create(..), Ok(_)) => {
-                // It could never be routed to its node. It stays gated, and the sweeper removes it.
+                // Its sightings could never reach its node. It stays gated, so it does not run.
                 let message = "admission changed the pod's name, or removed Tiphys's labels or annotations";
                 Outcome::tell(PodEvent::Rejected(message.into()), Next::Done)
             }
