@@ -1,1 +1,97 @@
-fn main() {}
+//! `tiphys`, the one binary: flags, wiring and terminal output.
+//!
+//! It exits with 0 for success, 1 if the workflow or the request failed, and 2 for bad usage or an
+//! invalid manifest.
+
+mod client;
+mod exit;
+mod lint;
+mod logging;
+mod release;
+mod run;
+mod server;
+mod signals;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tiphys_local::supervisor;
+
+/// Runs Argo Workflows manifests, at any size
+#[derive(Parser)]
+#[command(name = "tiphys", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a workflow on this machine, with no cluster
+    Run(run::Flags),
+    /// Check manifests, and report every error with its place
+    Lint(lint::Args),
+    #[command(flatten)]
+    Client(client::Command),
+    /// Serve as a coordinator: admit workflows, place their shards and serve the API
+    Coordinator(Box<server::coordinator::Flags>),
+    /// Serve as a worker: own shards and drive their pods
+    Worker(server::worker::Flags),
+    /// Take Tiphys's finalizers off every pod and workflow, to uninstall it
+    Release(release::Flags),
+    #[command(name = run::worker::COMMAND, hide = true)]
+    LocalWorker(run::worker::Flags),
+}
+
+fn main() -> ExitCode {
+    // These two start once for every local pod, and must be the only thread of their process.
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    match arguments.split_first() {
+        Some((first, rest)) if first == supervisor::COMMAND => return supervisor::main(rest),
+        Some((first, rest)) if first == supervisor::EXECUTOR_COMMAND => return tiphys_executor::main(rest),
+        _ => {}
+    }
+    let command = Cli::parse().command;
+    let runtime = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => runtime,
+        Err(error) => return exit::report(Err(error.into())),
+    };
+    let code = runtime.block_on(perform(command));
+    // Whatever still runs has nothing to save, and a blocked thread must not hold up the exit.
+    runtime.shutdown_background();
+    code
+}
+
+async fn perform(command: Command) -> ExitCode {
+    match command {
+        Command::Run(flags) => exit::report(run::run(flags).await),
+        Command::Lint(flags) => lint::run(flags),
+        Command::Client(command) => client::run(command, Cli::command()).await,
+        Command::Coordinator(flags) => exit::report(server::coordinator::run(*flags).await),
+        Command::Worker(flags) => exit::report(server::worker::run(flags).await),
+        Command::Release(flags) => exit::report(release::run(flags).await),
+        Command::LocalWorker(flags) => exit::report(run::worker::run(flags).await),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn every_flag_of_a_server_has_a_variable() {
+        let cli = Cli::command();
+        for server in ["coordinator", "worker"] {
+            for flag in cli.find_subcommand(server).unwrap().get_arguments() {
+                let expected = format!("TIPHYS_{}", flag.get_long().unwrap().replace('-', "_").to_uppercase());
+                assert_eq!(flag.get_env(), Some(expected.as_ref()));
+            }
+        }
+    }
+}

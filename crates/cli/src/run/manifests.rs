@@ -1,0 +1,84 @@
+//! Reads the files of a run, and refuses an invalid workflow before anything is started or written.
+
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+use serde_json::Value;
+use tiphys_api::submission::SubmitOptions;
+use tiphys_cluster::Kind;
+use tiphys_lang::yaml::Document;
+use tiphys_model::{Source, labels};
+
+use crate::exit::{Failure, Outcome, remark, usage};
+use crate::lint;
+
+const LIBRARY: [Kind; 5] = [
+    Kind::WorkflowTemplate,
+    Kind::ClusterWorkflowTemplate,
+    Kind::ConfigMap,
+    Kind::Secret,
+    Kind::PersistentVolumeClaim,
+];
+
+pub struct Manifests {
+    /// The Workflow as its file has it.
+    pub original: Value,
+    pub parameters: Vec<(String, String)>,
+    /// With the parameters in.
+    pub workflow: Value,
+    pub library: Vec<(Kind, Value)>,
+}
+
+impl Manifests {
+    pub fn read(files: &[PathBuf], parameters: &[(String, String)]) -> Outcome<Self> {
+        let documents = lint::load(files).map_err(Failure::Told)?;
+        let (mut workflows, mut library) = (Vec::new(), Vec::new());
+        for document in &documents {
+            let kind = document.value["kind"].as_str().unwrap_or_default();
+            match Kind::parse(kind) {
+                Some(Kind::Workflow) => workflows.push(document),
+                Some(kind) if LIBRARY.contains(&kind) => library.push((kind, document.value.clone())),
+                _ => remark(&format!("{}: warning: a {kind} has no effect in `tiphys run`", document.file)),
+            }
+        }
+        let document = match workflows[..] {
+            [only] => only,
+            [] => {
+                let hint = "To run a template, add a Workflow whose spec.workflowTemplateRef names it";
+                return Err(usage(anyhow!("the files hold no Workflow. {hint}")));
+            }
+            _ => {
+                return Err(usage(anyhow!(
+                    "the files hold {} Workflows, and `tiphys run` runs one",
+                    workflows.len()
+                )));
+            }
+        };
+
+        let mut workflow = document.value.clone();
+        let pairs = parameters.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let options = SubmitOptions { parameters: Some(pairs), ..SubmitOptions::default() };
+        options.apply(&mut workflow).map_err(|problem| usage(anyhow!("{}: {problem}", document.file)))?;
+        validate(&workflow, document, &documents)?;
+        // It is ours to run, whichever controller it was written for.
+        if let Some(own) = workflow.pointer_mut("/metadata/labels").and_then(Value::as_object_mut) {
+            own.remove(labels::INSTANCE_ID);
+        }
+        Ok(Self { original: document.value.clone(), parameters: parameters.to_vec(), workflow, library })
+    }
+}
+
+/// Unlike for `tiphys lint`, what the files lack exists nowhere else.
+fn validate(workflow: &Value, document: &Document, documents: &[Document]) -> Outcome {
+    let library = lint::library(documents, document);
+    let mut source = Source { workflow: workflow.clone(), defaults: None, library };
+    while let missing = tiphys_lang::missing(&source)
+        && !missing.is_empty()
+    {
+        source.library.extend(missing.into_iter().map(|object| (object, None)));
+    }
+    match tiphys_lang::compile(&source) {
+        Ok(_) => Ok(()),
+        Err(problems) => Err(Failure::Told(lint::report(documents, document, &problems))),
+    }
+}

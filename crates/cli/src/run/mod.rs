@@ -1,0 +1,244 @@
+//! `tiphys run`: one workflow on this machine, through the same coordinator and workers as on a cluster.
+
+mod folder;
+mod manifests;
+mod progress;
+mod report;
+mod stack;
+pub mod worker;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tiphys_cluster::{Kind, Objects};
+use tiphys_model::mail::Reopen;
+use tiphys_model::{Command, Phase, Run, Settings};
+use tiphys_store::Store;
+
+use self::folder::{Folder, Record};
+use self::manifests::Manifests;
+use self::progress::Progress;
+use self::stack::Stack;
+use crate::exit::{Failure, Outcome, remark, usage};
+use crate::logging;
+use crate::signals::Signals;
+
+/// One small query each time. Short, because it adds to the time of every run.
+const POLL: Duration = Duration::from_millis(10);
+/// How long the Workflow object in a kept folder may take to show the end. The next run would catch up.
+const SETTLING: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// One Workflow, and the templates, ConfigMaps and Secrets that it refers to. - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// A parameter of the workflow
+    #[arg(short, long = "parameter", value_name = "NAME=VALUE", value_parser = crate::client::pair)]
+    parameters: Vec<(String, String)>,
+    #[arg(long, value_enum, default_value_t)]
+    runtime: Runtime,
+    /// Worker processes
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..=i64::from(tiphys_store::SLOTS)))]
+    workers: u16,
+    /// The pods above which a fan-out is cut into shards
+    #[arg(long, value_name = "N", default_value_t = Settings::default().shard_size, value_parser = value_parser!(u32).range(1..))]
+    shard_size: u32,
+    /// How many pods run at once, daemons aside
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u16).range(1..))]
+    max_pods: u16,
+    /// Keep the run's state, logs and artifacts here, so that it can be resumed or retried
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// Run again what failed in the last run in --state
+    #[arg(long, requires = "state")]
+    retry: bool,
+    /// A database that no other Tiphys uses [default: SQLite, in the state folder]
+    #[arg(long, value_name = "URL")]
+    database_url: Option<String>,
+    /// Where the web page and the API are served [default: a free port]
+    #[arg(long, value_name = "PORT", default_value_t = 0, hide_default_value = true)]
+    port: u16,
+    #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t)]
+    output: Format,
+    /// What the coordinator and the workers log
+    #[arg(long, value_name = "FILTER", env = "TIPHYS_LOG_LEVEL", default_value = "warn", value_parser = logging::filter)]
+    log_level: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Runtime {
+    /// Each container is a process on this machine. Images are not pulled
+    #[default]
+    Process,
+    /// Nothing runs and every pod succeeds: a dry run of the graph
+    Simulated,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+enum Format {
+    /// A short summary
+    #[default]
+    Text,
+    /// The finished Workflow, with all of status.nodes
+    Json,
+}
+
+impl Runtime {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Process => "process",
+            Self::Simulated => "simulated",
+        }
+    }
+}
+
+/// What this invocation does about the folder's last run.
+enum Start {
+    New,
+    Resume(Record),
+    Retry(Record, Box<Run>),
+}
+
+pub async fn run(flags: Flags) -> Outcome {
+    logging::start(&flags.log_level, logging::Format::Text);
+    let manifests = Manifests::read(&flags.files, &flags.parameters)?;
+    let folder = Folder::open(flags.state.as_deref()).map_err(usage)?;
+    let database_url = flags.database_url.clone().unwrap_or_else(|| folder.database_url());
+    let store = Store::try_connect(&database_url).await.context("cannot open the database").map_err(usage)?;
+    let mut signals = Signals::listen()?;
+
+    let start = decide(&flags, &manifests, folder.record()?, &store).await?;
+    let (verb, mut record, failed) = match start {
+        Start::New => ("Running", folder.submit(&manifests, flags.runtime, &store).await?, None),
+        Start::Resume(record) => ("Resuming", record, None),
+        Start::Retry(record, run) => ("Retrying", record, Some(run)),
+    };
+    folder.apply(&manifests.library, &record.namespace).await?;
+    record.reported = false;
+    folder.keep(&record)?;
+    let generation = match &failed {
+        Some(run) => run.generation + 1,
+        None => store.run_by_uid(&record.uid).await?.map_or(0, |run| run.generation),
+    };
+
+    let mut stack = Stack::start(&flags, &folder, &store, &database_url).await?;
+    remark(&format!("{verb} {} {}", record.name, stack.description));
+    let watch = async {
+        if let Some(run) = &failed {
+            retry(&store, run, &flags).await?;
+        }
+        follow(&store, &folder, &record.uid, generation, &stack.page).await
+    };
+    let run = tokio::select! {
+        run = watch => run?,
+        failure = stack.coordinator.failure() => return Err(failure.into()),
+        failure = steer(&mut signals, &folder, &record) => return Err(failure),
+    };
+    stack.stop().await;
+
+    report::print(&flags, &folder, &store, &run).await?;
+    folder.keep(&Record { reported: true, ..record })?;
+    if run.phase == Phase::Succeeded { Ok(()) } else { Err(Failure::Told(ExitCode::FAILURE)) }
+}
+
+async fn decide(flags: &Flags, manifests: &Manifests, last: Option<Record>, store: &Store) -> Outcome<Start> {
+    let refuse = |reason: String| Err(usage(anyhow!(reason)));
+    let Some(last) = last.filter(|last| flags.retry || !last.reported) else {
+        if flags.retry {
+            return refuse("--retry needs the --state of a run that failed, and this one has no run".into());
+        }
+        // Our coordinator would find no object for them, and terminate them.
+        if store.unsettled_runs().await?.iter().any(|run| !run.phase.is_terminal()) {
+            return refuse("the database has unfinished workflows that this --state does not know".into());
+        }
+        return Ok(Start::New);
+    };
+    let name = &last.name;
+    if last.database != store.identity().database {
+        return refuse(format!("{name} in this --state was run with another database"));
+    }
+    if last.runtime != flags.runtime {
+        return refuse(format!("{name} in this --state needs --runtime {}", last.runtime.as_str()));
+    }
+    if last.manifest != manifests.original {
+        return refuse(format!(
+            "this --state holds {name}, whose manifest differs: give that one, or start afresh in another folder"
+        ));
+    }
+    match store.run_by_uid(&last.uid).await? {
+        Some(run) if flags.retry && run.phase.is_failure() => Ok(Start::Retry(last, run.into())),
+        Some(run) if flags.retry && last.reported => {
+            refuse(format!("{name} has {}: nothing is left to retry", run.phase))
+        }
+        _ if !flags.retry && last.parameters != flags.parameters => {
+            refuse(format!("this --state holds {name}, which was started with other parameters"))
+        }
+        _ => Ok(Start::Resume(last)),
+    }
+}
+
+async fn retry(store: &Store, run: &Run, flags: &Flags) -> Outcome {
+    let reopen = Reopen { failed: true, ..Reopen::default() };
+    let command = Command::Retry { reopen, parameters: flags.parameters.iter().cloned().collect() };
+    let id = store.submit_command(run, &command).await?;
+    loop {
+        match store.await_outcome(id, Duration::from_secs(60)).await? {
+            None => {}
+            Some(tiphys_model::Outcome::Done) => return Ok(()),
+            // An earlier `tiphys run --retry` was killed after it had asked, and its request came first.
+            Some(_) if store.run(run.id).await?.is_some_and(|now| now.generation > run.generation) => {
+                return Ok(());
+            }
+            Some(tiphys_model::Outcome::Refused(reason) | tiphys_model::Outcome::Conflict(reason)) => {
+                return Err(anyhow!("cannot retry {}: {reason}", run.name).into());
+            }
+        }
+    }
+}
+
+/// Shows the run's progress until it has passed the barrier.
+async fn follow(store: &Store, folder: &Folder, uid: &str, generation: u32, page: &str) -> Outcome<Run> {
+    let mut progress = Progress::new(page);
+    let mut ended = None;
+    loop {
+        match store.run_by_uid(uid).await {
+            Ok(Some(run)) if run.phase.is_terminal() && run.generation >= generation => {
+                if run.settled
+                    || !folder.is_kept()
+                    || ended.get_or_insert_with(Instant::now).elapsed() > SETTLING
+                {
+                    return Ok(run);
+                }
+            }
+            Ok(Some(run)) => progress.update(store, &run).await,
+            Err(error) if !error.is_transient() => return Err(error.into()),
+            Ok(None) | Err(_) => {}
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Answers each Ctrl-C more firmly, and returns at the third.
+async fn steer(signals: &mut Signals, folder: &Folder, record: &Record) -> Failure {
+    for (shutdown, notice) in [
+        ("Stop", "Stopping: exit handlers still run. Press Ctrl-C again to terminate."),
+        ("Terminate", "Terminating: waiting for the pods to end. Press Ctrl-C again to leave at once."),
+    ] {
+        signals.next().await;
+        remark(&format!("\n{notice}"));
+        let patch = json!({"spec": {"shutdown": shutdown}});
+        if let Err(error) = folder.files.patch(Kind::Workflow, &record.namespace, &record.name, &patch).await
+        {
+            remark(&format!("warning: cannot tell the workflow: {error}"));
+        }
+    }
+    signals.next().await;
+    anyhow!("left {} before it had ended", record.name).into()
+}

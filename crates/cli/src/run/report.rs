@@ -1,0 +1,146 @@
+//! What a finished run prints: a short summary, or the whole Workflow.
+
+use std::fmt::Write as _;
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tiphys_cluster::{Kind, Objects, found};
+use tiphys_engine::{Program, names, view};
+use tiphys_model::{Node, Phase, Picture, Run, labels};
+use tiphys_store::Store;
+
+use super::folder::Folder;
+use super::{Flags, Format};
+use crate::client::text::{Screen, Tone, counted, number, plain, span, verbatim};
+
+/// A run of so few pods shows what each wrote, since its logs may be gone in a moment.
+const SMALL_RUN: u32 = 8;
+const FAILURES_SHOWN: usize = 5;
+const LOG_LINES: usize = 10;
+const VALUE_CHARS: usize = 200;
+
+pub async fn print(flags: &Flags, folder: &Folder, store: &Store, run: &Run) -> Result<()> {
+    let spec = store.run_spec(run.id).await?.context("the run has left the database")?;
+    let submitted = spec.source.workflow.clone();
+    let program = Program::new(run.id, spec).ok();
+    let rows = if flags.output == Format::Json { usize::MAX } else { view::STATUS_ROWS };
+    let picture = store.picture(run.id, rows).await?.context("the run has left the database")?;
+
+    let mut stdout = BufWriter::new(io::stdout());
+    let written = match flags.output {
+        Format::Json => {
+            // A `ttlStrategy` may have removed the object already.
+            let object = found(folder.files.get(Kind::Workflow, &run.namespace, &run.name).await)?;
+            let workflow =
+                finished(object.unwrap_or(submitted), view::full_status(program.as_ref(), &picture));
+            serde_json::to_writer_pretty(&mut stdout, &workflow)
+                .map_err(io::Error::from)
+                .and_then(|()| writeln!(stdout))
+        }
+        Format::Text => {
+            let report =
+                Report { screen: Screen::detect(), folder, program: program.as_ref(), picture: &picture };
+            stdout.write_all(report.text(store).await?.as_bytes())
+        }
+    };
+    match written.and_then(|()| stdout.flush()) {
+        // The reader, such as `head`, has what it wanted.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
+}
+
+/// The object as it will be once the coordinator has published the end, but with every node.
+fn finished(mut object: Value, status: Value) -> Value {
+    object["apiVersion"] = Kind::Workflow.api_version().into();
+    object["kind"] = Kind::Workflow.as_str().into();
+    let metadata = &mut object["metadata"];
+    if !metadata["labels"].is_object() {
+        metadata["labels"] = Value::Null;
+    }
+    metadata["labels"][labels::PHASE] = status["phase"].clone();
+    metadata["labels"][labels::COMPLETED] = "true".into();
+    if let Some(fields) = metadata.as_object_mut() {
+        fields.remove("finalizers");
+    }
+    object["status"] = status;
+    object
+}
+
+struct Report<'a> {
+    screen: Screen,
+    folder: &'a Folder,
+    program: Option<&'a Program>,
+    picture: &'a Picture,
+}
+
+impl Report<'_> {
+    async fn text(&self, store: &Store) -> Result<String> {
+        let Picture { run, summary, rows, .. } = self.picture;
+        let mut text = String::new();
+        if summary.pods.started() <= SMALL_RUN {
+            for row in rows.iter().filter(|row| row.phase == Phase::Succeeded) {
+                if let Some(log) = self.log(row) {
+                    write!(text, "{}\n{log}", self.screen.paint(Tone::Strong, names::display_name(row)))?;
+                }
+            }
+        }
+
+        let mut groups: Vec<_> = summary.failures.iter().collect();
+        groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+        for group in groups.iter().take(FAILURES_SHOWN) {
+            let others = (group.count > 1).then(|| format!(" and {} like it", number(group.count - 1)));
+            let phase = self.screen.paint(Tone::Bad, group.phase.as_str());
+            let name = self.screen.paint(Tone::Strong, &group.name);
+            writeln!(text, "{phase} {name}{}: {}", others.unwrap_or_default(), plain(&group.message))?;
+            text.extend(store.locate(run.id, &group.path).await?.and_then(|(_, row)| self.log(&row)));
+        }
+        if groups.len() > FAILURES_SHOWN {
+            writeln!(text, "There are more kinds of failure, which -o json lists.")?;
+        }
+
+        let status = view::status(self.program, self.picture);
+        for output in status["outputs"]["parameters"].as_array().into_iter().flatten() {
+            let [name, value] = ["name", "value"].map(|field| output[field].as_str().unwrap_or_default());
+            let cut = if value.chars().nth(VALUE_CHARS).is_some() { "…" } else { "" };
+            let value: String = value.chars().take(VALUE_CHARS).collect();
+            writeln!(text, "Output {} = {}{cut}", plain(name), plain(&value))?;
+        }
+        writeln!(text, "{}", self.headline())?;
+        if self.folder.is_kept() {
+            let retry = if run.phase.is_failure() { " Add --retry to run again what failed." } else { "" };
+            writeln!(text, "Logs and artifacts are in {}.{retry}", self.folder.state.path().display())?;
+        }
+        Ok(text)
+    }
+
+    fn headline(&self) -> String {
+        let Picture { run, summary, shards, .. } = self.picture;
+        let took =
+            run.finished_at.zip(run.started_at).map(|(end, start)| end.since(start)).unwrap_or_default();
+        let took = if took.as_secs() < 60 {
+            format!("{:.1}s", took.as_secs_f64())
+        } else {
+            span(took.as_secs() as i64)
+        };
+        let phase = self.screen.paint(Tone::of_phase(run.phase.as_str()), run.phase.as_str());
+        let mut line =
+            format!("{} {phase} in {took}: {}", plain(&run.name), counted(summary.pods.started(), "pod"));
+        line.extend((*shards > 1).then(|| format!(" in {}", counted(*shards, "shard"))));
+        line.extend(
+            (summary.pods.failures() > 0).then(|| format!(", {} failed", number(summary.pods.failures()))),
+        );
+        line.extend((!run.message.is_empty()).then(|| format!("\n{}", plain(&run.message))));
+        line
+    }
+
+    /// The end of a pod's log, indented. `None` if it wrote nothing.
+    fn log(&self, row: &Node) -> Option<String> {
+        let pod = names::pod_name(self.program?, row)?;
+        let tail = tiphys_local::log_tail(&self.folder.state, &self.picture.run.namespace, &pod, LOG_LINES)?;
+        let margin = self.screen.paint(Tone::Faint, "|");
+        (!tail.trim().is_empty())
+            .then(|| tail.lines().map(|line| format!("  {margin} {}\n", verbatim(line))).collect())
+    }
+}

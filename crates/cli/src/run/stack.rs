@@ -1,0 +1,126 @@
+//! The parts of a local run: the coordinator, the API and the node in this process, and the workers
+//! in their own.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tiphys_api::{Authentication, LocalToken};
+use tiphys_local::{Node, supervisor};
+use tiphys_model::{Settings, exec};
+use tiphys_store::Store;
+use tokio::net::TcpListener;
+use tokio::process::Command;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use super::folder::Folder;
+use super::{Flags, Runtime, worker};
+use crate::client::text::counted;
+use crate::exit::remark;
+
+/// Short, so that a killed run resumes soon. One that lapses on a busy machine costs only time.
+const LEASE_SECONDS: u32 = 3;
+/// How long the coordinator may take to give up its lease. Without that, the next run waits it out.
+const HANDOVER: Duration = Duration::from_secs(2);
+
+pub struct Stack {
+    /// For the line that opens the run.
+    pub description: String,
+    /// The web page, with its token.
+    pub page: String,
+    pub coordinator: Coordinator,
+    shutdown: CancellationToken,
+    /// Dropping them kills the workers.
+    tasks: JoinSet<()>,
+}
+
+pub struct Coordinator(JoinHandle<Result<()>>);
+
+impl Stack {
+    pub async fn start(flags: &Flags, folder: &Folder, store: &Store, database_url: &str) -> Result<Self> {
+        let program = program().context("cannot find our own program")?;
+        let (shutdown, mut tasks) = (CancellationToken::new(), JoinSet::new());
+        let objects = Arc::new(folder.files.clone());
+
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, flags.port)).await;
+        let listener = listener.with_context(|| format!("cannot listen on loopback, port {}", flags.port))?;
+        let (address, token) = (listener.local_addr()?, LocalToken::random());
+        let page = token.url(address);
+        let api = tiphys_api::Config { authentication: Authentication::Local(token), ..Default::default() };
+        let pods = worker::pods(flags.runtime, &folder.state, store);
+        let router = tiphys_api::router(api, store.clone(), objects.clone(), pods);
+        tasks.spawn(tiphys_api::serve(listener, router, None, shutdown.clone()));
+
+        let config = tiphys_coordinator::Config {
+            grpc: (Ipv4Addr::LOCALHOST, 0).into(),
+            lease_seconds: LEASE_SECONDS,
+            settings: Settings {
+                shard_size: flags.shard_size,
+                api_url: Some(format!("http://{address}")),
+                artifact_repository: Some(exec::local_repository()),
+                ..Settings::default()
+            },
+            ..Default::default()
+        };
+        let earlier_leader = store.leader_address().await?;
+        let coordinator = tiphys_coordinator::run(config, store.clone(), objects, shutdown.clone());
+        let coordinator = Coordinator(tokio::spawn(async { Ok(coordinator.await?) }));
+        for _ in 0..flags.workers {
+            let command = worker::command(&program, flags, &folder.state, database_url);
+            let (store, earlier_leader) = (store.clone(), earlier_leader.clone());
+            tasks.spawn(async move {
+                // Or it would call the port of a `tiphys run` that was killed, which may be anyone's now.
+                while !store.leader_address().await.is_ok_and(|now| now.is_some() && now != earlier_leader) {
+                    tokio::time::sleep(super::POLL / 2).await;
+                }
+                worker::keep_running(command).await;
+            });
+        }
+
+        let workers = counted(flags.workers.into(), "worker");
+        let manner = match flags.runtime {
+            Runtime::Simulated => "Pods are simulated: nothing runs, and each succeeds.",
+            Runtime::Process => {
+                tasks.spawn(warn_of_shared_tmp(program.clone()));
+                let node = Node { state: folder.state.clone(), program, max_pods: flags.max_pods.into() };
+                tasks.spawn(node.run());
+                "Pods are processes on this machine, and images are not pulled."
+            }
+        };
+        let description = format!("with {workers}. {manner}\nWatch it at {page}");
+        Ok(Self { description, page, coordinator, shutdown, tasks })
+    }
+
+    pub async fn stop(mut self) {
+        self.shutdown.cancel();
+        // The run has ended and is committed, so nothing that goes wrong now matters.
+        let _ = tokio::time::timeout(HANDOVER, self.coordinator.0).await;
+        self.tasks.shutdown().await;
+    }
+}
+
+impl Coordinator {
+    /// Returns only if the coordinator gives up.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        let ended = (&mut self.0).await.unwrap_or_else(|panic| Err(panic.into()));
+        ended.err().unwrap_or_else(|| anyhow!("it ended")).context("the coordinator failed")
+    }
+}
+
+/// This name keeps working when the file is replaced during a run, as by an upgrade or a rebuild.
+fn program() -> std::io::Result<std::path::PathBuf> {
+    let running = Path::new("/proc/self/exe");
+    if running.exists() { Ok(running.into()) } else { std::env::current_exe() }
+}
+
+async fn warn_of_shared_tmp(program: std::path::PathBuf) {
+    let mut probe = Command::new(program);
+    probe.arg(supervisor::COMMAND).stdin(Stdio::null()).process_group(0);
+    if probe.status().await.is_ok_and(|status| !status.success()) {
+        remark("warning: this kernel allows no mount namespace, so pods share /tmp and have no volumes");
+    }
+}

@@ -1,0 +1,48 @@
+//! `tiphys worker`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::value_parser;
+use tiphys_worker::Config;
+
+use super::{Common, Started, given, read, with_variable};
+use crate::exit::{Outcome, usage};
+
+#[derive(clap::Args)]
+#[command(mut_args = with_variable)]
+pub struct Flags {
+    #[command(flatten)]
+    common: Common,
+    /// Where /metrics, /healthz and /readyz are served
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091")]
+    metrics: SocketAddr,
+    /// Watch pods in this namespace only, as the coordinator's --namespace [default: all]
+    #[arg(long)]
+    namespace: Option<String>,
+    /// Requests about pods a second. 0 is no limit
+    #[arg(long, value_name = "N", default_value_t = Config::default().qps)]
+    qps: u32,
+    /// Requests about pods at once. Each takes a connection to the API server
+    #[arg(long, value_name = "N", default_value_t = Config::default().max_in_flight as u16, value_parser = value_parser!(u16).range(1..))]
+    max_in_flight: u16,
+    /// The PEM certificates with which an https coordinator is verified
+    #[arg(long, value_name = "FILE")]
+    grpc_ca: Option<PathBuf>,
+}
+
+pub async fn run(flags: Flags) -> Outcome {
+    let leader_authority = flags.grpc_ca.as_deref().map(read).transpose().map_err(usage)?;
+    let started = flags.common.start(flags.metrics, tiphys_worker::metrics::register).await?;
+    let Some(Started { store, cluster, ready, shutdown }) = started else { return Ok(()) };
+    let config = Config {
+        namespace: given(&flags.namespace),
+        qps: flags.qps,
+        max_in_flight: flags.max_in_flight.into(),
+        leader_authority,
+        ready,
+        ..Config::default()
+    };
+    tiphys_worker::run(config, store, cluster.clone(), cluster, shutdown).await;
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! `tiphys run` as a command: its input, its output, signals, and its state folder.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+
+use crate::local::{Bench, TIPHYS, eventually, has_ended};
+
+const GREETING: &str = r#"
+  arguments: {parameters: [{name: who, value: world}]}
+  templates:
+  - name: main
+    container: {image: busybox, command: [echo, "hello {{workflow.parameters.who}}"]}
+"#;
+
+/// Each item notes that it ran, and then waits for the file `go`.
+const WAITING: &str = r#"
+  onExit: handler
+  templates:
+  - name: main
+    steps:
+    - - name: item
+        template: wait
+        withSequence: {count: "4"}
+        arguments: {parameters: [{name: id, value: "{{item}}"}]}
+  - name: handler
+    steps:
+    - - {name: sweep, template: wait, arguments: {parameters: [{name: id, value: handler}]}}
+  - name: wait
+    inputs: {parameters: [{name: id}]}
+    container:
+      image: busybox
+      command: [sh, -c, "cd $BENCH; echo {{inputs.parameters.id}} >> ran; until [ -e go ]; do sleep 0.1; done; echo >> ended"]
+"#;
+
+const WIDE: &str = r#"
+  arguments: {parameters: [{name: count, value: "1200"}]}
+  templates:
+  - name: main
+    steps: [[{name: item, template: work, withSequence: {count: "{{workflow.parameters.count}}"}}]]
+  - name: work
+    container: {image: busybox, command: ["false"]}
+"#;
+
+#[test]
+fn a_small_run_shows_its_output_and_leaves_nothing_behind() {
+    let bench = Bench::with(GREETING);
+    let finished = bench.run("-p who=there").exits(0);
+    assert!(finished.stdout.contains("| hello there\nwf Succeeded"), "{finished:?}");
+    assert!(finished.stderr.contains("images are not pulled"), "{finished:?}");
+    assert_eq!(finished.stderr.lines().count(), 2, "{finished:?}");
+    let names =
+        fs::read_dir(bench.path("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    assert_eq!(names.filter(|name| name.starts_with("tiphys-")).count(), 0);
+}
+
+#[test]
+fn bad_input_exits_2_names_its_place_and_starts_nothing() {
+    let bench = Bench::with(&GREETING.replace("command", "comand"));
+    let finished = bench.run("--state state -o json").exits(2);
+    assert!(
+        finished.stderr.contains("workflow.yaml:9:") && finished.stderr.contains("comand"),
+        "{finished:?}"
+    );
+    assert!(finished.stdout.is_empty() && !bench.path("state").exists());
+
+    let bench = Bench::with(GREETING);
+    for (arguments, complaint) in [
+        ("absent.yaml", "absent.yaml"),
+        ("workflow.yaml", "2 Workflows"),
+        ("-p who", "NAME=VALUE"),
+        ("--workers 0", "--workers"),
+        ("--retry", "--state"),
+        ("--retry --state empty", "has no run"),
+        ("--state workflow.yaml", "cannot keep the run's state"),
+        ("--database-url mysql://nowhere", "postgres://"),
+    ] {
+        let finished = bench.run(arguments).exits(2);
+        assert!(finished.stderr.contains(complaint), "{arguments}: {finished:?}");
+    }
+}
+
+#[test]
+fn json_has_every_node_of_a_run_too_large_for_the_object() {
+    let workflow =
+        Bench::with(WIDE).run("--runtime simulated --workers 3 --shard-size 100 -o json").exits(0).workflow();
+    let succeeded =
+        workflow.pods().filter(|pod| pod["phase"] == "Succeeded").map(|pod| pod["name"].to_string());
+    assert_eq!(succeeded.collect::<BTreeSet<_>>().len(), 1200);
+    assert_eq!((&workflow.0["kind"], workflow.phase()), (&"Workflow".into(), &"Succeeded".into()));
+}
+
+#[test]
+fn pods_outlive_a_killed_run_which_resumes_without_running_them_again() {
+    let bench = Bench::with(WAITING);
+    let running = bench.start("--state state --shard-size 2");
+    eventually("all items run", || bench.lines("ran").len() == 4);
+    assert!(bench.run("--state state").exits(2).stderr.contains("another `tiphys run`"));
+    let workers = running.children("local-worker");
+    assert_eq!(workers.len(), 2);
+    running.signal(Signal::SIGKILL);
+    running.finish();
+    eventually("the workers end", || workers.iter().all(has_ended));
+
+    bench.write("go", "");
+    eventually("the pods end by themselves", || bench.lines("ended").len() == 4);
+    assert!(
+        bench.run("--state state --runtime simulated").exits(2).stderr.contains("needs --runtime process")
+    );
+    assert!(bench.run("--state state").exits(0).stderr.contains("Resuming wf"));
+    assert_eq!(bench.lines("ran"), ["0", "1", "2", "3", "handler"]);
+}
+
+#[test]
+fn killed_workers_are_replaced() {
+    let bench = Bench::with(WAITING);
+    let running = bench.start("--shard-size 1");
+    eventually("all items run", || bench.lines("ran").len() == 4);
+    running.children("local-worker").into_iter().for_each(|worker| kill(worker, Signal::SIGKILL).unwrap());
+    bench.write("go", "");
+    running.finish().exits(0);
+    assert_eq!(bench.lines("ran"), ["0", "1", "2", "3", "handler"]);
+}
+
+#[test]
+fn a_killed_simulation_resumes_and_succeeds() {
+    let (bench, arguments) = (Bench::with(WIDE), "--runtime simulated --state state -p count=4000 -o json");
+    let running = bench.start(arguments);
+    let journals = || fs::read_dir(bench.path("state/simulated")).into_iter().flatten().flatten();
+    eventually("a pod starts", || {
+        journals().any(|file| fs::read_to_string(file.path()).unwrap().contains("Started"))
+    });
+    running.signal(Signal::SIGKILL);
+    assert_eq!(running.finish().code, None);
+
+    let workflow = bench.run(arguments).exits(0).workflow();
+    assert_eq!(workflow.pods().filter(|pod| pod["phase"] == "Succeeded").count(), 4000);
+}
+
+#[test]
+fn ctrl_c_stops_and_a_second_one_terminates() {
+    let bench = Bench::with(WAITING);
+    let running = bench.start("-o json");
+    eventually("all items run", || bench.lines("ran").len() == 4);
+    running.signal(Signal::SIGINT);
+    eventually("the exit handler runs", || bench.lines("ran").len() == 5);
+    running.signal(Signal::SIGINT);
+
+    let workflow = running.finish().exits(1).workflow();
+    assert_eq!(workflow.0["spec"]["shutdown"], "Terminate");
+    assert_eq!(
+        workflow.pods().filter(|pod| pod["phase"] == "Failed").count(),
+        5,
+        "{:#?}",
+        workflow.outline()
+    );
+}
+
+#[test]
+fn a_retry_runs_only_what_failed_and_the_exit_handler() {
+    let bench = Bench::with(
+        r#"
+  onExit: handler
+  templates:
+  - name: main
+    steps:
+    - - {name: item, template: work, withItems: [a, b], arguments: {parameters: [{name: id, value: "{{item}}"}]}}
+  - name: work
+    inputs: {parameters: [{name: id}]}
+    container: {image: busybox, command: [sh, -c, "cd $BENCH; echo $0 >> ran; test -e $0", "{{inputs.parameters.id}}"]}
+  - name: handler
+    container: {image: busybox, command: [sh, -c, "echo {{workflow.status}} >> $BENCH/ran"]}
+"#,
+    );
+    bench.write("a", "");
+    bench.run("--state state --shard-size 1").exits(1);
+    bench.write("b", "");
+    assert_eq!(bench.run("--state state --retry -o json").exits(0).workflow().phase(), "Succeeded");
+    assert_eq!(bench.lines("ran"), ["Failed", "Succeeded", "a", "b", "b"]);
+
+    assert!(bench.run("--state state --retry").exits(2).stderr.contains("nothing is left to retry"));
+    // With no --retry, a folder whose run has ended starts a new one.
+    bench.run("--state state").exits(0);
+    assert_eq!(bench.lines("ran").len(), 8);
+}
+
+#[test]
+fn the_client_commands_reach_a_local_run_only_with_its_token() {
+    let bench = Bench::with("\n  templates: [{name: main, suspend: {}}]");
+    let running = bench.start("");
+    eventually("it says how to go on", || running.stderr().contains("tiphys resume"));
+    let stderr = running.stderr();
+    let page = stderr.split('\'').nth(1).unwrap();
+    let resume = |server: &str| {
+        let mut command = Command::new(TIPHYS);
+        command.args(["resume", "-n", "default", "wf"]).env_clear().env("ARGO_SERVER", server);
+        bench.spawn(&mut command).finish()
+    };
+    resume(&format!("{page}0")).exits(1);
+    resume(page).exits(0);
+    running.finish().exits(0);
+}
+
+#[test]
+fn postgres_can_stand_in_for_sqlite() {
+    let Some(postgres) = tiphys_loadtest::postgres::Postgres::shared() else { return };
+    let url = postgres.create_database().unwrap();
+    Bench::with(WIDE).run(&format!("--runtime simulated --database-url {url}")).exits(0);
+    assert_eq!(postgres.sql(&url, "SELECT phase FROM runs").unwrap(), "Succeeded");
+}
