@@ -1,0 +1,148 @@
+//! Counting workers, shards, runs and locks for the gauges, off the path that starts pods.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tiphys_model::{Phase, Picture, Slot, Tally, Wait};
+
+use crate::metrics::{self, Labels};
+use crate::term::{Term, lock};
+
+const PERIOD: Duration = Duration::from_secs(2);
+/// The runs that get series of their own: the largest few, from this many pods up.
+const LARGE_RUNS: usize = 10;
+const LARGE_RUN_PODS: u32 = 1000;
+
+/// What the gauges need of a run under way, noted whenever its status is made.
+#[derive(Clone, Debug)]
+pub(crate) struct Glance {
+    namespace: String,
+    name: String,
+    pods: Tally,
+    waits: Vec<(Wait, u32)>,
+    pub halted_since: Option<Instant>,
+}
+
+impl Glance {
+    pub fn new(picture: &Picture, halted_since: Option<Instant>) -> Self {
+        let Picture { run, summary, root, .. } = picture;
+        let is_halted = run.halt.is_some() || root.as_ref().is_some_and(|head| head.top.halt.is_some());
+        Self {
+            namespace: run.namespace.clone(),
+            name: run.name.clone(),
+            pods: summary.pods,
+            waits: summary.waits.iter().map(|(wait, waiting)| (*wait, waiting.count)).collect(),
+            halted_since: is_halted.then(|| halted_since.unwrap_or_else(Instant::now)),
+        }
+    }
+}
+
+/// One round's values. Dropping them zeroes the gauges, so that a replica that no longer leads, or a run
+/// that has ended, leaves nothing behind.
+#[derive(Default)]
+struct Gauges(BTreeMap<(&'static str, Labels), f64>);
+
+impl Gauges {
+    fn add(&mut self, name: &'static str, labels: &[(&'static str, &str)], value: f64) {
+        self.add_labelled(name, labels.iter().map(|(key, value)| (*key, (*value).into())).collect(), value);
+    }
+
+    fn add_labelled(&mut self, name: &'static str, labels: Labels, value: f64) {
+        *self.0.entry((name, metrics::bounded(name, labels))).or_default() += value;
+    }
+
+    fn replace_with(&mut self, next: Self) {
+        for (series, value) in &next.0 {
+            metrics::set(series.0, &series.1, *value);
+            self.0.remove(series);
+        }
+        *self = next;
+    }
+}
+
+impl Drop for Gauges {
+    fn drop(&mut self) {
+        self.0.keys().for_each(|(name, labels)| metrics::set(name, labels, 0.0));
+    }
+}
+
+pub(crate) async fn take(term: Arc<Term>) {
+    let mut shown = Gauges::default();
+    let (mut phases, mut shards) = (BTreeMap::new(), Vec::new());
+    loop {
+        // During an outage the last counts stand.
+        if let Ok(counts) = tokio::try_join!(term.store.present_phases(), term.store.shard_counts()) {
+            (phases, shards) = counts;
+        }
+        let mut gauges = Gauges::default();
+        count_fleet(&mut gauges, &term, &shards);
+        count_workflows(&mut gauges, &term, &phases);
+        count_runs(&mut gauges, term.workflows.glances());
+        count_locks(&mut gauges, &term);
+        shown.replace_with(gauges);
+        tokio::time::sleep(PERIOD).await;
+    }
+}
+
+fn count_fleet(gauges: &mut Gauges, term: &Term, shards: &[(Slot, bool, u64)]) {
+    let (workers, unowned, owners) = term.fleet.census();
+    gauges.add(metrics::WORKERS, &[], workers as f64);
+    gauges.add(metrics::SLOTS_UNOWNED, &[], unowned as f64);
+    for (slot, busy, count) in shards {
+        let worker = owners.get(usize::from(slot.0)).and_then(Option::as_deref).unwrap_or("none");
+        let state = if *busy { "busy" } else { "waiting" };
+        gauges.add(metrics::SHARDS, &[("state", state), ("worker", worker)], *count as f64);
+    }
+}
+
+fn count_workflows(gauges: &mut Gauges, term: &Term, phases: &BTreeMap<String, u64>) {
+    for phase in metrics::PHASES.map(Phase::as_str) {
+        let count = phases.get(phase).copied().unwrap_or(0) as f64;
+        gauges.add(metrics::WORKFLOWS, &[("phase", phase)], count);
+        gauges.add(metrics::ARGO_GAUGE, &[("phase", phase), ("status", phase)], count);
+        gauges.add(metrics::ARGO_COUNT, &[("status", phase)], count);
+    }
+    let (queued, due) = term.workflows.backlog();
+    gauges.add(metrics::QUEUED, &[], queued as f64);
+    gauges.add(metrics::AGENDA, &[], due as f64);
+    gauges.add(metrics::ARGO_QUEUE, &[("queue_name", "workflow_queue")], due as f64);
+}
+
+fn count_runs(gauges: &mut Gauges, mut runs: Vec<Glance>) {
+    for phase in [Phase::Pending, Phase::Running] {
+        let pods = runs.iter().map(|run| f64::from(run.pods.get(phase))).sum();
+        gauges.add(metrics::ARGO_PODS, &[("phase", phase.as_str())], pods);
+    }
+    for (status, has_pods) in [("True", true), ("False", false)] {
+        let count = runs.iter().filter(|run| (run.pods.get(Phase::Running) > 0) == has_pods).count();
+        gauges.add(metrics::ARGO_CONDITION, &[("type", "PodRunning"), ("status", status)], count as f64);
+    }
+    for (wait, count) in runs.iter().flat_map(|run| &run.waits) {
+        gauges.add(metrics::WAITING, &[("reason", &format!("{wait:?}"))], (*count).into());
+    }
+    let longest = runs.iter().filter_map(|run| run.halted_since).min();
+    gauges.add(metrics::DRAINING, &[], longest.map_or(0.0, |since| since.elapsed().as_secs_f64()));
+
+    runs.sort_by_key(|run| std::cmp::Reverse(run.pods.total()));
+    for run in runs.iter().take(LARGE_RUNS).filter(|run| run.pods.total() >= LARGE_RUN_PODS) {
+        let counts = metrics::PHASES.map(|phase| (phase.as_str(), run.pods.get(phase)));
+        for (phase, count) in counts.into_iter().chain([("Unstarted", run.pods.unstarted)]) {
+            let labels = [("namespace", run.namespace.as_str()), ("workflow", &run.name), ("phase", phase)];
+            gauges.add(metrics::RUN_PODS, &labels, count.into());
+        }
+    }
+}
+
+fn count_locks(gauges: &mut Gauges, term: &Term) {
+    for count in lock(&term.desk.lock_counts).iter() {
+        gauges.add(metrics::LOCKS_HELD, &[], count.held as f64);
+        gauges.add(metrics::LOCKS_WANTED, &[], count.wanted as f64);
+        gauges.add_labelled(metrics::ARGO_LOCKS_HELD, metrics::lock_labels(&count.lock), count.held as f64);
+        gauges.add_labelled(
+            metrics::ARGO_LOCKS_PENDING,
+            metrics::lock_labels(&count.lock),
+            count.wanted as f64,
+        );
+    }
+}

@@ -1,0 +1,77 @@
+//! What an operator decides.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use serde_json::Value;
+use tiphys_model::Settings;
+
+#[derive(Clone)]
+pub struct Config {
+    /// Where workers connect. Port 0 takes any that is free.
+    pub grpc: SocketAddr,
+    /// The URL that workers are told. By default that of the listener.
+    pub advertise: Option<String>,
+    pub tls: Option<Tls>,
+    /// `None` for all namespaces.
+    pub namespace: Option<String>,
+    /// Frozen into each run at admission. `instance_id` also selects the Workflows that are ours,
+    /// `artifact_repository` is the last resort, and `secret` is ignored: each run draws its own.
+    pub settings: Settings,
+    /// Argo's `workflowDefaults`: `metadata` and `spec`.
+    pub workflow_defaults: Option<Value>,
+    /// How many workflows may run at once.
+    pub parallelism: Option<u32>,
+    /// The same for each namespace that has no limit of its own in a label.
+    pub namespace_parallelism: Option<u32>,
+    /// How long a silent leader or worker keeps its work.
+    pub lease_seconds: u32,
+    /// Writes to Workflow objects a second, all runs together.
+    pub status_qps: u32,
+    /// Set while this replica listens and reaches the database, whether or not it leads.
+    pub ready: Arc<AtomicBool>,
+}
+
+/// Both as PEM.
+#[derive(Clone)]
+pub struct Tls {
+    pub certificate: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            grpc: (Ipv4Addr::LOCALHOST, 7070).into(),
+            advertise: None,
+            tls: None,
+            namespace: None,
+            settings: Settings::default(),
+            workflow_defaults: None,
+            parallelism: None,
+            namespace_parallelism: None,
+            lease_seconds: 10,
+            status_qps: 200,
+            ready: Arc::default(),
+        }
+    }
+}
+
+impl Config {
+    /// Workers beat once a second, so a shorter lease would lapse between two beats.
+    pub fn lease(&self) -> Duration {
+        Duration::from_secs(self.lease_seconds.max(2).into())
+    }
+
+    /// Selects the Workflows and CronWorkflows that are ours, as Argo's controller does.
+    pub fn selection(&self) -> tiphys_cluster::Selection {
+        let label = tiphys_model::labels::INSTANCE_ID;
+        let labels = match &self.settings.instance_id {
+            Some(id) => format!("{label}={id}"),
+            None => format!("!{label}"),
+        };
+        tiphys_cluster::Selection { namespace: self.namespace.clone(), labels, fields: String::new() }
+    }
+}

@@ -1,0 +1,195 @@
+//! The permit ledger: the limits that span shards, who holds them, and who is served next.
+//!
+//! A grant counts as held from the batch that sends it until the shard's own letter returns it, so no
+//! limit is exceeded whatever is under way.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use tiphys_model::control::Standing;
+use tiphys_model::{Account, Key, Path, RunId, ShardId, Slot, Time};
+
+use super::Layout;
+use super::locks::Locks;
+
+/// Sorts in the order of service: Argo's order of workflows, and then the earliest items.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub priority: Reverse<i32>,
+    pub created_at: Time,
+    pub run: RunId,
+    /// The path of the shard's first item.
+    pub rank: Path,
+    pub shard: ShardId,
+}
+
+/// A shard, as far as the ledger cares.
+#[derive(Clone, Debug)]
+pub(super) struct Claimant {
+    pub place: Place,
+    pub slot: Slot,
+    pub items: u32,
+    pub load: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    books: BTreeMap<ShardId, Book>,
+    limits: BTreeMap<(RunId, Key), Limit>,
+    pub locks: Locks,
+    /// The limits that may be able to grant.
+    stirred: BTreeSet<(RunId, Key)>,
+    /// The shards whose accounts differ from the stored ones.
+    changed: BTreeSet<(RunId, ShardId)>,
+}
+
+#[derive(Debug)]
+struct Book {
+    claimant: Claimant,
+    accounts: BTreeMap<Key, (Option<u32>, Account)>,
+}
+
+/// One of a run's own limits. It is kept by slot, so that serving it costs the same for any number of shards.
+#[derive(Debug, Default)]
+struct Limit {
+    size: u32,
+    closed: bool,
+    held: BTreeMap<Slot, i64>,
+    waiting: BTreeMap<Slot, BTreeSet<Place>>,
+}
+
+pub(super) struct Grant {
+    pub shard: ShardId,
+    pub key: Key,
+    pub count: u32,
+}
+
+impl Ledger {
+    pub fn open(&mut self, claimant: Claimant) {
+        self.books.insert(claimant.place.shard, Book { claimant, accounts: BTreeMap::new() });
+    }
+
+    /// Adds `delta` to one account. Every change to the ledger goes through here.
+    pub fn adjust(&mut self, shard: ShardId, key: &Key, size: Option<u32>, delta: Account) {
+        let Some(Book { claimant: Claimant { place, slot, .. }, accounts }) = self.books.get_mut(&shard)
+        else {
+            return;
+        };
+        let (known_size, before) = accounts.remove(key).unwrap_or_default();
+        let size = size.or(known_size);
+        let after = Account { wanted: before.wanted + delta.wanted, held: before.held + delta.held };
+        if after != Account::default() {
+            accounts.insert(key.clone(), (size, after));
+        }
+        self.changed.insert((place.run, shard));
+        if let Key::Locks(locks) = key {
+            return self.locks.account(place, locks, before, after);
+        }
+        let limit = self.limits.entry((place.run, key.clone())).or_default();
+        limit.size = size.unwrap_or(limit.size);
+        *limit.held.entry(*slot).or_default() += delta.held;
+        let waiting = limit.waiting.entry(*slot).or_default();
+        match after.wanted {
+            1.. => waiting.insert(place.clone()),
+            _ => waiting.remove(place),
+        };
+        self.stirred.insert((place.run, key.clone()));
+    }
+
+    /// Grants no more of a limit until its run ends. Returns whether it was open.
+    pub fn close(&mut self, run: RunId, key: &Key) -> bool {
+        !std::mem::replace(&mut self.limits.entry((run, key.clone())).or_default().closed, true)
+    }
+
+    /// Frees all that a shard holds, grants under way included, and forgets it.
+    pub fn void(&mut self, shard: ShardId) {
+        let accounts = self.books.get(&shard).map(|book| book.accounts.clone()).unwrap_or_default();
+        for (key, (_, account)) in accounts {
+            self.adjust(shard, &key, None, Account { wanted: -account.wanted, held: -account.held });
+        }
+        self.books.remove(&shard);
+    }
+
+    /// For a run whose shards are all void.
+    pub fn forget(&mut self, run: RunId) {
+        let own =
+            self.limits.range((run, Key::Template(Path::root()))..).take_while(|((of, _), _)| *of == run);
+        for id in own.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.limits.remove(&id);
+        }
+    }
+
+    /// Hands out whatever is free.
+    pub fn grant(&mut self, layout: &Layout) -> Vec<Grant> {
+        let mut granted = BTreeMap::<(ShardId, Key), i64>::new();
+        let mut give = |ledger: &mut Self, shard, key: Key, count: i64| {
+            ledger.adjust(shard, &key, None, Account { wanted: -count, held: count });
+            *granted.entry((shard, key)).or_default() += count;
+        };
+        while let Some((shard, locks, count)) = self.locks.next_grant() {
+            give(self, shard, Key::Locks(locks), count);
+        }
+        while let Some(id) = self.stirred.pop_first() {
+            let Some(limit) = self.limits.get(&id) else { continue };
+            match self.next_grant(&id.1, limit, layout) {
+                Some((shard, count)) => give(self, shard, id.1, count),
+                None if limit.is_unused() => drop(self.limits.remove(&id)),
+                None => {}
+            }
+        }
+        let grant =
+            |((shard, key), count)| Grant { shard, key, count: u32::try_from(count).unwrap_or(u32::MAX) };
+        granted.into_iter().map(grant).collect()
+    }
+
+    /// Who is next, and how much they get. A limit that cannot fill two shards is served strictly in order.
+    fn next_grant(&self, key: &Key, limit: &Limit, layout: &Layout) -> Option<(ShardId, i64)> {
+        let free = i64::from(limit.size) - limit.held.values().sum::<i64>();
+        if limit.closed || free <= 0 {
+            return None;
+        }
+        let first = limit.waiting.values().filter_map(BTreeSet::first).min()?;
+        let claimant = &self.books.get(&first.shard)?.claimant;
+        let in_order = match key {
+            Key::Template(_) => limit.size / 2 < claimant.items,
+            Key::Parallelism => limit.size / 2 < claimant.load,
+            _ => false,
+        };
+        let spread = if in_order { None } else { limit.neediest(layout, free) };
+        let (place, most) = spread.unwrap_or((first, free));
+        let (_, account) = self.books.get(&place.shard)?.accounts.get(key)?;
+        Some((place.shard, account.wanted.min(most).min(free)))
+    }
+
+    /// The accounts to store, by shard.
+    pub fn take_changes(&mut self) -> Vec<(RunId, ShardId, Vec<Standing>)> {
+        let standings = |shard| {
+            let accounts = self.books.get(&shard).into_iter().flat_map(|book| &book.accounts);
+            accounts.map(|(key, &(limit, account))| Standing { key: key.clone(), limit, account }).collect()
+        };
+        std::mem::take(&mut self.changed)
+            .into_iter()
+            .map(|(run, shard)| (run, shard, standings(shard)))
+            .collect()
+    }
+}
+
+impl Limit {
+    fn is_unused(&self) -> bool {
+        !self.closed
+            && self.held.values().all(|held| *held == 0)
+            && self.waiting.values().all(BTreeSet::is_empty)
+    }
+
+    /// The earliest waiter of the worker that holds least, and what would bring that worker to an even share.
+    fn neediest(&self, layout: &Layout, free: i64) -> Option<(&Place, i64)> {
+        let standing = |slots: &Vec<Slot>| {
+            let first = slots.iter().filter_map(|slot| self.waiting.get(slot)?.first()).min()?;
+            Some((slots.iter().filter_map(|slot| self.held.get(slot)).sum::<i64>(), first))
+        };
+        let wanting: Vec<(i64, &Place)> = layout.workers.iter().filter_map(standing).collect();
+        let (held, place) = *wanting.iter().min()?;
+        let share = (free + wanting.iter().map(|(held, _)| held).sum::<i64>()) / wanting.len() as i64;
+        Some((place, (share - held).max(1)))
+    }
+}

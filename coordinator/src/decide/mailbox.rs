@@ -1,0 +1,355 @@
+//! One step of the leader: letters and orders in, one batch of writes out.
+//!
+//! [`Mailbox::step`] changes the memory as if its batch had landed. If the batch fails or is in doubt,
+//! drop the mailbox and load another.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Snapshot};
+use tiphys_model::mail::{Edit, Offer, Reopen, Report, ToCoordinator, ToShard};
+use tiphys_model::{
+    Account, CommandId, Halt, Head, Key, Lock, Path, PermitChange, RunId, ShardId, Slot, Time,
+};
+
+use super::ledger::{Claimant, Grant, Ledger, Place};
+use super::{Layout, LockCount, load, partition};
+
+/// What the rest of the coordinator asks for. Each is safe to repeat.
+#[derive(Clone, Debug)]
+pub enum Order {
+    /// Makes the root shard of a run that has waited its turn. `run.root` is chosen here.
+    Start {
+        run: OpenRun,
+        head: Box<Head>,
+        weight: u32,
+    },
+    /// Starts a retried run, whose sealed root this is.
+    Reopen {
+        run: OpenRun,
+        root: OpenShard,
+        order: Reopen,
+    },
+    /// Raises a run's halt.
+    Halt {
+        run: RunId,
+        halt: Halt,
+        command: Option<CommandId>,
+    },
+    Pause {
+        run: RunId,
+        paused: bool,
+    },
+    Edit {
+        shard: ShardId,
+        edit: Edit,
+        command: Option<CommandId>,
+    },
+    /// A semaphore's size, as just looked up.
+    Resize {
+        lock: Lock,
+        size: u32,
+    },
+    /// The semaphore definitely has no size, for this reason.
+    Deny {
+        lock: Lock,
+        message: String,
+    },
+}
+
+#[derive(Debug)]
+pub struct Mailbox {
+    runs: BTreeMap<RunId, Tree>,
+    shards: BTreeMap<ShardId, OpenShard>,
+    ledger: Ledger,
+    /// The estimated pods of each slot's open shards.
+    loads: Vec<u64>,
+    last_shard: ShardId,
+    /// The runs whose root has sealed, and which have not passed the barrier.
+    ending: BTreeSet<RunId>,
+    batch: Batch,
+}
+
+#[derive(Debug)]
+struct Tree {
+    run: OpenRun,
+    /// The shards whose `Sealed` letter has not been read.
+    open: BTreeSet<ShardId>,
+}
+
+impl Mailbox {
+    pub fn load(snapshot: Snapshot, slots: u16) -> Self {
+        let mut mailbox = Self {
+            runs: BTreeMap::new(),
+            shards: BTreeMap::new(),
+            ledger: Ledger::default(),
+            loads: vec![0; slots.into()],
+            last_shard: snapshot.last_shard,
+            ending: BTreeSet::new(),
+            batch: Batch::default(),
+        };
+        snapshot.runs.into_iter().for_each(|run| mailbox.plant(run));
+        snapshot.shards.into_iter().for_each(|shard| mailbox.open(shard));
+        for Tree { run, .. } in mailbox.runs.values().filter(|tree| !tree.open.contains(&tree.run.root)) {
+            // A sealed root keeps the workflow's locks until the barrier.
+            let root = OpenShard { id: run.root, run: run.id, ..OpenShard::default() };
+            mailbox.ledger.open(claimant(run, &root));
+            mailbox.ending.insert(run.id);
+        }
+        for (_, shard, standings) in snapshot.accounts {
+            for standing in standings {
+                mailbox.ledger.adjust(shard, &standing.key, standing.limit, standing.account);
+            }
+        }
+        for (run, key) in &snapshot.closed {
+            mailbox.ledger.close(*run, key);
+        }
+        mailbox.ledger.take_changes();
+        mailbox
+    }
+
+    /// Letters must come in the order of their ids.
+    pub fn step(&mut self, now: Time, layout: &Layout, letters: Vec<Inbound>, orders: Vec<Order>) -> Batch {
+        for order in orders {
+            self.obey(now, layout, order);
+        }
+        for letter in letters {
+            self.read(layout, letter);
+        }
+        self.pass_barriers(now);
+        // Last, so that a permit returned together with a `close` is not handed out again.
+        for Grant { shard, key, count } in self.ledger.grant(layout) {
+            self.batch.letters.push((shard, ToShard::Grant { key, count }));
+        }
+        self.batch.accounts = self.ledger.take_changes();
+        std::mem::take(&mut self.batch)
+    }
+
+    pub fn slot_of(&self, shard: ShardId) -> Option<Slot> {
+        self.shards.get(&shard).map(|shard| shard.slot)
+    }
+
+    pub fn loads(&self) -> &[u64] {
+        &self.loads
+    }
+
+    pub fn open_shards(&self) -> impl Iterator<Item = &OpenShard> {
+        self.shards.values()
+    }
+
+    pub fn is_under_way(&self, run: RunId) -> bool {
+        self.runs.contains_key(&run)
+    }
+
+    /// The semaphores that are held or wanted, with their sizes as far as they are known.
+    pub fn semaphores(&self) -> impl Iterator<Item = (&Lock, Option<u32>)> {
+        self.ledger.locks.semaphores()
+    }
+
+    pub fn lock_counts(&self) -> impl Iterator<Item = LockCount> {
+        self.ledger.locks.counts()
+    }
+
+    fn obey(&mut self, now: Time, layout: &Layout, order: Order) {
+        match order {
+            Order::Start { run, .. } | Order::Reopen { run, .. } if self.runs.contains_key(&run.id) => {}
+            Order::Start { run, head, weight } => {
+                let load = load(1, weight, run.shard_size);
+                let root =
+                    self.place(layout, OpenShard { run: run.id, items: 1, load, ..OpenShard::default() });
+                self.batch.created.push((root.clone(), *head));
+                self.start(now, run, root, ToShard::Start);
+            }
+            Order::Reopen { run, root, order } => {
+                self.batch.unsealed.push(root.id);
+                self.start(now, run, root, ToShard::Reopen(order));
+            }
+            Order::Halt { run, halt, command } => {
+                self.batch.done.extend(command);
+                self.halt(run, halt);
+            }
+            Order::Pause { run, paused } => {
+                let Some(tree) = self.runs.get_mut(&run).filter(|tree| tree.run.paused != paused) else {
+                    return;
+                };
+                tree.run.paused = paused;
+                self.batch.steered.push((run, tree.run.halt, paused));
+                self.batch.letters.extend(tree.open.iter().map(|shard| (*shard, ToShard::Pause(paused))));
+            }
+            Order::Edit { shard, edit, command } => {
+                self.batch.done.extend(command);
+                if self.shards.contains_key(&shard) {
+                    self.batch.letters.push((shard, ToShard::Edit(edit)));
+                }
+            }
+            Order::Resize { lock, size } => self.ledger.locks.resize(&lock, Some(size)),
+            Order::Deny { lock, message } => {
+                self.ledger.locks.resize(&lock, None);
+                for (shard, locks) in self.ledger.locks.waiters(&lock) {
+                    let deny = ToShard::Deny { key: Key::Locks(locks.to_vec()), message: message.clone() };
+                    self.batch.letters.push((shard, deny));
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, now: Time, run: OpenRun, root: OpenShard, first: ToShard) {
+        let (id, halt) = (run.id, run.halt);
+        self.batch.started.push((id, root.id, now));
+        if run.paused {
+            self.batch.steered.push((id, None, true));
+        }
+        self.plant(OpenRun { root: root.id, halt: None, ..run });
+        self.wake(root, first);
+        if let Some(halt) = halt {
+            self.halt(id, halt);
+        }
+    }
+
+    fn halt(&mut self, run: RunId, halt: Halt) {
+        let Some(tree) = self.runs.get_mut(&run).filter(|tree| tree.run.halt < Some(halt)) else { return };
+        tree.run.halt = Some(halt);
+        self.batch.steered.push((run, Some(halt), tree.run.paused));
+        if tree.open.contains(&tree.run.root) {
+            self.batch.letters.push((tree.run.root, ToShard::Halt(halt)));
+        } else {
+            self.batch.letters.extend(tree.open.iter().map(|shard| (*shard, ToShard::Halt(halt))));
+        }
+    }
+
+    fn read(&mut self, layout: &Layout, inbound: Inbound) {
+        self.batch.consumed.push(inbound.id);
+        let Some(sender) = self.shards.get(&inbound.from).cloned() else { return };
+        let Some(tree) = self.runs.get(&sender.run) else { return };
+        match inbound.letter {
+            ToCoordinator::Offer(offer) => {
+                let shard_size = tree.run.shard_size;
+                self.cut(layout, &sender, &offer, shard_size);
+            }
+            ToCoordinator::Permits(changes) => {
+                for PermitChange { key, limit, wanted, held, close } in changes {
+                    self.ledger.adjust(sender.id, &key, limit, Account { wanted, held });
+                    if close && self.ledger.close(sender.run, &key) {
+                        self.batch.closed.push((sender.run, key));
+                    }
+                }
+            }
+            ToCoordinator::Halt { fanout, halt } => {
+                let open = tree.open.iter().filter_map(|shard| self.shards.get(shard));
+                let children = open.filter(|shard| shard.parent == Some(sender.id) && shard.top == fanout);
+                self.batch.letters.extend(children.map(|child| (child.id, ToShard::Halt(halt))));
+            }
+            ToCoordinator::Reopen { fanout, order } => {
+                for (child, report) in inbound.children {
+                    self.reopen(sender.id, &fanout, &order, child, report);
+                }
+            }
+            ToCoordinator::Sealed => self.seal(&sender),
+        }
+    }
+
+    fn cut(&mut self, layout: &Layout, parent: &OpenShard, offer: &Offer, shard_size: u32) {
+        for range in partition(offer.len, offer.weight, shard_size, layout.workers.len()) {
+            let items = range.end - range.start;
+            let child = OpenShard {
+                run: parent.run,
+                parent: Some(parent.id),
+                top: offer.top.path.clone(),
+                start: range.start,
+                items,
+                load: load(items, offer.weight, shard_size),
+                ..OpenShard::default()
+            };
+            let child = self.place(layout, child);
+            // The new head has this wish in its accounts already, and will not ask again.
+            let (id, PermitChange { key, limit, wanted, held, .. }) = (child.id, offer.wish(&range));
+            self.batch.created.push((child.clone(), tiphys_engine::range_head(offer, range)));
+            self.wake(child, ToShard::Start);
+            self.ledger.adjust(id, &key, limit, Account { wanted, held });
+        }
+    }
+
+    fn reopen(&mut self, parent: ShardId, fanout: &Path, order: &Reopen, child: OpenShard, report: Report) {
+        if self.shards.contains_key(&child.id) {
+            return;
+        }
+        if order.concerns(fanout, &report) {
+            self.batch.unsealed.push(child.id);
+            self.wake(child, ToShard::Reopen(order.narrowed(fanout, &report)));
+        } else {
+            self.batch.letters.push((parent, ToShard::Report { fanout: fanout.clone(), report }));
+        }
+    }
+
+    /// Gives a new shard its id, and the least loaded slot of the least loaded worker.
+    fn place(&mut self, layout: &Layout, shard: OpenShard) -> OpenShard {
+        let load = |slot: &Slot| self.loads[usize::from(slot.0)];
+        self.last_shard.0 += 1;
+        // Ties go round, so that short workflows, which never overlap, still reach every worker.
+        let turn = self.last_shard.0 as usize % layout.workers.len().max(1);
+        let workers = layout.workers[turn..].iter().chain(&layout.workers[..turn]);
+        let slot = match workers.min_by_key(|slots| slots.iter().map(load).sum::<u64>()) {
+            Some(slots) => slots.iter().copied().min_by_key(load),
+            None => (0..self.loads.len() as u16).map(Slot).min_by_key(load),
+        };
+        OpenShard { id: self.last_shard, slot: slot.unwrap_or_default(), ..shard }
+    }
+
+    /// Opens a new or unsealed shard, and writes its first letters.
+    fn wake(&mut self, shard: OpenShard, first: ToShard) {
+        let Some(tree) = self.runs.get(&shard.run) else { return };
+        // A shard that is reopened may have been paused when it sealed.
+        if tree.run.paused || first != ToShard::Start {
+            self.batch.letters.push((shard.id, ToShard::Pause(tree.run.paused)));
+        }
+        self.batch.letters.push((shard.id, first));
+        self.open(shard);
+    }
+
+    fn plant(&mut self, run: OpenRun) {
+        self.runs.insert(run.id, Tree { run, open: BTreeSet::new() });
+    }
+
+    fn open(&mut self, shard: OpenShard) {
+        let Some(tree) = self.runs.get_mut(&shard.run) else { return };
+        tree.open.insert(shard.id);
+        self.loads[usize::from(shard.slot.0)] += u64::from(shard.load);
+        self.ledger.open(claimant(&tree.run, &shard));
+        self.shards.insert(shard.id, shard);
+    }
+
+    fn seal(&mut self, shard: &OpenShard) {
+        let Some(tree) = self.runs.get_mut(&shard.run) else { return };
+        tree.open.remove(&shard.id);
+        self.shards.remove(&shard.id);
+        self.loads[usize::from(shard.slot.0)] -= u64::from(shard.load);
+        if shard.id != tree.run.root {
+            return self.ledger.void(shard.id);
+        }
+        self.ending.insert(shard.run);
+        // Only a broken root leaves shards behind. Nobody else would ever end them.
+        self.batch.letters.extend(tree.open.iter().map(|orphan| (*orphan, ToShard::Halt(Halt::Terminate))));
+    }
+
+    /// The barrier: a run ends, and frees the workflow's locks, only once every shard has sealed.
+    fn pass_barriers(&mut self, now: Time) {
+        let drained = |run: &RunId| self.runs.get(run).is_some_and(|tree| tree.open.is_empty());
+        for run in self.ending.extract_if(.., drained).collect::<Vec<_>>() {
+            if let Some(tree) = self.runs.remove(&run) {
+                self.ledger.void(tree.run.root);
+                self.ledger.forget(run);
+                self.batch.finished.push((run, now));
+            }
+        }
+    }
+}
+
+fn claimant(run: &OpenRun, shard: &OpenShard) -> Claimant {
+    let rank = if shard.parent.is_some() { shard.top.child(shard.start) } else { Path::root() };
+    let (priority, created_at) = (Reverse(run.priority), run.created_at);
+    let place = Place { priority, created_at, run: run.id, rank, shard: shard.id };
+    Claimant { place, slot: shard.slot, items: shard.items, load: shard.load }
+}
+
+#[cfg(test)]
+mod tests;

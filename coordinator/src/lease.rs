@@ -1,0 +1,101 @@
+//! Standing by, taking the lease, keeping it, and giving it up.
+//!
+//! The lease only says when a standby may try. What keeps two leaders apart is the epoch, which every
+//! write checks, so a leader carries on through an outage of any length until it is told otherwise.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tiphys_cluster::Objects;
+use tiphys_store::{Error, Leader, Store};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::term::Term;
+use crate::{Config, metrics};
+
+/// Most of the time that a handover takes.
+const STANDBY_POLL: Duration = Duration::from_millis(250);
+/// Past this the lease is left to lapse, so that a shutdown does not wait for the database.
+const RESIGN_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Replica {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub objects: Arc<dyn Objects>,
+    pub url: String,
+    /// The term that the gRPC server gives its workers to.
+    pub current: watch::Sender<Option<Arc<Term>>>,
+}
+
+impl Replica {
+    pub async fn campaign(&self, shutdown: &CancellationToken) {
+        let holder = uuid::Uuid::new_v4().to_string();
+        while let Some(leader) = shutdown.run_until_cancelled(self.stand_by(&holder)).await {
+            tracing::info!(epoch = %leader.epoch(), "leading");
+            metrics::leading(true);
+            shutdown.run_until_cancelled(self.lead(&leader)).await;
+            if let Some(term) = self.current.send_replace(None) {
+                term.ended.cancel();
+            }
+            metrics::leading(false);
+            tracing::info!(epoch = %leader.epoch(), "no longer leading");
+            if !matches!(timeout(RESIGN_PATIENCE, leader.resign()).await, Ok(Ok(()))) {
+                tracing::warn!("cannot hand the lease over, so it will lapse");
+            }
+            shutdown.run_until_cancelled(sleep(2 * STANDBY_POLL)).await;
+        }
+    }
+
+    async fn stand_by(&self, holder: &str) -> Leader {
+        loop {
+            let taken = self.store.try_lead(holder, &self.url, self.config.lease()).await;
+            self.note_reachable(taken.as_ref().err());
+            match taken {
+                Ok(Some(leader)) => return leader,
+                _ => sleep(STANDBY_POLL).await,
+            }
+        }
+    }
+
+    async fn lead(&self, leader: &Leader) {
+        let serve = async {
+            let (term, tasks) = Term::begin(&self.config, &self.store, &self.objects, leader).await;
+            self.current.send_replace(Some(term.clone()));
+            term.serve(tasks).await;
+        };
+        tokio::select! {
+            () = serve => {}
+            () = self.keep(leader) => {}
+        }
+    }
+
+    /// Returns when another replica has taken over.
+    async fn keep(&self, leader: &Leader) {
+        let lease = self.config.lease();
+        loop {
+            sleep(lease / 8).await;
+            let late = |_| Err(Error::Unavailable("no answer to a renewal".into()));
+            let renewed = timeout(lease / 2, leader.renew(lease)).await.unwrap_or_else(late);
+            if renewed == Err(Error::Fenced) {
+                return;
+            }
+            let was_reachable = self.note_reachable(renewed.as_ref().err());
+            if let Some(term) = self.current.borrow().as_ref().filter(|_| renewed.is_err() || !was_reachable)
+            {
+                term.fleet.excuse_all();
+            }
+        }
+    }
+
+    /// Returns whether the database was reachable before.
+    fn note_reachable(&self, error: Option<&Error>) -> bool {
+        let was_reachable = self.config.ready.swap(error.is_none(), Ordering::Relaxed);
+        if let Some(error) = error.filter(|_| was_reachable) {
+            tracing::warn!(%error, "waiting for the database");
+        }
+        was_reachable
+    }
+}

@@ -1,0 +1,127 @@
+//! Following the sizes of the semaphores that are in use.
+//!
+//! Only a definite answer denies a semaphore. While its size cannot be read, its waiters wait.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde_json::Value;
+use tiphys_cluster::{Kind, Selection, found};
+use tiphys_model::Lock;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::decide::Order;
+use crate::term::Term;
+use crate::trouble::Result;
+use crate::workflows::is_object_name;
+
+/// For sizes in the database, which cannot be watched, and for those that are missing or unreadable.
+const POLL: Duration = Duration::from_secs(1);
+
+pub(crate) async fn follow_all(term: Arc<Term>) {
+    let mut sizes = term.desk.sizes.subscribe();
+    let mut followers = BTreeMap::new();
+    loop {
+        {
+            let sizes = sizes.borrow_and_update();
+            followers.retain(|lock, _| sizes.contains_key(lock));
+            for lock in sizes.keys() {
+                let spawn = || AbortOnDropHandle::new(tokio::spawn(follow(term.clone(), lock.clone())));
+                followers.entry(lock.clone()).or_insert_with(spawn);
+            }
+        }
+        if sizes.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn follow(term: Arc<Term>, lock: Lock) {
+    let mut changes = match &lock {
+        Lock::ConfigMap { namespace, name, .. } if is_object_name(namespace) && is_object_name(name) => {
+            let (namespace, fields) = (Some(namespace.clone()), format!("metadata.name={name}"));
+            Some(term.objects.watch(Kind::ConfigMap, Selection { namespace, fields, ..Selection::default() }))
+        }
+        _ => None,
+    };
+    let mut sizes = term.desk.sizes.subscribe();
+    loop {
+        let is_known = refresh(&term, &lock).await.unwrap_or_else(|trouble| {
+            term.complain("reading a semaphore's size", trouble);
+            false
+        });
+        match changes.as_mut().filter(|_| is_known) {
+            // A ledger that is reloaded has forgotten the size.
+            Some(changes) => tokio::select! {
+                _ = changes.next() => {}
+                _ = sizes.wait_for(|sizes| sizes.get(&lock) == Some(&None)) => {}
+            },
+            None => sleep(POLL).await,
+        }
+    }
+}
+
+/// Tells the ledger what has changed. Returns whether the semaphore has a size.
+async fn refresh(term: &Term, lock: &Lock) -> Result<bool> {
+    let size = look_up(term, lock).await?;
+    let known = term.desk.sizes.borrow().get(lock).copied().flatten();
+    let lock = lock.clone();
+    match size.clone() {
+        Ok(size) if known == Some(size) => {}
+        Ok(size) => term.desk.order(Order::Resize { lock, size }).await?,
+        Err(message) => term.desk.order(Order::Deny { lock, message }).await?,
+    }
+    Ok(size.is_ok())
+}
+
+async fn look_up(term: &Term, lock: &Lock) -> Result<Result<u32, String>> {
+    Ok(match lock {
+        Lock::ConfigMap { namespace, name, key } => {
+            let config_map = match is_object_name(namespace) && is_object_name(name) {
+                true => found(term.objects.get(Kind::ConfigMap, namespace, name).await)?,
+                false => None,
+            };
+            size_in(config_map.as_ref(), name, key)
+        }
+        Lock::DatabaseSemaphore { namespace, name } => match term.store.semaphore_size(namespace, name).await
+        {
+            Ok(Some(size)) => Ok(u32::try_from(size).unwrap_or(u32::MAX)),
+            Ok(None) | Err(tiphys_store::Error::Data(_)) => {
+                Err(format!("the database's table \"semaphores\" has no size for {lock}"))
+            }
+            Err(error) => return Err(error.into()),
+        },
+        Lock::Mutex { .. } | Lock::DatabaseMutex { .. } => Ok(1),
+    })
+}
+
+fn size_in(config_map: Option<&Value>, name: &str, key: &str) -> Result<u32, String> {
+    let config_map = config_map.ok_or_else(|| format!("configmaps \"{name}\" not found"))?;
+    let text = config_map["data"][key].as_str();
+    let text = text.ok_or_else(|| format!("Sync configuration key '{key}' not found in ConfigMap"))?;
+    // The text is left out: the ConfigMap may be in a namespace that the workflow's owner cannot read.
+    let size = text.trim().parse::<i64>();
+    let size =
+        size.map_err(|_| format!("Sync configuration key '{key}' in ConfigMap \"{name}\" is no number"))?;
+    Ok(size.clamp(0, u32::MAX.into()) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_size_is_a_whole_number_under_its_key() {
+        let config_map = json!({"data": {"two": "2\n", "below": "-1", "word": "hunter2"}});
+        let size = |key| size_in(Some(&config_map), "sizes", key);
+        assert_eq!([size("two"), size("below")], [Ok(2), Ok(0)]);
+        assert_eq!(size("other"), Err("Sync configuration key 'other' not found in ConfigMap".into()));
+        assert!(size("word").is_err_and(|message| !message.contains("hunter2")));
+        assert_eq!(size_in(None, "sizes", "two"), Err("configmaps \"sizes\" not found".into()));
+    }
+}

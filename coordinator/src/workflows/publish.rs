@@ -1,0 +1,213 @@
+//! Writing a run's status, labels and finalizer to its object, in one guarded patch of what has changed.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Map, Value, json};
+use tiphys_engine::{Program, view};
+use tiphys_model::{Phase, Picture, Run, labels};
+
+use super::agenda::Next;
+use super::edits::Shown;
+use super::object::{Workflow, marker};
+use super::visit::Visit;
+use crate::metrics;
+use crate::trouble::{Result, Trouble};
+
+/// A client's own write gives up after a few conflicts, so ours leave it room. Only a generation's first
+/// and final writes do not wait for this.
+pub(super) const INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The fields of `status` that are ours. Others are left as they are.
+const FIELDS: [&str; 11] = [
+    "phase",
+    "startedAt",
+    "finishedAt",
+    "message",
+    "progress",
+    "estimatedDuration",
+    "resourcesDuration",
+    "outputs",
+    "synchronization",
+    "conditions",
+    "nodes",
+];
+
+impl Visit<'_> {
+    /// Shows `run` as given, which may be a step ahead of its record.
+    pub async fn publish(&mut self, run: &Run, object: &Workflow) -> Result<Next> {
+        let began = Instant::now();
+        let is_urgent = run.phase.is_terminal() || !self.shows(object, run) || lacks_finalizer(run, object);
+        if let Some(later) = self.memory.next_write.filter(|later| *later > began && !is_urgent) {
+            return Ok(Next::Publish(later));
+        }
+        let program = self.program(run).await?.ok();
+        let picture = self.picture(run).await?;
+        let mut status = view::status(program.as_deref(), &picture);
+        // A run whose picture is dear to make is shown less often.
+        let interval = (began.elapsed() * 10).clamp(INTERVAL, LONGEST_INTERVAL);
+        self.term.workflows.glance_at(&picture);
+
+        let marker = marker(&self.term.store.identity().database, run);
+        let patch_for = |status: &Value| patch(object, &picture.run, program.as_deref(), &marker, status);
+        let Some(patch) = patch_for(&status) else { return Ok(Next::Rest(began + interval)) };
+        let mut result = self.patch(object, patch).await;
+        if let Err(Trouble::Cluster(tiphys_cluster::Error::Rejected(cause))) = &result
+            && status.as_object_mut().is_some_and(|status| status.remove("nodes").is_some())
+        {
+            // The object is too large, or a CRD dislikes a node. The phase must get through all the same.
+            tracing::warn!(workflow = %self.name, cause, "the status was rejected: leaving its nodes out");
+            status.as_object_mut().map(|status| status.remove("outputs"));
+            result = self.patch(object, patch_for(&status).unwrap_or_else(|| json!({}))).await;
+        }
+        if let Err(Trouble::Cluster(tiphys_cluster::Error::InDoubt(_))) = &result {
+            self.memory.shown = None;
+        }
+        let written = result?;
+        if let Some(phase) = Phase::parse(written.phase()).filter(|_| written.phase() != object.phase()) {
+            metrics::entered(&run.namespace, phase);
+        }
+        self.memory.shown = Some(Shown::of(&written));
+        Ok(Next::Rest(*self.memory.next_write.insert(Instant::now() + interval)))
+    }
+
+    async fn picture(&self, run: &Run) -> Result<Picture> {
+        let stored = match run.root {
+            Some(_) => self.term.store.picture(run.id, view::STATUS_ROWS).await,
+            None => Ok(None),
+        };
+        let mut picture = match stored {
+            Err(error @ tiphys_store::Error::Data(_)) => {
+                tracing::error!(workflow = %self.name, %error, "showing the run without its nodes");
+                Picture::default()
+            }
+            stored => stored?.unwrap_or_default(),
+        };
+        // The barrier may have passed since `run` was read. Its own visit will show that, and settle it.
+        picture.run = Run { halt: picture.run.halt, ..run.clone() };
+        let sizes = self.term.desk.sizes.borrow();
+        for standing in &mut picture.contended {
+            standing.size = standing.size.or_else(|| *sizes.get(&standing.lock)?);
+        }
+        Ok(picture)
+    }
+}
+
+/// Kubernetes takes no new finalizer on an object that is being deleted.
+fn lacks_finalizer(run: &Run, object: &Workflow) -> bool {
+    !run.phase.is_terminal() && !object.is_tracked() && !object.is_deleting()
+}
+
+/// `None` if the object needs no change.
+fn patch(
+    object: &Workflow,
+    run: &Run,
+    program: Option<&Program>,
+    marker: &str,
+    status: &Value,
+) -> Option<Value> {
+    let is_final = run.phase.is_terminal();
+    let mut wanted = json!({"labels": {}, "annotations": {}});
+    if let Some(program) = program.filter(|_| object.marked_by().is_none()) {
+        wanted = json!({"labels": program.plan.labels, "annotations": program.plan.annotations});
+    }
+    wanted["labels"][labels::PHASE] = status["phase"].clone();
+    wanted["labels"][labels::COMPLETED] = is_final.to_string().into();
+    wanted["annotations"][labels::RUN] = marker.into();
+    let mut metadata = Map::new();
+    for field in ["labels", "annotations"] {
+        let mut entries = wanted[field].as_object().cloned().unwrap_or_default();
+        entries.retain(|key, value| object["metadata"][field][key] != *value);
+        if !entries.is_empty() {
+            metadata.insert(field.into(), entries.into());
+        }
+    }
+    if lacks_finalizer(run, object) || is_final && object.is_tracked() {
+        metadata.insert("finalizers".into(), object.finalizers_if_tracked(!is_final));
+    }
+
+    let old = &object["status"];
+    let mut changes = Map::new();
+    // A workflow that is refused keeps the nodes that it came with.
+    for field in FIELDS.into_iter().filter(|field| *field != "nodes" || run.root.is_some() || !is_final) {
+        let change = match field {
+            "conditions" => difference(&old[field], &with_foreign_conditions(&status[field], &old[field])),
+            _ => difference(&old[field], &status[field]),
+        };
+        changes.extend(change.map(|change| (field.to_owned(), change)));
+    }
+    (!metadata.is_empty() || !changes.is_empty()).then(|| json!({"metadata": metadata, "status": changes}))
+}
+
+fn with_foreign_conditions(ours: &Value, old: &Value) -> Value {
+    let is_foreign =
+        |condition: &&Value| condition["type"] != "PodRunning" && condition["type"] != "Completed";
+    let foreign = old.as_array().into_iter().flatten().filter(is_foreign);
+    ours.as_array().into_iter().flatten().chain(foreign).cloned().collect()
+}
+
+/// The JSON merge patch that turns `old` into `new`.
+fn difference(old: &Value, new: &Value) -> Option<Value> {
+    let (Value::Object(old_fields), Value::Object(new_fields)) = (old, new) else {
+        return (old != new).then(|| new.clone());
+    };
+    let fields = new_fields.keys().chain(old_fields.keys().filter(|field| !new_fields.contains_key(*field)));
+    let changes: Map<_, _> =
+        fields.filter_map(|field| Some((field.clone(), difference(&old[field], &new[field])?))).collect();
+    (!changes.is_empty()).then(|| changes.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use tiphys_model::ShardId;
+
+    use super::*;
+
+    fn running() -> Workflow {
+        Workflow::from(json!({
+            "metadata": {
+                "uid": "u",
+                "labels": {labels::PHASE: "Running", labels::COMPLETED: "false"},
+                "annotations": {labels::RUN: "d/u/0"},
+                "finalizers": ["theirs", labels::FINALIZER],
+            },
+            "status": {
+                "phase": "Running",
+                "message": "Stopping",
+                "persistentVolumeClaims": [{"name": "work"}],
+                "conditions": [{"type": "SpecWarning"}],
+                "nodes": {"a": {"phase": "Running", "name": "a"}, "placeholder": {}},
+            },
+        }))
+    }
+
+    #[test]
+    fn the_final_write_carries_phase_time_labels_and_finalizer_and_spares_what_is_not_ours() {
+        let run = Run { phase: Phase::Failed, root: Some(ShardId(1)), ..Run::default() };
+        let status = json!({
+            "phase": "Failed",
+            "finishedAt": "then",
+            "conditions": [{"type": "Completed"}],
+            "nodes": {"a": {"phase": "Failed", "name": "a"}},
+        });
+        let expected = json!({
+            "metadata": {"labels": {labels::PHASE: "Failed", labels::COMPLETED: "true"}, "finalizers": ["theirs"]},
+            "status": {
+                "phase": "Failed",
+                "finishedAt": "then",
+                "message": null,
+                "conditions": [{"type": "Completed"}, {"type": "SpecWarning"}],
+                "nodes": {"a": {"phase": "Failed"}, "placeholder": null},
+            },
+        });
+        assert_eq!(patch(&running(), &run, None, "d/u/0", &status), Some(expected));
+    }
+
+    #[test]
+    fn a_status_that_has_not_changed_is_not_written() {
+        let run = Run { phase: Phase::Running, root: Some(ShardId(1)), ..Run::default() };
+        let status =
+            json!({"phase": "Running", "message": "Stopping", "nodes": running()["status"]["nodes"]});
+        assert_eq!(patch(&running(), &run, None, "d/u/0", &status), None);
+    }
+}
