@@ -4,6 +4,7 @@
 //! request's fate, and the caller chooses.
 
 mod error;
+mod images;
 mod kubernetes;
 pub mod metrics;
 mod objects;
@@ -12,6 +13,7 @@ mod view;
 mod watch;
 
 pub use error::{Error, Result, found};
+pub use images::Entrypoint;
 pub use kubernetes::{ConfigError, Kubernetes};
 pub use objects::{Access, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
 pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods, track};

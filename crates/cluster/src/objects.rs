@@ -69,6 +69,7 @@ pub enum Kind {
     ClusterWorkflowTemplate,
     ConfigMap,
     Secret,
+    ServiceAccount,
     PersistentVolumeClaim,
     PodDisruptionBudget,
     Event,
@@ -78,13 +79,14 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Workflow,
         Self::CronWorkflow,
         Self::WorkflowTemplate,
         Self::ClusterWorkflowTemplate,
         Self::ConfigMap,
         Self::Secret,
+        Self::ServiceAccount,
         Self::PersistentVolumeClaim,
         Self::PodDisruptionBudget,
         Self::Event,
@@ -102,6 +104,7 @@ impl Kind {
             Self::ClusterWorkflowTemplate => (ARGO, "ClusterWorkflowTemplate", "clusterworkflowtemplates"),
             Self::ConfigMap => ("v1", "ConfigMap", "configmaps"),
             Self::Secret => ("v1", "Secret", "secrets"),
+            Self::ServiceAccount => ("v1", "ServiceAccount", "serviceaccounts"),
             Self::PersistentVolumeClaim => ("v1", "PersistentVolumeClaim", "persistentvolumeclaims"),
             Self::PodDisruptionBudget => ("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
             Self::Event => ("v1", "Event", "events"),

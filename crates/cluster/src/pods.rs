@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tiphys_model::pod::{PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
-use crate::{Error, Result, Watch};
+use crate::{Entrypoint, Error, Result, Watch};
 
 /// Each call makes one attempt, with a timeout and no rate limit. Retrying and pacing are the caller's.
 #[async_trait]
@@ -35,6 +35,11 @@ pub trait Pods: Send + Sync + 'static {
 
     /// A container's output, in chunks that need not end at a line's end.
     async fn logs(&self, namespace: &str, name: &str, options: LogOptions) -> Result<Logs>;
+
+    /// What an image runs when the pod with this `spec` gives no command. Where no images are run, nothing.
+    async fn entrypoint(&self, _namespace: &str, _spec: &Value, _image: &str) -> Result<Entrypoint> {
+        Ok(Entrypoint::default())
+    }
 }
 
 pub type Logs = BoxStream<'static, Result<Bytes>>;

@@ -24,7 +24,7 @@ use crate::watch::{Event, Source, follow};
 pub const NODE: &str = "scripted";
 
 /// Where the statuses recorded from a real kubelet are, from the root of the repository.
-const RECORDINGS: &str = "../shared/pod-statuses";
+const RECORDINGS: &str = "loadtest/pod-statuses";
 
 /// Enough to keep the API server busy, and few enough to leave it time for the contender.
 const WRITES_IN_FLIGHT: u32 = 32;

@@ -10,6 +10,7 @@ mod request;
 mod watcher;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -21,6 +22,7 @@ use serde::de::DeserializeOwned;
 
 use self::classify::Status;
 use self::request::Request;
+use crate::images::Images;
 use crate::{Error, Result, metrics};
 
 /// A little more than the 30 seconds that an admission webhook may take.
@@ -41,6 +43,7 @@ pub struct Kubernetes {
     /// Has no credentials, so that a client certificate of ours can never stand in for a bad token.
     bare: kube::Client,
     caller: Option<HeaderValue>,
+    images: Arc<Images>,
 }
 
 impl Kubernetes {
@@ -71,7 +74,7 @@ impl Kubernetes {
         bare.auth_info = AuthInfo::default();
         let client =
             |config: kube::Config| kube::Client::try_from(config).map_err(|error| failed(error.to_string()));
-        Ok(Self { own: client(config)?, bare: client(bare)?, caller: None })
+        Ok(Self { own: client(config)?, bare: client(bare)?, caller: None, images: Arc::default() })
     }
 
     /// The namespace of the kubeconfig's context, or of the pod that this runs in.

@@ -15,7 +15,9 @@ use super::request::{Request, STRATEGIC_PATCH, Verb};
 use super::watcher::Member;
 use super::{Kubernetes, classify};
 use crate::view::SlimPod;
-use crate::{DeletePod, Kind, LogOptions, Logs, PodFilter, Pods, Result, Selection, Watch, Watched, track};
+use crate::{
+    DeletePod, Entrypoint, Kind, LogOptions, Logs, PodFilter, Pods, Result, Selection, Watch, Watched, track,
+};
 
 impl Member for SlimPod {
     fn resource_version(&self) -> Option<&str> {
@@ -84,6 +86,10 @@ impl Pods for Kubernetes {
             fields: String::new(),
         };
         self.watcher::<SlimPod>(Kind::Pod, selection).map(|event| event.map(PodView::from)).boxed()
+    }
+
+    async fn entrypoint(&self, namespace: &str, spec: &Value, image: &str) -> Result<Entrypoint> {
+        self.images.entrypoint(self, namespace, spec, image).await
     }
 
     async fn logs(&self, namespace: &str, name: &str, options: LogOptions) -> Result<Logs> {

@@ -1,7 +1,9 @@
 //! The Kubernetes implementation against a real API server.
 
+mod images;
 mod objects;
 mod pods;
+mod verdicts;
 
 use std::time::Duration;
 

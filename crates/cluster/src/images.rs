@@ -1,0 +1,242 @@
+//! An image's `ENTRYPOINT` and `CMD`, from its registry. The executor replaces a container's command,
+//! so it must be told what the runtime would have run.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use oci_client::client::{ClientConfig, ClientProtocol};
+use oci_client::errors::{OciDistributionError, OciErrorCode};
+use oci_client::manifest::ImageIndexEntry;
+use oci_client::secrets::RegistryAuth;
+use oci_client::{Client, Reference};
+use serde_json::Value;
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::{Error, Kind, Objects, Result, found};
+
+/// A tag may be moved, so an answer is not kept for ever.
+const ANSWER_LIFE: Duration = Duration::from_secs(600);
+/// Long enough that a wide fan-out does not pound a registry that is down or has said no.
+const FAILURE_LIFE: Duration = Duration::from_secs(10);
+const MAX_ENTRIES: usize = 1024;
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Entrypoint {
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+}
+
+/// All that an answer depends on. No namespace learns anything by another's credentials.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Question {
+    image: String,
+    namespace: String,
+    account: String,
+    secrets: Vec<String>,
+    architecture: Option<String>,
+}
+
+type Answer = OnceCell<(Instant, Result<Entrypoint>)>;
+
+#[derive(Default)]
+pub struct Images {
+    answers: Mutex<HashMap<Question, Arc<Answer>>>,
+}
+
+impl Images {
+    /// Asks with the pull secrets of the pod whose `spec` this is. Concurrent callers share one request.
+    pub async fn entrypoint(
+        &self,
+        objects: &dyn Objects,
+        namespace: &str,
+        spec: &Value,
+        image: &str,
+    ) -> Result<Entrypoint> {
+        let question = Question {
+            image: image.to_owned(),
+            namespace: namespace.to_owned(),
+            account: spec["serviceAccountName"].as_str().unwrap_or("default").to_owned(),
+            secrets: pull_secrets(spec),
+            architecture: spec["nodeSelector"]["kubernetes.io/arch"].as_str().map(str::to_owned),
+        };
+        let answer = {
+            let mut answers = self.answers.lock().await;
+            if answers.len() >= MAX_ENTRIES {
+                answers.clear();
+            }
+            let answer = answers.entry(question.clone()).or_default();
+            if answer.get().is_some_and(|(until, _)| *until < Instant::now()) {
+                *answer = Arc::default();
+            }
+            answer.clone()
+        };
+        let ask = async || {
+            let result = look_up(objects, &question).await;
+            (Instant::now() + if result.is_ok() { ANSWER_LIFE } else { FAILURE_LIFE }, result)
+        };
+        answer.get_or_init(ask).await.1.clone()
+    }
+}
+
+fn pull_secrets(holder: &Value) -> Vec<String> {
+    let secrets = holder["imagePullSecrets"].as_array().into_iter().flatten();
+    secrets.filter_map(|secret| secret["name"].as_str().map(str::to_owned)).collect()
+}
+
+async fn look_up(objects: &dyn Objects, question: &Question) -> Result<Entrypoint> {
+    let image = &question.image;
+    let explain = |cause: &str| {
+        format!("looking up the entrypoint of {image} (a `command` makes that needless): {cause}")
+    };
+    let reference: Reference =
+        image.parse().map_err(|_| Error::Rejected(explain("it is not an image's name")))?;
+
+    // A public image needs no secret, so trouble with reading them matters only if it is refused.
+    let (logins, mut trouble) = match logins(objects, question, &reference).await {
+        Ok(logins) => (logins, None),
+        Err(error) => (Vec::new(), Some(error.to_string())),
+    };
+    let mut refusal = None;
+    for login in logins.into_iter().chain([RegistryAuth::Anonymous]) {
+        match tokio::time::timeout(TIMEOUT, pull(&reference, &login, question.architecture.clone())).await {
+            Ok(Ok(entrypoint)) => return Ok(entrypoint),
+            Ok(Err(error)) => match classify(error) {
+                Error::Rejected(cause) => refusal = refusal.or(Some(cause)),
+                passing => trouble = Some(passing.to_string()),
+            },
+            Err(_) => trouble = Some("the registry does not answer".into()),
+        }
+    }
+    Err(match trouble {
+        Some(cause) => Error::Unavailable(explain(&cause)),
+        None => Error::Rejected(explain(&refusal.unwrap_or_default())),
+    })
+}
+
+async fn pull(
+    image: &Reference,
+    login: &RegistryAuth,
+    architecture: Option<String>,
+) -> Result<Entrypoint, OciDistributionError> {
+    // As in container runtimes, a registry on the machine itself speaks plain HTTP.
+    let is_local = matches!(host(image.registry()), "localhost" | "127.0.0.1");
+    let choose = move |entries: &[ImageIndexEntry]| {
+        let linux = entries.iter().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
+        let linux = linux.filter(|(_, platform)| platform.os.to_string() == "linux");
+        // With no node selector the node is not known yet, and entrypoints rarely differ.
+        let wanted = architecture.as_deref().unwrap_or("amd64");
+        linux
+            .min_by_key(|(_, platform)| platform.architecture.to_string() != wanted)
+            .map(|(entry, _)| entry.digest.clone())
+    };
+    // A client remembers its first login for a registry, so none is shared.
+    let client = Client::try_from(ClientConfig {
+        protocol: if is_local { ClientProtocol::Http } else { ClientProtocol::Https },
+        platform_resolver: Some(Box::new(choose)),
+        ..ClientConfig::default()
+    })?;
+    let (_, _, config) = client.pull_manifest_and_config(image, login).await?;
+    let config: Value = serde_json::from_str(&config)?;
+    let words = |field: &str| serde_json::from_value(config["config"][field].clone()).unwrap_or_default();
+    Ok(Entrypoint { entrypoint: words("Entrypoint"), cmd: words("Cmd") })
+}
+
+fn host(registry: &str) -> &str {
+    registry.split(':').next().unwrap_or(registry)
+}
+
+/// A server's own words stay out of the message: a user chose the server, and the worker can reach more.
+fn classify(error: OciDistributionError) -> Error {
+    use OciDistributionError as Oci;
+    let by_status = |code: u16| {
+        let message = format!("the registry answered {code}");
+        if code == 429 || code >= 500 { Error::Unavailable(message) } else { Error::Rejected(message) }
+    };
+    match error {
+        Oci::RequestError(error) => match error.status() {
+            Some(status) => by_status(status.as_u16()),
+            None => Error::Unavailable("the registry cannot be reached".into()),
+        },
+        Oci::ServerError { code, .. } => by_status(code),
+        Oci::RegistryError { envelope, .. } => match envelope.errors.first().map(|error| &error.code) {
+            Some(OciErrorCode::Toomanyrequests) => by_status(429),
+            Some(OciErrorCode::Unauthorized | OciErrorCode::Denied) => by_status(403),
+            _ => Error::Rejected("the registry does not have it".into()),
+        },
+        Oci::UnauthorizedError { .. } | Oci::AuthenticationFailure(_) => {
+            Error::Rejected("the registry refuses access".into())
+        }
+        Oci::ImageManifestNotFoundError(_) => {
+            Error::Rejected("the registry has no such image for Linux".into())
+        }
+        _ => Error::Rejected("the registry's answer is not an image".into()),
+    }
+}
+
+/// As the kubelet finds them: in the pod's pull secrets, or else in its service account's.
+async fn logins(objects: &dyn Objects, question: &Question, image: &Reference) -> Result<Vec<RegistryAuth>> {
+    let mut names = question.secrets.clone();
+    if names.is_empty() {
+        let account = found(objects.get(Kind::ServiceAccount, &question.namespace, &question.account).await)?;
+        names = pull_secrets(&account.unwrap_or_default());
+    }
+    let mut logins = Vec::new();
+    for name in names {
+        let secret = found(objects.get(Kind::Secret, &question.namespace, &name).await)?.unwrap_or_default();
+        let read = |key: &str| {
+            serde_json::from_slice::<Value>(&STANDARD.decode(secret["data"][key].as_str()?).ok()?).ok()
+        };
+        let entries =
+            read(".dockerconfigjson").map(|config| config["auths"].clone()).or_else(|| read(".dockercfg"));
+        let entries = entries.iter().filter_map(Value::as_object).flatten();
+        logins
+            .extend(entries.filter(|(scope, _)| covers(scope, image)).filter_map(|(_, entry)| login(entry)));
+    }
+    Ok(logins)
+}
+
+/// Whether a key of a Docker configuration, such as `https://index.docker.io/v1/`, is for this image.
+fn covers(scope: &str, image: &Reference) -> bool {
+    let scope = scope.split_once("://").map_or(scope, |(_, rest)| rest).trim_end_matches('/');
+    let (registry, path) = scope.split_once('/').unwrap_or((scope, ""));
+    let is_same = match registry {
+        "index.docker.io" | "registry-1.docker.io" => image.registry() == "docker.io",
+        _ if registry.starts_with("*.") => {
+            image.registry().split_once('.').is_some_and(|(_, rest)| rest == &registry[2..])
+        }
+        _ => image.registry() == registry,
+    };
+    is_same && (matches!(path, "v1" | "v2") || image.repository().starts_with(path))
+}
+
+fn login(entry: &Value) -> Option<RegistryAuth> {
+    let joined = entry["auth"].as_str().and_then(|auth| String::from_utf8(STANDARD.decode(auth).ok()?).ok());
+    let apart = || Some((entry["username"].as_str()?, entry["password"].as_str()?));
+    let (user, password) = joined.as_deref().and_then(|joined| joined.split_once(':')).or_else(apart)?;
+    Some(RegistryAuth::Basic(user.to_owned(), password.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_goes_only_to_the_registry_that_it_is_for() {
+        for (scope, image, expected) in [
+            ("https://index.docker.io/v1/", "alpine", true),
+            ("https://index.docker.io/v1/", "registry.test/alpine", false),
+            ("registry.test", "registry.test.other.test/a", false),
+            ("registry.test:5000", "registry.test/a", false),
+            ("registry.test/team", "registry.test/team/a", true),
+            ("registry.test/team", "registry.test/other/a", false),
+            ("*.registry.test", "eu.registry.test/a", true),
+            ("*.registry.test", "a.eu.registry.test/a", false),
+        ] {
+            assert_eq!(covers(scope, &image.parse().unwrap()), expected, "{scope} {image}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Entrypoints from a small registry on loopback, with pull secrets on a real API server.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::IntoResponse;
+use http::Method;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tiphys_cluster::{Entrypoint, Error, Pods};
+
+use crate::setup;
+
+/// Base64 of `user:password`.
+const LOGIN: &str = "dXNlcjpwYXNzd29yZA==";
+const CONFIG: &str = r#"{"config": {"Entrypoint": ["/entry"], "Cmd": ["a", "b"]}}"#;
+
+/// Returns its address, and how often it has served the image's configuration.
+async fn registry() -> (String, Arc<AtomicUsize>) {
+    let hash: String = Sha256::digest(CONFIG).iter().map(|byte| format!("{byte:02x}")).collect();
+    let config = json!({"mediaType": "application/vnd.oci.image.config.v1+json", "digest": format!("sha256:{hash}"), "size": CONFIG.len()});
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": []}).to_string();
+    let pulls = Arc::new(AtomicUsize::new(0));
+    let counter = pulls.clone();
+    let answer = async move |uri: Uri, headers: HeaderMap| {
+        if headers.get("authorization").is_none_or(|given| *given != format!("Basic {LOGIN}")) {
+            return (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=\"test\"")])
+                .into_response();
+        }
+        match uri.path() {
+            "/v2/app/manifests/1" => manifest.into_response(),
+            "/v2/app/manifests/busy" => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+            path if path.ends_with(&hash) => {
+                counter.fetch_add(1, Ordering::Relaxed);
+                CONFIG.into_response()
+            }
+            _ => StatusCode::NOT_FOUND.into_response(),
+        }
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    (address, pulls)
+}
+
+#[tokio::test]
+async fn an_entrypoint_is_looked_up_once_with_the_pods_own_secrets() {
+    let Some((plane, client, namespace)) = setup().await else { return };
+    let (address, pulls) = registry().await;
+    let login = json!({".dockerconfigjson": json!({"auths": {&address: {"auth": LOGIN}}}).to_string()});
+    let spec = json!({"imagePullSecrets": [{"name": "pull"}]});
+    for (kind, object) in [
+        (
+            "secrets",
+            json!({"metadata": {"name": "pull"}, "type": "kubernetes.io/dockerconfigjson", "stringData": login}),
+        ),
+        (
+            "serviceaccounts",
+            json!({"metadata": {"name": "puller"}, "imagePullSecrets": spec["imagePullSecrets"]}),
+        ),
+    ] {
+        plane
+            .request(Method::POST, &format!("/api/v1/namespaces/{namespace}/{kind}"), Some(&object))
+            .unwrap();
+    }
+
+    let image = format!("{address}/app:1");
+    let expected = Ok(Entrypoint { entrypoint: vec!["/entry".into()], cmd: vec!["a".into(), "b".into()] });
+    let answers =
+        futures::future::join_all((0..20).map(|_| client.entrypoint(&namespace, &spec, &image))).await;
+    assert_eq!((answers, pulls.load(Ordering::Relaxed)), (vec![expected.clone(); 20], 1));
+    assert_eq!(
+        client.entrypoint(&namespace, &json!({"serviceAccountName": "puller"}), &image).await,
+        expected
+    );
+
+    let other = plane.create_namespace().unwrap();
+    for (namespace, image) in
+        [(&other, image), (&namespace, format!("{address}/app:2")), (&namespace, "Not:A:Name".into())]
+    {
+        assert!(
+            matches!(client.entrypoint(namespace, &spec, &image).await, Err(Error::Rejected(_))),
+            "{image}"
+        );
+    }
+    let busy = client.entrypoint(&namespace, &spec, &format!("{address}/app:busy")).await;
+    assert!(matches!(busy, Err(Error::Unavailable(_))), "{busy:?}");
+}
