@@ -52,3 +52,11 @@ pub fn pauses() -> impl Iterator<Item = Duration> {
         Some((*last * 2).min(Duration::from_secs(10)))
     })
 }
+
+/// Keeps a user's text to one segment or one value of a URL.
+pub fn escape(text: &str) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    text.bytes()
+        .map(|byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") })
+        .collect()
+}

@@ -151,7 +151,7 @@ fn live(pod: &PodView) -> Verdict {
         let node = pod.node_name.as_deref().unwrap_or_default();
         (
             Wait::Unreachable,
-            format!("node {node} is unreachable or tainted, and has not confirmed the pod's end"),
+            format!("its node is unreachable or tainted, and has not confirmed its end: {node}"),
         )
     } else if pod.deletion.is_some() {
         (Wait::Draining, "the pod is being deleted".into())

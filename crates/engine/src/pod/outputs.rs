@@ -6,11 +6,12 @@ use tiphys_lang::{MapScope, gofmt};
 use tiphys_model::Values;
 use tiphys_model::exec::{Exchange, Report};
 
-/// The outputs in an upload parcel.
-pub fn read_upload(bytes: &[u8]) -> Result<Values, String> {
+/// The outputs in an upload parcel, and why they fail a step whose pod succeeded, if they do.
+pub fn read_upload(bytes: &[u8]) -> Result<(Values, Option<String>), String> {
     let mut report: Report = serde_json::from_slice(bytes)
         .map_err(|error| format!("the step's uploaded outputs are unreadable: {error}"))?;
-    settle(&mut report).map(|()| report.outputs)
+    let failure = settle(&mut report).err();
+    Ok((report.outputs, failure))
 }
 
 /// Finishes an `http` or `data` step. An error is the reason that the step has failed.

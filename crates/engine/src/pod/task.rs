@@ -183,6 +183,12 @@ impl Home {
             .ok_or_else(|| format!("an artifact repository of kind {kind} is not supported"))?;
 
         let mut bucket = Value::Object(bucket);
+        // A manifest with these is refused when it is checked, but a repository is not part of one.
+        for field in ["/roleARN", "/encryptionOptions/kmsEncryptionContext"] {
+            if bucket.pointer(field).is_some_and(|value| !text(value).is_empty()) {
+                return Err(format!("Tiphys does not support the artifact repository's {kind}{field}"));
+            }
+        }
         let prefix = into_text(take(&mut bucket, "keyPrefix"));
         let formats =
             [key_field, "keyFormat", "blobNameFormat"].map(|field| into_text(take(&mut bucket, field)));

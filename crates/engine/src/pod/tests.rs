@@ -124,11 +124,13 @@ fn a_step_without_outputs_runs_the_users_container_alone() {
 fn the_template_wins_over_the_workflow_and_neither_can_hide_the_attempt() {
     let template = format!(
         "{PLAIN}, serviceAccountName: own, hostAliases: [{{ip: 10.0.0.2}}], podSpecPatch: 'hostname: own', \
-         metadata: {{labels: {{a: own}}, annotations: {{tiphys.io/attempt: forged}}}}"
+         metadata: {{labels: {{a: own}}, annotations: {{'{{{{key}}}}': forged}}}}"
     );
     let spec = "serviceAccountName: wide, nodeSelector: {k: '{{workflow.name}}'}, hostAliases: [{ip: 10.0.0.1}], \
                 podMetadata: {labels: {a: wide, b: wide}}, podSpecPatch: '{\"hostname\": \"wide\", \"hostPID\": true}'";
-    let pod = Case::new(&template, spec).build().unwrap().pod;
+    let mut case = Case::new(&template, spec);
+    case.scope.vars.insert("key".into(), "tiphys.io/attempt".into());
+    let pod = case.build().unwrap().pod;
     let (spec, labels) = (&pod["spec"], &pod["metadata"]["labels"]);
     assert_eq!([&spec["serviceAccountName"], &spec["hostname"], &labels["a"]], ["own"; 3]);
     assert_eq!(
@@ -288,13 +290,13 @@ fn artifacts_take_the_repositorys_keys_and_secrets() {
 fn every_member_of_a_container_set_is_wrapped() {
     let case = Case::new(
         "containerSet: {retryStrategy: {retries: 3, duration: 2s}, containers: \
-         [{name: a, image: i, command: [x]}, {name: b, image: i, command: [y], dependencies: [a]}]}",
+         [{name: a, image: i, command: [x]}, {name: b, image: i, command: [z], dependencies: [a]}]}",
         "",
     );
     let (b, process) = (&case.spec()["containers"][1], &case.task().processes["b"]);
     assert_eq!(
         (&b["command"], b.get("dependencies")),
-        (&json!([exec::PROGRAM, "run", "b", "--", "y"]), None)
+        (&json!([exec::PROGRAM, "run", "b", "--", "z"]), None)
     );
     assert_eq!((&process.after, process.retries, process.retry_pause_ms), (&vec!["a".to_owned()], 2, 2000));
 }
@@ -363,11 +365,13 @@ fn the_engine_judges_an_http_condition_and_transforms_data() {
     for (body, phase) in [("it is gone", Phase::Succeeded), ("here", Phase::Failed)] {
         report.outputs.result = Some(body.into());
         assert_eq!(case.ending(&ended(0, &report.to_message())).phase, phase);
+        let (_, failure) = read_upload(json!(report).to_string().as_bytes()).unwrap();
+        assert_eq!(failure.is_some(), phase == Phase::Failed);
     }
 
     let mut report =
         Report { transformations: vec!["filter(data, {# endsWith '.log'})".into()], ..Report::default() };
     report.outputs.result = Some(r#"["a.log","b.txt"]"#.into());
-    let outputs = read_upload(json!(report).to_string().as_bytes()).unwrap();
+    let (outputs, _) = read_upload(json!(report).to_string().as_bytes()).unwrap();
     assert_eq!(outputs.result.unwrap(), r#"["a.log"]"#);
 }

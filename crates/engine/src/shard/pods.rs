@@ -373,7 +373,7 @@ impl Shard {
 
     fn collect(&mut self, path: &Path, phase: Phase, message: String) -> Step {
         let attempt = self.attempt(&self.tree[path]);
-        let outputs = match self.ask(path, || Query::Upload(attempt)) {
+        let (outputs, failure) = match self.ask(path, || Query::Upload(attempt)) {
             None => return Ok(Flow::Blocked),
             Some(Answer::Upload(Some(bytes))) => pod::read_upload(&bytes)?,
             Some(Answer::Upload(None)) => {
@@ -381,6 +381,8 @@ impl Shard {
             }
             Some(other) => return Err(refusal(other)),
         };
+        let failure = failure.filter(|_| phase == Phase::Succeeded);
+        let (phase, message) = failure.map_or((phase, message), |cause| (Phase::Failed, cause));
         self.update_pod(path, |pod| pod.collecting = None);
         self.end_with(path, phase, message, outputs);
         Ok(Flow::Moved)

@@ -42,6 +42,7 @@ struct Creation {
     credentials: AwsCredentialProvider,
     region: String,
     url: String,
+    locking: bool,
 }
 
 /// Hands every store our own client, which needs no certificates from the image.
@@ -89,10 +90,18 @@ impl Bucket {
     /// Fetches the key, or a part of it. False if there is nothing there.
     pub async fn download(&self, part: Option<&str>, target: &Path) -> Result<bool> {
         let root = key(&format!("{}/{}", self.key, part.unwrap_or_default()))?;
-        if !root.as_ref().is_empty() && self.get(&root, target).await? {
-            return Ok(true);
-        }
-        let keys = self.under(&root).await?;
+        let keys = if !root.as_ref().is_empty() && self.get(&root, target).await? {
+            // Some servers answer for a folder with an empty object. The right to list may be missing.
+            let is_empty = target.metadata()?.len() == 0;
+            let keys = if is_empty { self.under(&root).await.unwrap_or_default() } else { Vec::new() };
+            if keys.is_empty() {
+                return Ok(true);
+            }
+            fs::remove_file(target)?;
+            keys
+        } else {
+            self.under(&root).await?
+        };
         for key in &keys {
             // A key's parts hold no slash and are never `..`, so this stays under the target.
             let parts = key.prefix_match(&root).into_iter().flatten();
@@ -222,16 +231,20 @@ fn s3(
             (None, None) => builder.with_config("aws_server_side_encryption".parse()?, "AES256"),
         };
     }
+    let is_virtual = place["addressingStyle"] == "virtual-hosted";
+    let url = if is_virtual {
+        endpoint.replacen("://", &format!("://{bucket}."), 1)
+    } else {
+        format!("{endpoint}/{bucket}")
+    };
     let client = connector.0.clone();
-    let builder = builder.with_bucket_name(bucket).with_region(&region).with_endpoint(&endpoint);
-    let store = builder.with_allow_http(true).with_http_connector(connector).build()?;
+    let builder =
+        builder.with_bucket_name(bucket).with_region(&region).with_virtual_hosted_style_request(is_virtual);
+    let builder = builder.with_endpoint(if is_virtual { &url } else { &endpoint }).with_allow_http(true);
+    let store = builder.with_http_connector(connector).build()?;
     if place["createBucketIfNotPresent"].is_object() {
-        *creation = Some(Creation {
-            client,
-            credentials: store.credentials().clone(),
-            region,
-            url: format!("{endpoint}/{bucket}"),
-        });
+        let locking = place["createBucketIfNotPresent"]["objectLocking"] == true;
+        *creation = Some(Creation { client, credentials: store.credentials().clone(), region, url, locking });
     }
     Ok(Arc::new(store))
 }
@@ -256,6 +269,9 @@ impl Creation {
     async fn send(&self, method: &str, body: String) -> Result<u16> {
         let mut request =
             http::Request::builder().method(method).uri(&self.url).body(HttpRequestBody::from(body))?;
+        if self.locking {
+            request.headers_mut().insert("x-amz-bucket-object-lock-enabled", "true".parse()?);
+        }
         let credential = self.credentials.get_credential().await?;
         AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
         Ok(self.client.execute(request).await?.status().as_u16())

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Identity, Method, Response, StatusCode};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use reqwest::{Client, Identity, Method, Response, StatusCode};
 use serde_json::Value;
 
 use crate::net;
@@ -48,6 +48,8 @@ async fn send(place: &Value, body: Option<&Path>) -> Result<Response> {
     let client = client.build()?;
     let url = text(&place["url"]).context("http.url is empty")?;
 
+    let bearer = oauth2_token(&client, &place["auth"]["oauth2"]).await.context("auth.oauth2")?;
+
     let mut pauses = net::pauses().take(RETRIES);
     loop {
         let mut request = client.request(if body.is_some() { Method::PUT } else { Method::GET }, url);
@@ -59,6 +61,9 @@ async fn send(place: &Value, body: Option<&Path>) -> Result<Response> {
         }
         if let Some(user) = secret(&basic["usernameSecret"])? {
             request = request.basic_auth(user, secret(&basic["passwordSecret"])?);
+        }
+        if let Some(token) = &bearer {
+            request = request.bearer_auth(token);
         }
         if let Some(path) = body {
             request = request
@@ -77,4 +82,30 @@ async fn send(place: &Value, body: Option<&Path>) -> Result<Response> {
         };
         tokio::time::sleep(pauses.next().ok_or(trouble)?).await;
     }
+}
+
+/// OAuth 2's client credentials grant. `None` if the artifact does not ask for it.
+async fn oauth2_token(client: &Client, oauth2: &Value) -> Result<Option<String>> {
+    let Some(url) = secret(&oauth2["tokenURLSecret"])? else { return Ok(None) };
+    let scopes = list(&oauth2["scopes"]).iter().filter_map(text).collect::<Vec<_>>().join(" ");
+    let more = list(&oauth2["endpointParams"])
+        .iter()
+        .filter_map(|pair| Some((text(&pair["key"])?, text(&pair["value"])?)));
+    let pairs = [("grant_type", "client_credentials"), ("scope", &scopes)].into_iter().chain(more);
+    let form = pairs
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(key, value)| format!("{}={}", net::escape(key), net::escape(value)));
+    let credential =
+        |field: &str| secret(&oauth2[field]).map(|value| net::escape(&value.unwrap_or_default()));
+
+    let request = client
+        .post(url.trim())
+        .basic_auth(credential("clientIDSecret")?, Some(credential("clientSecretSecret")?));
+    let request = request
+        .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+        .body(form.collect::<Vec<_>>().join("&"));
+    let response =
+        request.send().await.and_then(Response::error_for_status).map_err(reqwest::Error::without_url)?;
+    let answer: Value = serde_json::from_slice(&net::body(response, 1 << 20).await?)?;
+    Ok(Some(text(&answer["access_token"]).context("the answer has no access_token")?.to_owned()))
 }

@@ -5,7 +5,7 @@ use std::env;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use crate::net;
+use crate::net::{self, escape};
 use crate::pod::{list, text};
 
 pub const JSON: &str = "application/json";
@@ -123,14 +123,6 @@ impl Kind {
             format!("{prefix}/{plural}")
         }
     }
-}
-
-/// Keeps a user's text to one segment or one value of a URL.
-pub fn escape(text: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
-    text.bytes()
-        .map(|byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") })
-        .collect()
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 use tiphys_model::Parameter;
 use tiphys_model::exec::{Output, Report};
 
-use self::client::{Cluster, JSON, MERGE_PATCH, escape, found, is_passing};
+use self::client::{Cluster, JSON, MERGE_PATCH, found, is_passing};
 use self::condition::Requirement;
 use self::flags::Flags;
+use crate::net::escape;
 use crate::pod::{Outcome, Pod, list, text};
 use crate::{artifacts, net};
 

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::routing::get;
+use axum::http::HeaderMap;
+use axum::routing::{get, post};
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
@@ -140,6 +141,26 @@ fn an_artifact_goes_to_a_url_and_back() {
         .succeeded();
     assert_eq!(reader(&at("a")).shell("cat in/run").stdout, "2\n");
     reader(&at("b")).init().assert_says(64, "does not exist");
+}
+
+#[test]
+fn a_url_is_read_with_the_token_that_oauth2_grants() {
+    let grant = async |headers: HeaderMap, form: String| {
+        // Base64 of `id:key`.
+        assert_eq!(headers["authorization"], "Basic aWQ6a2V5");
+        assert_eq!(form, "grant_type=client_credentials&scope=a%20b");
+        r#"{"access_token": "granted"}"#
+    };
+    let echo = async |headers: HeaderMap| headers["authorization"].to_str().unwrap().to_owned();
+    let server = Server::new(Router::new().route("/token", post(grant)).route("/a", get(echo)));
+    let key = |key| json!({"name": "s", "key": key});
+    let oauth2 = json!({"tokenURLSecret": key("url"), "clientIDSecret": key("id"), "clientSecretSecret": key("key"), "scopes": ["a", "b"]});
+    let mut pod = reader(&json!({"http": {"url": format!("{}/a", server.url), "auth": {"oauth2": oauth2}}}));
+    for (key, value) in [("url", format!("{}/token", server.url)), ("id", "id".into()), ("key", "key".into())]
+    {
+        pod = pod.with(&tiphys_model::exec::secret_variable("s", key), value);
+    }
+    assert_eq!(pod.shell("cat in").stdout, "Bearer granted");
 }
 
 #[test]

@@ -40,7 +40,12 @@ fn artifacts_go_to_s3_and_back() {
     ]);
     command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-master.telemetry=false"]);
     command.args(["-s3.port.iceberg=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]);
-    command.args(["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=100MiB"]);
+    command.args([
+        "-master.peers=none",
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=32",
+        "-volume.minFreeSpace=100MiB",
+    ]);
     command.args(LISTENERS.iter().zip(&ports).map(|(flag, port)| format!("-{flag}={}", port.number())));
     let mut server = Process::spawn(&mut command, &scratch.path().join("log")).unwrap();
     server.wait_until_ready(|| Ok(TcpStream::connect(ports[0].address()).map(drop)?)).unwrap();
