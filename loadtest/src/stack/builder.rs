@@ -265,7 +265,6 @@ impl Stack {
             Cluster::RealNode { address, .. } => address,
         };
         let http_address = SocketAddr::new(http_host, http.number());
-        server.flag("--namespace", &self.namespace);
         server.flag("--grpc", grpc.address().to_string());
         server.flag("--http", http_address.to_string());
         if self.settings.proxies {
@@ -274,6 +273,7 @@ impl Stack {
         }
         if let Cluster::RealNode { .. } = self.cluster {
             server.flag("--executor-image", "tiphys-executor:local");
+            server.flag("--api-url", format!("http://{http_address}"));
         }
         server.arguments.extend(self.settings.coordinator_flags.iter().map(Into::into));
         (server.grpc, server.http, server.ports) =
@@ -296,6 +296,7 @@ impl Stack {
         let mut server = Server::new(format!("{role}-{index}"), &self.settings.tiphys, &self.logs)?;
         server.arguments.push(role.into());
         server.environment.clone_from(&self.settings.environment);
+        server.flag("--namespace", &self.namespace);
         server.flag("--metrics", server.metrics_address().to_string());
 
         let mut database_url = self.database_url.clone();
