@@ -24,6 +24,8 @@ pub(crate) enum Action {
     Public(fn() -> Response),
     /// Needs the token of an attempt that is under way.
     Attempt(Direction),
+    /// Needs such a token too.
+    Progress,
     Guarded(Guard, Handler),
 }
 
@@ -89,6 +91,7 @@ pub static ROUTES: &[Route] = &[
 
     Route { method: "GET", path: exec::TASK_ROUTE, action: Action::Attempt(Direction::Download) },
     Route { method: "PUT", path: exec::REPORT_ROUTE, action: Action::Attempt(Direction::Upload) },
+    Route { method: "PUT", path: exec::PROGRESS_ROUTE, action: Action::Progress },
 
     route!(GET  "/tiphys/v1/runs",                              Path [may("list", Workflow)] => runs::list),
     route!(GET  "/tiphys/v1/runs/{namespace}",                  Path [may("list", Workflow)] => runs::list),

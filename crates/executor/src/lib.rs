@@ -22,6 +22,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use tiphys_model::exec::{self, Report, Step};
 
+pub use crate::artifacts::Bucket;
 use crate::pod::{Outcome, Pod};
 use crate::signals::Signals;
 
@@ -103,6 +104,6 @@ async fn step(pod: &Pod) -> Result<Outcome> {
     // As in Argo, whatever goes wrong in these is the step's failure and not the executor's.
     Ok(result.unwrap_or_else(|error| Outcome {
         code: 1,
-        report: Some(Report { message: Some(format!("{error:#}")), ..Report::default() }),
+        report: Some(Report { message: Some(pod::describe(&error)), ..Report::default() }),
     }))
 }

@@ -16,14 +16,14 @@ const LINK_FILE: &str = "link.json";
 const SCRIPT_FILE: &str = "script";
 /// A message and an error of this size fit together in the smallest share that a usual pod gets.
 const MAX_NOTE_BYTES: usize = 700;
-const NO_API: &str = "and the coordinator has no address for pods to reach its API";
+pub const NO_API: &str = "and the coordinator has no address for pods to reach its API";
 
 pub struct Pod {
     pub dir: PathBuf,
     /// It runs as plain processes, so nothing is mounted.
     pub is_local: bool,
     pub task: Task,
-    link: Option<Link>,
+    pub link: Option<Link>,
 }
 
 /// How the container ends.
@@ -122,14 +122,14 @@ impl Outcome {
     }
 
     pub fn error(error: &anyhow::Error) -> Self {
-        let report = Report { error: Some(format!("{error:#}")), ..Report::default() };
+        let report = Report { error: Some(describe(error)), ..Report::default() };
         Self { code: exec::EXECUTOR_ERROR, report: Some(report) }
     }
 
     /// Records trouble that came after the command. A command that failed keeps its exit code.
     pub fn add_error(&mut self, error: &anyhow::Error) {
         let report = self.report.get_or_insert_default();
-        report.error.get_or_insert_with(|| format!("{error:#}"));
+        report.error.get_or_insert_with(|| describe(error));
         if self.code == 0 {
             report.command_succeeded = true;
             self.code = exec::EXECUTOR_ERROR;
@@ -157,6 +157,15 @@ impl Outcome {
             }
         }
     }
+}
+
+/// An error and its causes, less those that it already quotes.
+pub fn describe(error: &anyhow::Error) -> String {
+    let causes = error.chain().skip(1).map(ToString::to_string);
+    causes.fold(
+        error.to_string(),
+        |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") },
+    )
 }
 
 pub fn termination_log() -> PathBuf {

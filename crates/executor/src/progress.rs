@@ -1,28 +1,23 @@
-//! Self-reported progress: from the last line of a file to the pod's annotation, which its worker watches.
-//!
-//! It needs the right to patch the pod. Progress is a courtesy, so trouble is logged once and ends it.
+//! Self-reported progress: from the last line of a file to the API. It is a courtesy, so it fails no step.
 
-use std::env;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use serde_json::json;
-use tiphys_model::labels;
+use anyhow::Result;
+use tiphys_model::exec::{self, Link};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::pod;
-use crate::resource::client::{Cluster, MERGE_PATCH};
+use crate::link;
+use crate::pod::{self, Pod};
 
 pub const FILE: &str = "progress";
 
 /// Each report is a write to the API server, from what may be thousands of pods. The first comes sooner.
 const FIRST_REPORT: Duration = Duration::from_secs(3);
 const INTERVAL: Duration = Duration::from_secs(30);
-const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Reporter {
     stop: oneshot::Sender<()>,
@@ -30,50 +25,41 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn start(dir: &Path) -> Result<Self> {
-        let file = dir.join(FILE);
+    pub fn start(pod: &Pod) -> Result<Self> {
+        let file = pod.dir.join(FILE);
         pod::write(&file, b"", 0o666)?;
         let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(async move {
-            if let Err(error) = report(file, stopped).await {
-                eprintln!("tiphys: progress is not reported: {error:#}");
-            }
-        });
-        Ok(Self { stop, task })
+        Ok(Self { stop, task: tokio::spawn(report(pod.link.clone(), file, stopped)) })
     }
 
+    /// Reports once more, if there is news.
     pub async fn finish(self) {
         drop(self.stop);
-        _ = tokio::time::timeout(LAST_REPORT_TIMEOUT, self.task).await;
+        _ = self.task.await;
     }
 }
 
-async fn report(file: PathBuf, mut stopped: oneshot::Receiver<()>) -> Result<()> {
-    let mut reported = None;
-    let mut pause = FIRST_REPORT;
-    loop {
-        let is_last = tokio::time::timeout(pause, &mut stopped).await.is_ok();
-        if let Some(progress) = latest(&file).filter(|progress| reported.as_ref() != Some(progress)) {
-            let cluster = Cluster::connect().await?;
-            let name = env::var("ARGO_POD_NAME").context("ARGO_POD_NAME")?;
-            let path = format!("/api/v1/namespaces/{}/pods/{name}", cluster.namespace());
-            let patch = json!({"metadata": {"annotations": {labels::PROGRESS: progress}}});
-            cluster.send("PATCH", &path, Some((MERGE_PATCH, &patch))).await?;
-            reported = Some(progress);
+async fn report(link: Option<Link>, file: PathBuf, mut stopped: oneshot::Receiver<()>) {
+    let Some(link) = link else {
+        return eprintln!("tiphys: progress is not reported, {}", pod::NO_API);
+    };
+    let (mut reported, mut pause, mut is_last) = (None, FIRST_REPORT, false);
+    while !is_last {
+        is_last = tokio::time::timeout(pause, &mut stopped).await.is_ok();
+        if let Some(progress) = latest(&file).filter(|progress| reported != Some(*progress)) {
+            match link::report_progress(&link, progress).await {
+                Ok(()) => reported = Some(progress),
+                Err(error) => eprintln!("tiphys: reporting progress: {error:#}"),
+            }
             pause = INTERVAL;
         }
-        if is_last {
-            return Ok(());
-        }
     }
 }
 
-fn latest(file: &Path) -> Option<String> {
+fn latest(file: &Path) -> Option<(u32, u32)> {
     let mut file = File::open(file).ok()?;
     file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(64))).ok()?;
     let mut tail = String::new();
     file.take(128).read_to_string(&mut tail).ok()?;
-    let (done, total) = tail.trim().lines().last()?.split_once('/')?;
-    let (done, total): (u32, u32) = (done.parse().ok()?, total.parse().ok()?);
-    (done <= total && total > 0).then(|| format!("{done}/{total}"))
+    exec::parse_progress(tail.trim().lines().last()?)
 }

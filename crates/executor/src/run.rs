@@ -28,7 +28,7 @@ pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut
         artifacts::place_inputs(pod)?;
     }
 
-    let reporter = (is_main && pod.task.progress).then(|| progress::Reporter::start(&pod.dir)).transpose()?;
+    let reporter = (is_main && pod.task.progress).then(|| progress::Reporter::start(pod)).transpose()?;
     let mut outcome = try_command(pod, container, &given, &process, signals).await?;
     presence.map(|presence| presence.end(outcome.code)).transpose()?;
     if let Some(reporter) = reporter {

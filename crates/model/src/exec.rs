@@ -15,15 +15,16 @@
 //! [`Report`] is the termination message of `main`. If that is too large, it is a [`Direction::Upload`]
 //! parcel, and the message only says so.
 //!
-//! # The API's two routes
+//! # The API's routes
 //!
-//! Both take `Authorization: Bearer TOKEN`, and no Kubernetes identity. [`claimed_attempt`] says which
+//! All take `Authorization: Bearer TOKEN`, and no Kubernetes identity. [`claimed_attempt`] says which
 //! run's `Settings::secret` to load, and `tiphys_engine::pod::verify_token` checks the token against it.
 //!
 //! | Request | Answer |
 //! |---|---|
 //! | `GET` [`TASK_ROUTE`] | 200 with the download parcel, or 404. |
 //! | `PUT` [`REPORT_ROUTE`], at most [`MAX_PARCEL_BYTES`] | 2xx once the upload parcel is committed. It may be repeated. |
+//! | `PUT` [`PROGRESS_ROUTE`], with `DONE/TOTAL` | 2xx once that is the pod's progress annotation. It is tried once. |
 //!
 //! A bad token or an unknown run is 401. The executor gives up on 400, 401, 403, 404, 410 and 413, and
 //! tries anything else again for as long as it lives. So trouble with the database must be a 5xx.
@@ -77,6 +78,7 @@ pub const SECRET_PREFIX: &str = "TIPHYS_SECRET_";
 
 pub const TASK_ROUTE: &str = "/api/v1/executor/task";
 pub const REPORT_ROUTE: &str = "/api/v1/executor/report";
+pub const PROGRESS_ROUTE: &str = "/api/v1/executor/progress";
 
 /// The most that a step's `result` and output parameters may hold together.
 pub const MAX_OUTPUT_BYTES: usize = 64 << 20;
@@ -88,6 +90,11 @@ pub const EXECUTOR_ERROR: u8 = 64;
 
 /// The `endpoint` of [`local_repository`].
 pub const LOCAL_ENDPOINT: &str = "folder";
+
+/// The options of kubectl that `resource.flags` may use. Any other is refused by name.
+pub const RESOURCE_FLAGS: &str = "-n --namespace -l --selector --field-selector --field-manager --subresource \
+    --grace-period --cascade --all --ignore-not-found --force --wait --validate --server-side \
+    --force-conflicts --overwrite --save-config";
 
 /// Which of an attempt's two parcels, as the executor sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -260,6 +267,12 @@ impl Task {
         let vars = containers.into_iter().flatten().flatten().filter_map(|each| each["env"].as_array());
         serde_json::from_str(vars.flatten().find(|var| var["name"] == TASK_VAR)?["value"].as_str()?).ok()
     }
+}
+
+/// Reads Argo's `DONE/TOTAL`.
+pub fn parse_progress(text: &str) -> Option<(u32, u32)> {
+    let (done, total) = text.trim().split_once('/')?;
+    Some((done.parse().ok()?, total.parse().ok()?)).filter(|(done, total)| *total > 0 && done <= total)
 }
 
 /// The executor's arguments, if a container's `command` and `args` run it.

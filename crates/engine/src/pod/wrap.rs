@@ -138,7 +138,7 @@ fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Re
     let settings = &request.run.settings;
     let reports =
         task.result || !task.parameters.is_empty() || !task.artifacts.is_empty() || task.logs.is_some();
-    if let Some(url) = settings.api_url.clone().filter(|_| reports || download.is_some()) {
+    if let Some(url) = settings.api_url.clone().filter(|_| reports || task.progress || download.is_some()) {
         let link = Link { url, token: token(&settings.secret, request.attempt), ca: settings.api_ca.clone() };
         variables.push(inert(exec::LINK_VAR, &json!(link).to_string()));
     }
@@ -219,11 +219,6 @@ fn wrap(container: &mut Value, task: &Task) {
     }
     if is_main {
         append(container, "env", output_secrets(task).into_values());
-        if task.progress {
-            let name =
-                json!({"name": "ARGO_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}});
-            append(container, "env", [name]);
-        }
         if task.script.is_some() && container["args"].is_null() {
             // The script's path is an argument, so the image's `CMD` does not apply.
             container["args"] = json!([]);

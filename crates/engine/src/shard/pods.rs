@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tiphys_lang::plan::Template;
+use tiphys_model::exec;
 use tiphys_model::pod::{Attempt, PodRef, PodView};
 use tiphys_model::{
     Answer, Discard, Due, Halt, Head, Node, Path, Phase, PodState, Query, Role, Stage, State, Time, Values,
@@ -290,7 +291,7 @@ impl Shard {
         let verdict = pod::assess(view, template, &mut seen.signs);
         seen.host = view.node_name.clone().or(seen.host);
         seen.ip = view.ip.clone().filter(|_| template.daemon).or(seen.ip);
-        seen.progress = view.progress.as_deref().and_then(parse_progress).or(seen.progress);
+        seen.progress = view.progress.as_deref().and_then(exec::parse_progress).or(seen.progress);
         if seen != *self.pod(path) {
             self.update_pod(path, |pod| *pod = seen);
         }
@@ -439,9 +440,4 @@ impl Shard {
             .filter_map(|(key, value)| Some((vars.render(key).ok()?, vars.render(value.as_str()?).ok()?)));
         [(labels::WORKFLOW.to_owned(), self.program.name().to_owned())].into_iter().chain(written).collect()
     }
-}
-
-fn parse_progress(text: &str) -> Option<(u32, u32)> {
-    let (done, total) = text.trim().split_once('/')?;
-    Some((done.parse().ok()?, total.parse().ok()?)).filter(|(done, total)| *total > 0 && done <= total)
 }

@@ -1,6 +1,6 @@
 //! S3, GCS, Azure and the local folder. A key names an object, or the objects under it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs};
@@ -30,6 +30,9 @@ const MIN_PART_BYTES: u64 = 8 << 20;
 const MAX_PARTS: u64 = 9000;
 const PARTS_IN_FLIGHT: usize = 2;
 
+/// Gives the value of the key of a Secret that a selector names, or `None` for no selector.
+pub type Secrets<'a> = &'a (dyn Fn(&Value) -> Result<Option<String>> + Sync);
+
 pub struct Bucket {
     store: Arc<dyn ObjectStore>,
     key: Key,
@@ -57,6 +60,11 @@ impl HttpConnector for Connector {
 
 impl Bucket {
     pub fn open(kind: &str, place: &Value) -> Result<Self> {
+        Self::open_with(kind, place, &secret, env::var_os(exec::ARTIFACT_DIR_VAR).map(PathBuf::from))
+    }
+
+    /// For use outside a pod. `folder` is the repository of a local run.
+    pub fn open_with(kind: &str, place: &Value, secret: Secrets<'_>, folder: Option<PathBuf>) -> Result<Self> {
         let key_field =
             exec::key_field(kind).with_context(|| format!("{kind} locations are not supported here"))?;
         let key = key(place[key_field].as_str().unwrap_or_default())?;
@@ -69,12 +77,11 @@ impl Bucket {
         let mut creation = None;
         let store: Arc<dyn ObjectStore> = match kind {
             "s3" if place["endpoint"] == exec::LOCAL_ENDPOINT => {
-                let folder =
-                    env::var_os(exec::ARTIFACT_DIR_VAR).context("only a local run has an artifact folder")?;
+                let folder = folder.context("only a local run has an artifact folder")?;
                 fs::create_dir_all(&folder).context("making the artifact folder")?;
                 Arc::new(LocalFileSystem::new_with_prefix(folder)?)
             }
-            "s3" => s3(place, field("bucket")?, connector()?, &mut creation)?,
+            "s3" => s3(place, field("bucket")?, connector()?, secret, &mut creation)?,
             "gcs" => {
                 let mut builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(field("bucket")?);
                 if let Some(key) = secret(&place["serviceAccountKeySecret"])? {
@@ -82,7 +89,7 @@ impl Bucket {
                 }
                 Arc::new(builder.with_http_connector(connector()?).build()?)
             }
-            _ => azure(place, field("endpoint")?, field("container")?, connector()?)?,
+            _ => azure(place, field("endpoint")?, field("container")?, connector()?, secret)?,
         };
         Ok(Self { store, key, creation })
     }
@@ -150,6 +157,20 @@ impl Bucket {
         Ok(keys)
     }
 
+    /// Deletes the object at another key, and with `is_folder` those under it. One that is gone is no error.
+    pub async fn delete(&self, other: &str, is_folder: bool) -> Result<()> {
+        let root = key(other)?;
+        ensure!(!root.as_ref().is_empty(), "an empty key stands for the whole bucket");
+        let inner = if is_folder { self.under(&root).await? } else { Vec::new() };
+        for key in if inner.is_empty() { vec![root] } else { inner } {
+            match self.store.delete(&key).await {
+                Err(error) if is_absence(&error) => {}
+                deleted => deleted?,
+            }
+        }
+        Ok(())
+    }
+
     pub async fn upload(&self, source: &Path) -> Result<()> {
         if let Some(creation) = &self.creation {
             creation.create().await.context("creating the bucket")?;
@@ -201,6 +222,7 @@ fn s3(
     place: &Value,
     bucket: &str,
     connector: Connector,
+    secret: Secrets<'_>,
     creation: &mut Option<Creation>,
 ) -> Result<Arc<dyn ObjectStore>> {
     let credential =
@@ -283,6 +305,7 @@ fn azure(
     endpoint: &str,
     container: &str,
     connector: Connector,
+    secret: Secrets<'_>,
 ) -> Result<Arc<dyn ObjectStore>> {
     let url = reqwest::Url::parse(endpoint).context("azure.endpoint")?;
     // The account begins the host's name, except in an emulator, where it is the path.

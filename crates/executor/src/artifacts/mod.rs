@@ -15,7 +15,7 @@ use tiphys_model::Artifact;
 use tiphys_model::exec::{self, Input, Report};
 
 use self::archive::Format;
-use self::bucket::Bucket;
+pub use self::bucket::Bucket;
 use crate::pod::{Outcome, Pod, list, text};
 
 fn locate(pod: &Pod, artifact: &Artifact) -> Result<(&'static str, Value)> {

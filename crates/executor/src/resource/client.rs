@@ -1,4 +1,4 @@
-//! The Kubernetes API, as far as `resource` steps and progress need it.
+//! The Kubernetes API, as far as `resource` steps need it.
 
 use std::env;
 
@@ -35,10 +35,6 @@ impl Cluster {
         // It would repeat a create that may have happened.
         config.default_retry = false;
         Ok(Self(config.try_into()?))
-    }
-
-    pub fn namespace(&self) -> &str {
-        self.0.default_namespace()
     }
 
     /// Repeats a request through passing trouble. A create is repeated only if it surely had no effect.

@@ -78,3 +78,15 @@ impl Flags {
         Ok(flags)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_flag_that_a_manifest_may_use_is_understood() {
+        for flag in tiphys_model::exec::RESOURCE_FLAGS.split_whitespace() {
+            assert!(Flags::parse([flag, "1"]).is_ok(), "{flag}");
+        }
+    }
+}

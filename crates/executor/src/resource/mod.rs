@@ -1,6 +1,6 @@
 //! A `resource` step: what Argo has kubectl do, then the wait for its conditions, then its outputs.
 
-pub mod client;
+mod client;
 mod condition;
 mod flags;
 mod query;

@@ -54,3 +54,18 @@ fn a_local_runtime_can_take_any_result_without_an_api() {
     let pod = Pod::new(json!({"result": true})).with(exec::MESSAGE_LIMIT_VAR, exec::MAX_PARCEL_BYTES);
     assert_eq!(pod.shell("seq 5000").succeeded().report.outputs.result.unwrap().lines().count(), 5000);
 }
+
+#[test]
+fn the_last_progress_is_reported_and_cannot_fail_the_step() {
+    let last = Arc::new(Mutex::new(String::new()));
+    let seen = last.clone();
+    let refuse = async move |body: String| {
+        *seen.lock().unwrap() = body;
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    let server = Server::new(Router::new().route(exec::PROGRESS_ROUTE, put(refuse)));
+    let script = "echo 1/10 >> $ARGO_PROGRESS_FILE; echo 7/10 >> $ARGO_PROGRESS_FILE";
+    linked(Pod::new(json!({"progress": true})), &server).shell(script).succeeded();
+    assert_eq!(*last.lock().unwrap(), "7/10");
+    Pod::new(json!({"progress": true})).shell(script).succeeded();
+}

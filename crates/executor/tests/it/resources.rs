@@ -1,4 +1,4 @@
-//! `resource` steps and progress, against a real API server.
+//! `resource` steps, against a real API server.
 
 use http::Method;
 use serde_json::{Value, json};
@@ -106,19 +106,4 @@ fn a_step_waits_for_one_of_its_conditions() {
                 .assert_says(1, "failure condition 'data.state in (broken, lost)' evaluated true"),
         }
     }
-}
-
-#[test]
-fn progress_reaches_the_pods_annotation_and_cannot_fail_the_step() {
-    let Some(namespace) = Namespace::new() else { return };
-    let spec = json!({"containers": [{"name": "main", "image": "none"}]});
-    let object = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec});
-    namespace.step(json!({"action": "create", "objects": [object]})).step().succeeded();
-    let script = "echo 1/10 >> $ARGO_PROGRESS_FILE; echo 7/10 >> $ARGO_PROGRESS_FILE";
-    namespace.pod(json!({"progress": true})).with("ARGO_POD_NAME", "p").shell(script).succeeded();
-    assert_eq!(
-        namespace.get("pods/p").unwrap()["metadata"]["annotations"]["workflows.argoproj.io/progress"],
-        "7/10"
-    );
-    Pod::new(json!({"progress": true})).shell(script).succeeded();
 }

@@ -104,6 +104,14 @@ impl<'w> Checker<'w> {
         self.require(resource, &["action"]);
         self.one_of(&resource.get("action"), &["get", "create", "apply", "delete", "replace", "patch"]);
         self.one_of(&resource.get("mergeStrategy"), &["strategic", "merge", "json"]);
+        for flag in resource.get("flags").items() {
+            let name = flag.value.as_str().and_then(|flag| flag.split('=').next()).unwrap_or_default();
+            let is_option = name.starts_with('-') && !name.contains("{{") && name.parse::<i64>().is_err();
+            if is_option && !tiphys_model::exec::RESOURCE_FLAGS.split_whitespace().any(|known| known == name)
+            {
+                self.error(&flag.field, format!("Tiphys does not support kubectl's {}", quoted(name)));
+            }
+        }
         if matches!(resource.text("action"), "get" | "delete") {
             return;
         }
