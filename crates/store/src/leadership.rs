@@ -40,6 +40,17 @@ impl Store {
         row.map(|row| Ok(Leader { store: self.clone(), epoch: row.get(0)? })).transpose()
     }
 
+    /// Fences the leader and every worker, so that nobody waits for their leases. For a caller that
+    /// knows them to be dead.
+    pub async fn depose_all(&self) -> Result<()> {
+        let mut tx = self.begin().await?;
+        sql("UPDATE leader SET holder = NULL, url = NULL, expires_at = 0, epoch = epoch + 1")
+            .run(&mut tx)
+            .await?;
+        sql("UPDATE slots SET owner = NULL, epoch = epoch + 1 WHERE owner IS NOT NULL").run(&mut tx).await?;
+        tx.commit().await
+    }
+
     pub async fn slot_owners(&self) -> Result<Vec<SlotOwner>> {
         let rows = sql("SELECT slot, owner, epoch FROM slots ORDER BY slot").all(self).await?;
         rows.iter()

@@ -22,9 +22,9 @@ use super::{Flags, Runtime, worker};
 use crate::client::text::counted;
 use crate::exit::remark;
 
-/// Short, so that a killed run resumes soon. One that lapses on a busy machine costs only time.
-const LEASE_SECONDS: u32 = 3;
-/// How long the coordinator may take to give up its lease. Without that, the next run waits it out.
+/// How long a worker's death holds the run up. A lease that lapses on a busy machine costs only time.
+const LEASE_SECONDS: u32 = 5;
+/// How long the coordinator may take to give up its lease, and the API to answer its last requests.
 const HANDOVER: Duration = Duration::from_secs(2);
 
 pub struct Stack {
@@ -33,6 +33,7 @@ pub struct Stack {
     /// The web page, with its token.
     pub page: String,
     pub coordinator: Coordinator,
+    api: JoinHandle<()>,
     shutdown: CancellationToken,
     /// Dropping them kills the workers.
     tasks: JoinSet<()>,
@@ -53,7 +54,7 @@ impl Stack {
         let api = tiphys_api::Config { authentication: Authentication::Local(token), ..Default::default() };
         let pods = worker::pods(flags.runtime, &folder.state, store);
         let router = tiphys_api::router(api, store.clone(), objects.clone(), pods);
-        tasks.spawn(tiphys_api::serve(listener, router, None, shutdown.clone()));
+        let api = tokio::spawn(tiphys_api::serve(listener, router, None, shutdown.clone()));
 
         let config = tiphys_coordinator::Config {
             grpc: (Ipv4Addr::LOCALHOST, 0).into(),
@@ -66,6 +67,10 @@ impl Stack {
             },
             ..Default::default()
         };
+        if flags.database_url.is_none() {
+            // The folder's lock is ours, so whoever used its database before has ended.
+            store.depose_all().await?;
+        }
         let earlier_leader = store.leader_address().await?;
         let coordinator = tiphys_coordinator::run(config, store.clone(), objects, shutdown.clone());
         let coordinator = Coordinator(tokio::spawn(async { Ok(coordinator.await?) }));
@@ -92,14 +97,15 @@ impl Stack {
             }
         };
         let description = format!("with {workers}. {manner}\nWatch it at {page}");
-        Ok(Self { description, page, coordinator, shutdown, tasks })
+        Ok(Self { description, page, coordinator, api, shutdown, tasks })
     }
 
     pub async fn stop(mut self) {
+        // The workers go first, or they would complain of the coordinator's going.
+        self.tasks.shutdown().await;
         self.shutdown.cancel();
         // The run has ended and is committed, so nothing that goes wrong now matters.
-        let _ = tokio::time::timeout(HANDOVER, self.coordinator.0).await;
-        self.tasks.shutdown().await;
+        let _ = tokio::time::timeout(HANDOVER, futures::future::join(self.coordinator.0, self.api)).await;
     }
 }
 

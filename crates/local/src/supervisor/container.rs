@@ -159,19 +159,25 @@ fn furnish(
         let folder = working.filter(|folder| folder.is_dir()).unwrap_or_else(|| pod.scratch.join(HOME));
         return Ok((pod.scratch.clone(), artifacts, folder));
     }
-    let task = has_executor.then(|| exec::Task::of_pod(&pod.object)).flatten().unwrap_or_default();
-    let inputs = task.inputs.iter().filter_map(|input| Path::new(input.artifact.text("path")?).parent());
     let layout = Layout {
         scratch: &pod.scratch,
         artifacts: has_executor.then_some(&artifacts),
         mounts: volumes::mounts(pod, spec, env)?,
-        private: inputs.filter(|folder| folder.is_absolute()).map(Path::to_owned).collect(),
+        inputs: if has_executor { input_paths(pod) } else { Vec::new() },
         working: working.as_deref(),
     };
     sandbox::enter(&layout).map_err(|cause| format!("cannot set up the container's files: {cause}"))?;
     let scratch = PathBuf::from(sandbox::SCRATCH);
     let folder = working.unwrap_or_else(|| scratch.join(HOME));
     Ok((scratch, sandbox::ARTIFACTS.into(), folder))
+}
+
+/// Where the executor will put the input artifacts that are on no volume.
+fn input_paths(pod: &Pod) -> Vec<PathBuf> {
+    let parcel = || serde_json::from_slice(&fs::read(pod.shared().join(exec::TASK_FILE)).ok()?).ok();
+    let inputs = exec::Task::of_pod(&pod.object).or_else(parcel).unwrap_or_default().inputs;
+    let paths = inputs.iter().filter(|input| !input.in_place).filter_map(|input| input.artifact.text("path"));
+    paths.map(Path::new).filter(|path| path.is_absolute()).map(|path| path.components().collect()).collect()
 }
 
 pub fn blame(path: &Path) -> impl Fn(io::Error) -> String {

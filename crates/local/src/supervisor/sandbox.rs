@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{chdir, chroot, getegid, geteuid};
@@ -29,8 +29,8 @@ pub struct Layout<'a> {
     pub scratch: &'a Path,
     pub artifacts: Option<&'a PathBuf>,
     pub mounts: Vec<Mount>,
-    /// Folders in which new files must stay the container's own.
-    pub private: Vec<PathBuf>,
+    /// Paths that must be free, and whose new contents must stay the container's own.
+    pub inputs: Vec<PathBuf>,
     /// Made if it is missing.
     pub working: Option<&'a Path>,
 }
@@ -88,8 +88,10 @@ pub fn enter(layout: &Layout) -> io::Result<()> {
         }
         view.ours.push(fs::canonicalize(&volume.target)?);
     }
-    let missing = layout.working.filter(|folder| !folder.exists());
-    for folder in layout.private.iter().map(PathBuf::as_path).chain(missing) {
+    for input in &layout.inputs {
+        view.vacate(input)?;
+    }
+    if let Some(folder) = layout.working.filter(|folder| !folder.exists()) {
         view.claim(folder)?;
         fs::create_dir_all(folder).map_err(blame(folder))?;
     }
@@ -104,6 +106,22 @@ struct View {
 }
 
 impl View {
+    /// Hides what the machine has at `path`, as the mount of an input does in a real pod.
+    fn vacate(&mut self, path: &Path) -> io::Result<()> {
+        let Some(parent) = path.parent() else { return Ok(()) };
+        self.claim(parent)?;
+        let in_mirror = fs::metadata(parent).is_ok_and(|parent| self.mirrors.contains(&parent.dev()));
+        if !in_mirror
+            || path.symlink_metadata().is_err()
+            || self.ours.iter().any(|ours| ours.starts_with(path))
+        {
+            return Ok(());
+        }
+        // A link is no mount. What is removed is only the mirror's empty stand-in, or its copy of the link.
+        let _ = umount2(path, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
+        fs::remove_dir(path).or_else(|_| fs::remove_file(path)).map_err(blame(path))
+    }
+
     /// Makes it safe to create `path` or files in it, by mirroring the nearest folder that exists.
     fn claim(&mut self, path: &Path) -> io::Result<()> {
         let existing = path.ancestors().find_map(|folder| fs::canonicalize(folder).ok()).unwrap_or_default();
