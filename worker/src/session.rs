@@ -62,9 +62,12 @@ impl Session {
                     failures = if self.set_connected(false) { 1 } else { failures + 1 };
                     match result {
                         Ok(()) => return,
-                        // Once for a leader that went away, and now and then for one that refuses us.
-                        Err(status) if failures % 30 == 1 => {
-                            tracing::warn!(url, cause = %status, "no stream to the leader");
+                        Err(status) if failures == 1 => {
+                            tracing::info!(url, cause = status.message(), "no stream to the leader");
+                        }
+                        // Leaders come and go, so only a lasting failure is worth a warning.
+                        Err(status) if failures % 30 == 7 => {
+                            tracing::warn!(url, cause = status.message(), "cannot reach the leader");
                         }
                         Err(_) => {}
                     }
