@@ -24,3 +24,4 @@ loadtest: tools
 
 tools:
 	scripts/install-tools
+	scripts/install-hera

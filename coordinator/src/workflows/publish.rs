@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 use tiphys_engine::{Program, view};
-use tiphys_model::{Phase, Picture, Run, labels};
+use tiphys_model::{Phase, Picture, Run, Time, labels};
 
 use super::agenda::Next;
 use super::edits::Shown;
@@ -19,7 +19,7 @@ pub(super) const INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The fields of `status` that are ours. Others are left as they are.
-const FIELDS: [&str; 11] = [
+const FIELDS: [&str; 12] = [
     "phase",
     "startedAt",
     "finishedAt",
@@ -29,6 +29,7 @@ const FIELDS: [&str; 11] = [
     "resourcesDuration",
     "outputs",
     "synchronization",
+    "persistentVolumeClaims",
     "conditions",
     "nodes",
 ];
@@ -44,20 +45,29 @@ impl Visit<'_> {
         let program = self.program(run).await?.ok();
         let picture = self.picture(run).await?;
         let mut status = view::status(program.as_deref(), &picture);
+        if let Some(delay) = self.memory.delay.as_ref().filter(|_| run.phase == Phase::Running) {
+            status["message"] = format!("Waiting to start: {delay}").into();
+        }
         // A run whose picture is dear to make is shown less often.
         let interval = (began.elapsed() * 10).clamp(INTERVAL, LONGEST_INTERVAL);
-        self.term.workflows.glance_at(&picture);
+        if !run.settled {
+            self.term.workflows.glance_at(&picture);
+        }
+        if let Err(error) = self.term.store.sample(&picture, Time::now()).await {
+            tracing::debug!(workflow = %self.name, %error, "a throughput sample is lost");
+        }
 
         let marker = marker(&self.term.store.identity().database, run);
         let patch_for = |status: &Value| patch(object, &picture.run, program.as_deref(), &marker, status);
         let Some(patch) = patch_for(&status) else { return Ok(Next::Rest(began + interval)) };
         let mut result = self.patch(object, patch).await;
         if let Err(Trouble::Cluster(tiphys_cluster::Error::Rejected(cause))) = &result
-            && status.as_object_mut().is_some_and(|status| status.remove("nodes").is_some())
+            && let Some(fields) = status.as_object_mut()
+            && fields.remove("nodes").is_some()
         {
             // The object is too large, or a CRD dislikes a node. The phase must get through all the same.
             tracing::warn!(workflow = %self.name, cause, "the status was rejected: leaving its nodes out");
-            status.as_object_mut().map(|status| status.remove("outputs"));
+            fields.remove("outputs");
             result = self.patch(object, patch_for(&status).unwrap_or_else(|| json!({}))).await;
         }
         if let Err(Trouble::Cluster(tiphys_cluster::Error::InDoubt(_))) = &result {
@@ -66,6 +76,9 @@ impl Visit<'_> {
         let written = result?;
         if let Some(phase) = Phase::parse(written.phase()).filter(|_| written.phase() != object.phase()) {
             metrics::entered(&run.namespace, phase);
+        }
+        if self.term.config.event_qps > 0 {
+            self.term.chores.events.observe(&picture, &object["status"], &written["status"]);
         }
         self.memory.shown = Some(Shown::of(&written));
         Ok(Next::Rest(*self.memory.next_write.insert(Instant::now() + interval)))
@@ -174,7 +187,7 @@ mod tests {
             "status": {
                 "phase": "Running",
                 "message": "Stopping",
-                "persistentVolumeClaims": [{"name": "work"}],
+                "artifactRepositoryRef": {"default": true},
                 "conditions": [{"type": "SpecWarning"}],
                 "nodes": {"a": {"phase": "Running", "name": "a"}, "placeholder": {}},
             },

@@ -1,0 +1,102 @@
+//! The real argo CLI, real Hera and our own client commands, against a real API server and PostgreSQL.
+//! The kubelet is scripted, so no container runs.
+
+mod access;
+mod argo;
+mod commands;
+mod hera;
+mod logs;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::Value;
+use tiphys_loadtest::kubelet::Script;
+use tiphys_loadtest::objects::Pod;
+use tiphys_loadtest::stack::{Builder, Ran, Stack};
+use tiphys_loadtest::tools;
+
+use crate::local::TIPHYS;
+
+fn builder() -> Builder {
+    Stack::builder(TIPHYS).workers(1).shard_size(100)
+}
+
+/// A Workflow whose entrypoint is `main`. `spec` ends with its templates, to which `work` is added.
+fn workflow(name: &str, spec: &str) -> String {
+    format!(
+        "apiVersion: argoproj.io/v1alpha1\nkind: Workflow\nmetadata: {{name: {name}}}\nspec:\n  entrypoint: main{spec}
+  - {{name: work, container: {{image: busybox, command: [work]}}}}\n"
+    )
+}
+
+const ONE_STEP: &str = "
+  templates:
+  - {name: main, steps: [[{name: only, template: work}]]}";
+
+/// Four hundred items in four shards, of which ten have pods: more nodes than a Workflow object shows.
+const WIDE: &str = "
+  onExit: work
+  templates:
+  - name: main
+    steps:
+    - [{name: item, template: work, withSequence: {count: '400'}, when: '{{item}} % 40 == 39'}]
+    - [{name: last, template: work}]";
+
+/// Fails the pods of these items.
+fn failing(items: &[u32]) -> impl FnMut(&Pod) -> Script + Send + use<> {
+    let marks: BTreeSet<String> = items.iter().map(|item| format!("({item}:")).collect();
+    move |pod| Script::exit(if marks.iter().any(|mark| pod.step().contains(mark)) { 3 } else { 0 })
+}
+
+fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
+}
+
+fn tiphys(stack: &Stack, line: &str) -> Result<String> {
+    stack.tiphys(&words(line))
+}
+
+fn tiphys_json(stack: &Stack, line: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&tiphys(stack, &format!("{line} -o json"))?)?)
+}
+
+#[track_caller]
+fn contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+#[track_caller]
+fn fails(ran: Ran, code: i32, part: &str) {
+    assert_eq!(ran.code, Some(code), "{ran:?}");
+    contains(&(ran.stdout + &ran.stderr), &[part]);
+}
+
+/// One request, with its status and its body. A stream is left after its first chunk.
+fn request(method: &str, url: &str, token: Option<&str>, body: &str) -> Result<(u16, String)> {
+    let mut request =
+        reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?.request(method.parse()?, url);
+    if let Some(token) = token {
+        request = request.bearer_auth(token);
+    }
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let response = request.body(body.to_owned()).send().await?;
+        let status = response.status().as_u16();
+        Ok((status, if response.content_length().is_some() { response.text().await? } else { String::new() }))
+    })
+}
+
+/// A certificate for 127.0.0.1 that signs itself, and its key.
+fn certificate(stack: &Stack) -> Result<(PathBuf, PathBuf)> {
+    let (certificate, key) = (stack.file("tls.crt", "")?, stack.file("tls.key", "")?);
+    let mut openssl = std::process::Command::new(tools::locate("openssl")?);
+    openssl.args(words(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=test",
+    ));
+    openssl.args(words("-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"));
+    tools::output(openssl.args(["-out", &certificate, "-keyout", &key]))?;
+    Ok((certificate.into(), key.into()))
+}
