@@ -105,7 +105,7 @@ impl Folder {
             Ok(_) | Err(Error::AlreadyExists(_)) => {}
             Err(error) => return Err(refusal(error)),
         }
-        for kind in [Kind::Workflow, Kind::Pod, Kind::Event] {
+        for kind in [Kind::Workflow, Kind::Pod] {
             self.clear(kind).await?;
         }
         self.apply(&[(Kind::Namespace, json!({"metadata": {"name": namespace}}))], "").await?;

@@ -24,7 +24,7 @@ use crate::exit::remark;
 
 /// How long a worker's death holds the run up. A lease that lapses on a busy machine costs only time.
 const LEASE_SECONDS: u32 = 5;
-/// How long the coordinator may take to give up its lease, and the API to answer its last requests.
+/// How long the coordinator may take to give up its lease.
 const HANDOVER: Duration = Duration::from_secs(2);
 
 pub struct Stack {
@@ -33,7 +33,7 @@ pub struct Stack {
     /// The web page, with its token.
     pub page: String,
     pub coordinator: Coordinator,
-    api: JoinHandle<()>,
+    api: (CancellationToken, JoinHandle<()>),
     shutdown: CancellationToken,
     /// Dropping them kills the workers.
     tasks: JoinSet<()>,
@@ -54,11 +54,14 @@ impl Stack {
         let api = tiphys_api::Config { authentication: Authentication::Local(token), ..Default::default() };
         let pods = worker::pods(flags.runtime, &folder.state, store);
         let router = tiphys_api::router(api, store.clone(), objects.clone(), pods);
-        let api = tokio::spawn(tiphys_api::serve(listener, router, None, shutdown.clone()));
+        let closing = CancellationToken::new();
+        let api = (closing.clone(), tokio::spawn(tiphys_api::serve(listener, router, None, closing)));
 
         let config = tiphys_coordinator::Config {
             grpc: (Ipv4Addr::LOCALHOST, 0).into(),
             lease_seconds: LEASE_SECONDS,
+            artifact_folder: Some(folder.state.artifacts()),
+            event_qps: 0,
             settings: Settings {
                 shard_size: flags.shard_size,
                 api_url: Some(format!("http://{address}")),
@@ -101,11 +104,14 @@ impl Stack {
     }
 
     pub async fn stop(mut self) {
-        // The workers go first, or they would complain of the coordinator's going.
+        // The run has ended and is committed, so nothing that goes wrong now matters. The API goes
+        // first, since its last requests need the rest, and the workers before their coordinator.
+        let (closing, api) = self.api;
+        closing.cancel();
+        let _ = api.await;
         self.tasks.shutdown().await;
         self.shutdown.cancel();
-        // The run has ended and is committed, so nothing that goes wrong now matters.
-        let _ = tokio::time::timeout(HANDOVER, futures::future::join(self.coordinator.0, self.api)).await;
+        let _ = tokio::time::timeout(HANDOVER, self.coordinator.0).await;
     }
 }
 

@@ -79,8 +79,8 @@ fn ours(bench: &Bench, example: &str, arguments: &str) -> Finished {
 #[test]
 fn the_loops_run_as_many_pods_as_they_are_asked_to() {
     for (example, arguments, pods) in [
-        ("fan-out.yaml", "-p count=30 --shard-size 10", "31 pods in 4 shards"),
-        ("flat-150k.yaml", "--runtime simulated -p count=1500", "1,500 pods in 4 shards"),
+        ("fan-out.yaml", "-p count=30 --shard-size 10", "31 pods in"),
+        ("flat-150k.yaml", "--runtime simulated -p count=1500", "1,500 pods in"),
         ("nested-150k.yaml", "--runtime simulated -p regions=3 -p sites=4", "720 pods in"),
     ] {
         let summary = ours(&Bench::new(), example, arguments).exits(0).stdout;

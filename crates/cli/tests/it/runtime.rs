@@ -174,7 +174,7 @@ fn a_pod_whose_supervisor_is_killed_fails() {
 }
 
 #[test]
-fn artifacts_and_large_results_pass_between_pods() {
+fn artifacts_and_large_results_pass_between_pods_and_overwrite_nothing() {
     if !can_mount() {
         return;
     }
@@ -193,11 +193,24 @@ fn artifacts_and_large_results_pass_between_pods() {
     outputs: {artifacts: [{name: file, path: /tmp/file}]}
     script: {image: busybox, command: [sh], source: "echo kept > /tmp/file; head -c 300000 /dev/zero | tr '\\0' x"}
   - name: use
-    inputs: {parameters: [{name: big}], artifacts: [{name: file, path: /usr/tiphys-input}]}
-    script: {image: busybox, command: [sh], source: "big={{inputs.parameters.big}}; echo $(cat /usr/tiphys-input) ${#big}"}
+    inputs: {parameters: [{name: big}], artifacts: [{name: file, path: $BENCH/input}]}
+    script: {image: busybox, command: [sh], source: "big={{inputs.parameters.big}}; echo $(cat $BENCH/input) ${#big}"}
 "#,
     );
+    bench.write("input", "the machine's own");
     let summary = bench.run("").exits(0).stdout;
     assert!(summary.contains("| kept 300000\n"), "{summary}");
-    assert!(!Path::new("/usr/tiphys-input").exists());
+    assert_eq!(bench.lines("input"), ["the machine's own"]);
+}
+
+#[test]
+fn a_step_reports_its_own_progress() {
+    let bench = Bench::with(
+        r#"
+  templates:
+  - name: main
+    script: {image: busybox, command: [sh], source: "echo 7/10 > $ARGO_PROGRESS_FILE; exit 1"}
+"#,
+    );
+    assert_eq!(bench.run("-o json").exits(1).workflow().node("wf")["progress"], "7/10");
 }
