@@ -24,6 +24,7 @@ mod stream;
 mod subject;
 pub mod submission;
 pub mod types;
+mod web;
 
 use std::sync::Arc;
 

@@ -9,6 +9,7 @@ use tiphys_store::Direction;
 use crate::argo::{actions, archive, info, objects, sync, watch, workflows};
 use crate::call::Call;
 use crate::error::Result;
+use crate::web::page;
 use crate::{openapi, runs};
 
 pub struct Route {
@@ -87,6 +88,25 @@ const fn public(path: &'static str, page: fn() -> Response) -> Route {
 /// A request takes the first row that fits.
 #[rustfmt::skip]
 pub static ROUTES: &[Route] = &[
+    page!("/", "index.html"),
+    page!("actions.js"),
+    page!("api.js"),
+    page!("base.css"),
+    page!("chart.js"),
+    page!("dom.js"),
+    page!("drawer.js"),
+    page!("format.js"),
+    page!("graph.js"),
+    page!("icon.svg"),
+    page!("layout.js"),
+    page!("list.js"),
+    page!("main.js"),
+    page!("nodes.js"),
+    page!("parts.js"),
+    page!("run.css"),
+    page!("run.js"),
+    page!("shards.js"),
+    page!("trouble.js"),
     public("/tiphys/v1/openapi.json", openapi::serve),
 
     Route { method: "GET", path: exec::TASK_ROUTE, action: Action::Attempt(Direction::Download) },

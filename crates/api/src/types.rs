@@ -186,7 +186,7 @@ pub struct Failure {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeRef {
-    /// Argo's full node name.
+    /// Its name, or its display name.
     pub name: String,
     /// Its place in the tree, for the `path` of a node or log query.
     pub path: String,

@@ -27,6 +27,15 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
     Code::NotFound.because(format!("its pod is gone, and its archived log cannot be read: {cause}"))
 }
 
+/// A repository's own words stay in our log: its address is the user's choice, and the network is ours.
+fn withheld(error: object_store::Error) -> String {
+    tracing::warn!(%error, "cannot read an archived log");
+    match error {
+        object_store::Error::NotFound { .. } => "the repository does not have it".into(),
+        _ => "the repository did not give it, and the coordinator's log says why".into(),
+    }
+}
+
 pub async fn open(call: &Call, workflow: &Value, artifact: &Artifact, tail: Option<i64>) -> Result<Logs> {
     let planned = call.api.planned(workflow).await?;
     let repository =
@@ -34,9 +43,9 @@ pub async fn open(call: &Call, workflow: &Value, artifact: &Artifact, tail: Opti
     let (kind, key) =
         locate(artifact, &repository).ok_or_else(|| unreadable("it is not in the artifact repository"))?;
     let store = connect(call, kind, &repository[kind]).await?;
-    let object = store.get(&key.into()).await.map_err(unreadable)?;
+    let object = store.get(&key.into()).await.map_err(|error| unreadable(withheld(error)))?;
     let mut chunks =
-        object.into_stream().map_err(|cause| tiphys_cluster::Error::Unavailable(cause.to_string())).boxed();
+        object.into_stream().map_err(|cause| tiphys_cluster::Error::Unavailable(withheld(cause))).boxed();
     let Some(tail) = tail.and_then(|tail| usize::try_from(tail).ok()) else { return Ok(chunks) };
 
     let (mut buffer, mut last, mut bytes) = (LineBuffer::new(MAX_LINE_BYTES), VecDeque::<String>::new(), 0);

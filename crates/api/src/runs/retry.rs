@@ -121,15 +121,28 @@ pub async fn start(
     call.reread(workflow).await
 }
 
-/// From the shards' counts alone.
+/// From the shards' counts alone. Failures inside a step that succeeded were tolerated, and stay.
 fn all_failures(plan: &Plan, summary: &Summary) -> Choice {
     let mut choice = Choice { pods: summary.pods.unstarted, ..Choice::default() };
-    for (site, tally) in summary.steps.iter().filter(|(_, tally)| tally.failures() + tally.unstarted > 0) {
-        choice.calls.insert(*site, tally.failures() + tally.unstarted);
-        if targets(&plan[*site]).iter().all(|template| plan[*template].body.is_pod()) {
+    // The templates that a failed step calls.
+    let mut reopened = BTreeSet::new();
+    let mut todo = vec![plan.entry];
+    while let Some(site) = todo.pop() {
+        let Some(tally) = summary.steps.get(&site).filter(|tally| tally.failures() + tally.unstarted > 0)
+        else {
+            continue;
+        };
+        choice.calls.insert(site, tally.failures() + tally.unstarted);
+        let called = targets(&plan[site]);
+        if called.iter().all(|template| plan[*template].body.is_pod()) {
             choice.pods = choice.pods.saturating_add(tally.failures());
         }
+        for template in called.into_iter().filter(|template| reopened.insert(*template)) {
+            todo.extend(members(&plan[template]).into_iter().map(|(member, _)| member));
+        }
     }
+    // Even if only the exit handler failed, it runs again.
+    choice.calls.entry(plan.entry).or_insert(1);
     choice
 }
 
@@ -270,7 +283,7 @@ fn width(items: Option<&Loop>) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use tiphys_model::Retry;
+    use tiphys_model::{Phase, Retry};
 
     use super::super::steps::tests::{plan, site};
     use super::*;
@@ -280,6 +293,20 @@ mod tests {
         let plan = plan();
         let calls = [("", 1), ("crunch", 10), ("left", 10)].map(|(name, count)| (site(&plan, name), count));
         assert_eq!(following(&plan, &calls.into()), 10 + 3 + 1);
+    }
+
+    #[test]
+    fn a_plain_retry_leaves_the_failures_inside_a_step_that_succeeded() {
+        let (plan, mut summary) = (plan(), Summary::default());
+        for (name, phase) in [
+            ("", Phase::Failed),
+            ("crunch", Phase::Succeeded),
+            ("left", Phase::Failed),
+            ("report", Phase::Failed),
+        ] {
+            summary.steps.entry(site(&plan, name)).or_default().add(phase);
+        }
+        assert_eq!(all_failures(&plan, &summary).pods, 1);
     }
 
     #[test]

@@ -20,3 +20,5 @@ macro_rules! on_both {
 
 mod commits;
 mod connections;
+mod leading;
+mod reading;

@@ -1,7 +1,12 @@
 //! The argo CLI. What it can do without a server is tested in both modes.
+//!
+//! To run these under Argo's own CRDs, set `ARGO_CRDS` to its folder `manifests/base/crds/full`.
+
+use std::sync::Once;
 
 use anyhow::Result;
 use serde_json::Value;
+use tiphys_loadtest::control_plane::ControlPlane;
 use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::stack::{Mode, Ran, Stack};
 use tiphys_loadtest::tools;
@@ -16,6 +21,12 @@ pub struct Argo {
 impl Argo {
     pub fn start(mode: Mode) -> Option<Self> {
         tools::require("argo")?;
+        static CRDS: Once = Once::new();
+        let cluster = ControlPlane::shared()?;
+        if let Ok(folder) = std::env::var("ARGO_CRDS") {
+            let apply = ["apply", "--server-side", "--force-conflicts", "-k", &folder];
+            CRDS.call_once(|| drop(cluster.kubectl(&apply).expect("ARGO_CRDS can be applied")));
+        }
         Some(Self { stack: builder().start()?, mode })
     }
 
@@ -191,7 +202,9 @@ spec:
     let file = argo.file(cron)?;
     argo.ok(&format!("cron lint {file}"))?;
     argo.ok(&format!("cron create {file}"))?;
-    argo.ok(&format!("cron update {}", argo.file(&cron.replace("0 0 29", "5 0 29"))?))?;
+    let update = format!("cron update {}", argo.file(&cron.replace("0 0 29", "5 0 29"))?);
+    // The coordinator may write a new cron's status between the CLI's read and its write.
+    argo.ok(&update).or_else(|_| argo.ok(&update))?;
     argo.ok("cron suspend leap")?;
     assert_eq!(argo.json("cron get leap")?["spec"]["suspend"], true);
     argo.ok("cron resume leap")?;

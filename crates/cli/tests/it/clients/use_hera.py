@@ -3,7 +3,7 @@
 import os
 import time
 
-from hera.exceptions import BadRequest, NotFound
+from hera.exceptions import AlreadyExists, BadRequest, NotFound
 from hera.shared import global_config
 from hera.workflows import Container, CronWorkflow, Parameter, Step, Steps, Suspend, Workflow, WorkflowsService, WorkflowTemplate
 from hera.workflows.models import WorkflowResumeRequest
@@ -58,6 +58,10 @@ cron = CronWorkflow(name="cron", schedules=["0 0 29 2 *"], entrypoint="echo", te
 for kept in (template, cron):
     kept.update()
     kept.labels = {"version": "2"}
-    assert kept.update().metadata.labels["version"] == "2"
+    try:
+        updated = kept.update()
+    except AlreadyExists:  # The coordinator wrote a new cron's status between Hera's read and its write.
+        updated = kept.update()
+    assert updated.metadata.labels["version"] == "2"
 until(template.create_as_workflow().metadata.name, lambda status: status.phase == "Succeeded")
 service.delete_workflow(name, force=False)
