@@ -170,7 +170,7 @@ pub struct Step {
     pub counts: Counts,
 }
 
-/// Failed pods that have the same cause, and the first of them.
+/// Failed pods that have the same cause, and one of them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Failure {

@@ -153,17 +153,16 @@ fn failures(screen: &Screen, summary: &RunSummary, most: usize) -> String {
         return String::new();
     }
     let rows = summary.failures.iter().take(most).map(|failure| {
-        let name = &failure.example.name;
         vec![
             screen.paint(Tone::Bad, &number(failure.count)),
             plain(&failure.template),
             failure.exit_code.map_or("-".into(), |code| code.to_string()),
             plain(failure.host.as_deref().unwrap_or("-")),
-            short(name.strip_prefix(&summary.run.name).filter(|rest| !rest.is_empty()).unwrap_or(name)),
+            short(&failure.example.name),
             plain(&failure.message),
         ]
     });
-    screen.table(&[">FAILURES", "TEMPLATE", ">EXIT", "HOST", "FIRST", "CAUSE"], rows.collect())
+    screen.table(&[">FAILURES", "TEMPLATE", ">EXIT", "HOST", "EXAMPLE", "CAUSE"], rows.collect())
         + &more(screen, summary.failures.len().saturating_sub(most), "group")
 }
 
@@ -193,7 +192,7 @@ fn headline(screen: &Screen, reason: &Reason) -> String {
 
 pub fn why(screen: &Screen, why: &Why) -> String {
     let reason = |reason: &Reason| {
-        let example = reason.example.iter().map(|node| plain(&format!("The first is {}", node.name)));
+        let example = reason.example.iter().map(|node| plain(&format!("For example: {}", node.name)));
         let hint = reason.hint.iter().map(|hint| screen.paint(Tone::Faint, hint));
         let lines = example.chain(reason.details.iter().map(|line| plain(line))).chain(hint);
         headline(screen, reason) + &lines.map(|line| format!("  {line}\n")).collect::<String>()

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::{Lasts, Script};
+use tiphys_loadtest::objects::Pod;
 use tiphys_loadtest::stack::{Ran, Stack};
 
 use super::{ONE_STEP, WIDE, builder, contains, failing, fails, tiphys, tiphys_json, words, workflow};
@@ -89,6 +90,28 @@ fn a_selector_reaches_the_tolerated_failures_of_a_run_that_succeeded() -> Result
     let summary = tiphys_json(&stack, "retry tolerant --selector phase=Failed --wait")?;
     assert_eq!(json!([summary["pods"]["failed"], summary["failures"]]), json!([0, []]));
     assert_eq!(stack.check()?.pods_ran, 12 + 3);
+    Ok(())
+}
+
+#[test]
+fn a_running_run_is_described_with_its_rate_and_without_reading_a_node() -> Result<()> {
+    let script = |pod: &Pod| if pod.step().contains("(399:") { Script::hold() } else { Script::default() };
+    let Some(stack) = builder().script(script).start() else { return Ok(()) };
+    stack.submit(&workflow("wide", WIDE))?;
+    let summary = stack.wait_for("one pod is left, and a sample is stored", || {
+        let summary = tiphys_json(&stack, "get wide")?;
+        // The first and the last point are the start and the present, which are not stored.
+        let is_sampled = summary["throughput"].as_array().is_some_and(|points| points.len() > 2);
+        Ok((is_sampled && summary["pods"]["succeeded"] == 9 && summary["pods"]["running"] == 1)
+            .then_some(summary))
+    })?;
+    assert!(summary["rate"].as_f64() > Some(0.0) && summary["secondsLeft"].as_u64() > Some(0), "{summary}");
+    assert_eq!(names(&tiphys_json(&stack, "nodes wide --phase Running --step item")?), ["item(399:399)"]);
+
+    stack.sql("ALTER TABLE nodes RENAME TO out_of_reach")?;
+    contains(&tiphys(&stack, "get wide")?, &["9 succeeded, 1 running", "pods/s, about", "on 1 worker"]);
+    contains(&tiphys(&stack, "why wide")?, &["1 pod is running", "item(399:399)"]);
+    fails(attempt(&stack, "nodes wide")?, 1, "database");
     Ok(())
 }
 
