@@ -93,3 +93,25 @@ async fn listen(term: &Term, worker: &str, mut stream: Streaming<Up>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tiphys_proto::v1::coordinator_client::CoordinatorClient;
+    use tonic::Code;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_peer_without_the_secret_is_refused_and_a_standby_sends_workers_away() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (_current, terms) = watch::channel(None);
+        tokio::spawn(server(&Config::default(), listener, "right".into(), terms).unwrap());
+        let channel = tiphys_proto::endpoint(&url, None).unwrap().connect().await.unwrap();
+        for (secret, code) in [("wrong", Code::Unauthenticated), ("right", Code::Unavailable)] {
+            let request = tiphys_proto::authorized(tokio_stream::empty::<Up>(), secret).unwrap();
+            let refusal = CoordinatorClient::new(channel.clone()).session(request).await.unwrap_err();
+            assert_eq!(refusal.code(), code);
+        }
+    }
+}

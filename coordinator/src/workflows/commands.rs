@@ -20,16 +20,17 @@ impl Visit<'_> {
     pub async fn obey(&mut self, pending: PendingCommand, object: Option<&Workflow>) -> Result<()> {
         let PendingCommand { id, run, generation, command } = pending;
         let unanswered = match (self.term.store.run(run).await?, command) {
+            (_, None) => refuse("the leading coordinator is too old for this command"),
             (None, _) => refuse("the workflow has been deleted from the archive"),
             (Some(run), _) if run.generation != generation => {
                 refuse("the workflow has been retried meanwhile")
             }
-            (Some(run), Command::Retry { reopen, parameters }) => {
+            (Some(run), Some(Command::Retry { reopen, parameters })) => {
                 self.obey_retry(id, &run, object, reopen, &parameters).await
             }
             (Some(run), _) if run.phase.is_terminal() => refuse("the workflow has finished"),
-            (Some(run), Command::Abandon) => self.abandon(id, &run).await,
-            (Some(run), Command::Edit(edit)) => self.edit(id, &run, edit).await,
+            (Some(run), Some(Command::Abandon)) => self.abandon(id, &run).await,
+            (Some(run), Some(Command::Edit(edit))) => self.edit(id, &run, edit).await,
         }?;
         if let Some(outcome) = unanswered {
             self.term.leader.answer(id, &outcome).await?;

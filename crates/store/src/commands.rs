@@ -18,7 +18,8 @@ pub struct PendingCommand {
     pub run: RunId,
     /// The generation that the caller saw.
     pub generation: u32,
-    pub command: Command,
+    /// `None` if a later release stored it, and this one cannot read it.
+    pub command: Option<Command>,
 }
 
 impl Store {
@@ -68,7 +69,7 @@ impl Store {
         rows.iter()
             .map(|row| {
                 let (id, run, generation) = (CommandId(row.get(0)?), row.get(1)?, row.get(2)?);
-                Ok(PendingCommand { id, run, generation, command: row.json(3)? })
+                Ok(PendingCommand { id, run, generation, command: row.json(3).ok() })
             })
             .collect()
     }

@@ -83,6 +83,7 @@ fn header(program: Option<&Program>, picture: &Picture) -> Map<String, Value> {
     set("estimatedDuration", run.estimated_duration.into());
     set("resourcesDuration", json!(summary.resources));
     set("outputs", json!(top.map(|top| &top.data.outputs)));
+    set("persistentVolumeClaims", program.map(|program| crate::claims::status(program, run)).into());
     set("conditions", conditions.into());
     if !phase.is_terminal() {
         set("synchronization", synchronization(picture));
@@ -183,13 +184,13 @@ fn bounded_nodes(program: &Program, picture: &Picture) -> Map<String, Value> {
     let mut rows = picture.rows.clone();
     while !rows.is_empty() {
         let mut shown = Value::Object(nodes(program, &rows, &picture.summary));
-        let fits = shorten_to(&mut shown, NODES_BYTES) || {
+        if !shorten_to(&mut shown, NODES_BYTES) {
             drop_values(&mut shown);
-            size(&shown) <= NODES_BYTES
-        };
-        match shown {
-            Value::Object(shown) if fits => return shown,
-            _ => rows = most_telling(&rows, rows.len() * 3 / 4),
+        }
+        match (size(&shown), shown) {
+            (..=NODES_BYTES, Value::Object(shown)) => return shown,
+            // A little under the share that would fit, so that one more round is usually the last.
+            (bytes, _) => rows = most_telling(&rows, rows.len() * NODES_BYTES / bytes * 7 / 8),
         }
     }
     Map::new()
@@ -255,6 +256,9 @@ fn cut_texts(value: &mut Value, length: usize) {
 
 /// As the API server stores it: Go writes `<`, `>` and `&` as six bytes each.
 fn size(value: &Value) -> usize {
-    let text = value.to_string();
-    text.len() + 5 * text.bytes().filter(|byte| b"<>&".contains(byte)).count()
+    let text = serde_json::to_vec(value).unwrap_or_default();
+    text.len() + 5 * text.iter().filter(|byte| matches!(byte, b'<' | b'>' | b'&')).count()
 }
+
+#[cfg(test)]
+mod tests;

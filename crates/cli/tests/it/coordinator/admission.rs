@@ -1,0 +1,94 @@
+//! Which objects get a run, when, and what their deletion does.
+
+use anyhow::Result;
+use serde_json::json;
+use tiphys_loadtest::kubelet::{Lasts, Script};
+
+use super::{fan_out, stack, wait_for_message, wait_for_running_pods};
+
+#[test]
+fn what_cannot_run_fails_alone_and_what_is_not_ours_is_left_alone() -> Result<()> {
+    let Some(stack) = stack().start() else { return Ok(()) };
+    for (name, field, value) in [
+        ("started-elsewhere", "status", json!({"phase": "Running"})),
+        ("memoized", "status", json!({"nodes": {"memoized": {"id": "memoized"}}})),
+        ("invalid", "spec", json!({"entrypoint": "absent"})),
+    ] {
+        let mut object = fan_out(name, 1);
+        object[field] = value;
+        stack.create(object)?;
+    }
+    let mut valid = fan_out("valid", 1);
+    valid["spec"]["workflowMetadata"] =
+        json!({"labelsFrom": {"word": {"expression": "workflow.parameters.word"}}});
+    stack.create(valid)?;
+
+    assert!(stack.wait_for_phase("invalid", "Failed")?.status.message.starts_with("invalid spec: "));
+    assert!(stack.wait_for_phase("memoized", "Failed")?.status.message.contains("resubmit --memoized"));
+    let valid = stack.wait_for_phase("valid", "Succeeded")?;
+    assert_eq!((valid.metadata.labels["word"].as_str(), valid.metadata.finalizers.len()), ("old", 0));
+    assert_eq!(stack.sql("SELECT count(*) FROM runs WHERE name = 'started-elsewhere'")?.trim(), "0");
+    assert_eq!(stack.pods()?.len(), 1);
+    Ok(())
+}
+
+#[test]
+fn queued_workflows_start_by_priority_and_a_terminated_one_never_does() -> Result<()> {
+    let builder = stack().coordinator_flags(["--parallelism", "1"]).script(|_| Script::hold());
+    let Some(stack) = builder.start() else { return Ok(()) };
+    stack.create(fan_out("first", 1))?;
+    wait_for_running_pods(&stack, 1)?;
+    for (name, priority) in [("low", 0), ("high", 1), ("never", 2)] {
+        let mut object = fan_out(name, 1);
+        object["spec"]["priority"] = priority.into();
+        stack.create(object)?;
+        wait_for_message(&stack, name, "postponed")?;
+    }
+    stack.api().patch(&stack.workflow_path("never"), &json!({"spec": {"shutdown": "Terminate"}}))?;
+    stack.wait_for_phase("never", "Failed")?;
+    for name in ["first", "high", "low"] {
+        stack.wait_until(&format!("{name} runs"), || {
+            stack.kubelet().release(|pod| pod.workflow() == Some(name)) > 0
+        })?;
+        stack.wait_for_phase(name, "Succeeded")?;
+    }
+    assert_eq!(stack.check()?.pods_ran, 3);
+    Ok(())
+}
+
+#[test]
+fn a_deleted_workflow_stays_until_its_pods_have_ended() -> Result<()> {
+    let builder = stack().shard_size(2).script(|_| Script { dying: Lasts::UntilTold, ..Script::hold() });
+    let Some(stack) = builder.start() else { return Ok(()) };
+    let name = stack.create(fan_out("doomed", 4))?;
+    wait_for_running_pods(&stack, 4)?;
+    stack.api().delete(&stack.workflow_path(&name))?;
+    wait_for_message(&stack, &name, "Terminating: waiting for 4 pods")?;
+    stack.wait_until("it is gone", || {
+        stack.kubelet().release_all();
+        stack.workflows().is_ok_and(|workflows| workflows.is_empty())
+    })?;
+    let archived = "SELECT phase FROM runs WHERE settled AND NOT object_exists";
+    stack.wait_for("it is archived", || Ok((stack.sql(archived)?.trim() == "Failed").then_some(())))?;
+    stack.check().map(drop)
+}
+
+#[test]
+fn a_workflow_that_was_replaced_while_nobody_led_is_terminated() -> Result<()> {
+    let Some(stack) = stack().script(|_| Script::hold()).start() else { return Ok(()) };
+    let path = stack.workflow_path(&stack.create(fan_out("same", 2))?);
+    wait_for_running_pods(&stack, 2)?;
+    stack.coordinator(0).terminate()?;
+    stack.api().patch(&path, &json!({"metadata": {"finalizers": null}}))?;
+    stack.api().delete(&path)?;
+    stack.create(fan_out("same", 1))?;
+    stack.kubelet().set_script(|_| Script::default());
+    stack.coordinator(0).restart()?;
+
+    stack.wait_for_phase("same", "Succeeded")?;
+    let phases = "SELECT string_agg(phase, ' ' ORDER BY id) FROM runs WHERE settled";
+    stack.wait_for("both are settled", || {
+        Ok((stack.sql(phases)?.trim() == "Failed Succeeded").then_some(()))
+    })?;
+    wait_for_running_pods(&stack, 0)
+}

@@ -1,0 +1,132 @@
+use std::sync::Arc;
+
+use tiphys_lang::plan::{Body, Target};
+use tiphys_model::{
+    Head, LockUse, NodeData, Parameter, Role, Run, RunId, RunSpec, SiteId, Source, Values, Waiting,
+};
+
+use super::*;
+
+const TASKS: u32 = 299;
+
+fn program(synchronization: Value) -> Program {
+    let tasks: Vec<_> =
+        (0..TASKS).map(|task| json!({"name": format!("t{task}"), "template": "pod"})).collect();
+    let workflow = json!({"metadata": {"name": "w", "namespace": "n"}, "spec": {
+        "entrypoint": "main",
+        "synchronization": synchronization,
+        "templates": [
+            {"name": "main", "dag": {"tasks": tasks}},
+            {"name": "pod", "container": {"image": "busybox", "command": ["true"]}},
+        ],
+    }});
+    Program::new(RunId(1), RunSpec { source: Source { workflow, ..Source::default() }, ..RunSpec::default() })
+        .unwrap()
+}
+
+fn running() -> Picture {
+    let run = Run { namespace: "n".into(), name: "w".into(), phase: Phase::Running, ..Run::default() };
+    Picture {
+        run: Run { started_at: Some(Time(61_500)), ..run },
+        root: Some(Head::default()),
+        ..Picture::default()
+    }
+}
+
+/// A failed run in which every name, message and parameter holds `text`.
+fn failed(program: &Program, text: &str) -> Picture {
+    let template = |site: SiteId| match program.plan[site].target {
+        Target::Template(template) => template,
+        Target::Named { .. } => unreachable!(),
+    };
+    let values = Values { parameters: vec![Parameter::new("p", text)], ..Values::default() };
+    let data = Arc::new(NodeData { inputs: values.clone(), outputs: values, ..NodeData::default() });
+    let row = |path, name, role, site, state| Node {
+        path,
+        name,
+        role,
+        site: Some(site),
+        template: Some(template(site)),
+        state,
+        phase: Phase::Failed,
+        message: text.into(),
+        data: data.clone(),
+        ..Node::default()
+    };
+    let (entry, top) = (program.plan.entry, Path::root().child(0));
+    let Body::Dag(dag) = &program.plan[template(entry)].body else { unreachable!() };
+    let mut picture = running();
+    picture.rows.push(row(top.clone(), "w".into(), Role::Entry, entry, State::Dag));
+    picture.rows.extend((0..).zip(&dag.tasks).map(|(index, task)| {
+        row(top.child(index), format!("w.t{index}{text}"), Role::Task, task.site, State::Pod(Box::default()))
+    }));
+    picture.summary.nodes = TASKS + 1;
+    picture.root = Some(Head { top: Node { data, ..Node::default() }, ..Head::default() });
+    picture.run =
+        Run { phase: Phase::Failed, message: text.into(), finished_at: Some(Time(99_000)), ..picture.run };
+    picture
+}
+
+#[test]
+fn a_small_run_shows_everything() {
+    let program = program(json!({}));
+    let picture = failed(&program, "short");
+    let status = status(Some(&program), &picture);
+    assert_eq!(status, full_status(Some(&program), &picture));
+    assert_eq!(status["nodes"].as_object().unwrap().len(), 300);
+    assert_eq!(
+        [&status["startedAt"], &status["finishedAt"]],
+        ["1970-01-01T00:01:01Z", "1970-01-01T00:01:39Z"]
+    );
+    assert_eq!(status["outputs"], json!({"parameters": [{"name": "p", "value": "short"}]}));
+}
+
+#[test]
+fn the_status_stays_small_and_closed_whatever_users_write() {
+    let program = program(json!({}));
+    for text in ["é".repeat(300), "<\0".repeat(100)] {
+        let status = status(Some(&program), &failed(&program, &text));
+        assert!(size(&status) < 200 * 1024, "{} bytes", size(&status));
+        let nodes = status["nodes"].as_object().unwrap();
+        let children = nodes["w"]["children"].as_array().unwrap();
+        assert!(
+            children.len() > 10 && children.len() == nodes.len() - 1,
+            "{} of {}",
+            children.len(),
+            nodes.len()
+        );
+        assert!(children.iter().all(|child| nodes.contains_key(child.as_str().unwrap())));
+    }
+}
+
+#[test]
+fn a_halted_run_is_running_and_says_what_drains() {
+    let mut picture = Picture { unsealed_shards: 1, ..running() };
+    assert_eq!(status(None, &picture)["message"], Value::Null);
+    picture.run.halt = Some(Halt::Terminate);
+    [Phase::Running, Phase::Pending, Phase::Failed]
+        .into_iter()
+        .for_each(|phase| picture.summary.pods.add(phase));
+    picture.summary.waits.insert(Wait::Unreachable, Waiting { count: 1, ..Waiting::default() });
+    let status = status(None, &picture);
+    assert_eq!((&status["phase"], &status["finishedAt"]), (&json!("Running"), &Value::Null));
+    assert_eq!(
+        status["message"],
+        "Terminating: waiting for 2 pods in 1 shard to end, 1 on an unreachable node"
+    );
+}
+
+#[test]
+fn a_workflow_that_waits_for_its_lock_is_pending_and_names_the_holder() {
+    let lock = Lock::Mutex { namespace: "n".into(), name: "m".into() };
+    let mut picture = running();
+    picture.summary.locks.push(LockUse { locks: vec![lock.clone()], node_id: None, held: false });
+    picture.contended.push(LockStanding { lock, size: Some(1), held: 1, holders: vec!["n/other".into()] });
+    let status = status(Some(&program(json!({"mutexes": [{"name": "m"}]}))), &picture);
+    assert_eq!((&status["phase"], &status["startedAt"]), (&json!("Pending"), &Value::Null));
+    assert_eq!(status["message"], "Waiting for n/Mutex/m lock. Lock status: 0/1");
+    assert_eq!(
+        status["synchronization"],
+        json!({"mutex": {"waiting": [{"mutex": "n/Mutex/m", "holder": "n/other"}]}})
+    );
+}
