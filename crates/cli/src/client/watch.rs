@@ -4,13 +4,15 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tiphys_api::client::Client;
+use tiphys_api::client::{Client, Error};
 use tiphys_api::types::{Cause, RunBrief, RunSummary};
 
 use super::text::{self, Screen};
 use super::{Common, Failure, Format, Outcome, Target, Then, print, remark, render};
 
 const POLL: Duration = Duration::from_secs(1);
+/// For an API that does not answer at all. That of a `tiphys run` which has ended never will.
+const PATIENCE: Duration = Duration::from_secs(120);
 /// Output that is a log gets a line when the phase changes, and otherwise at most this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -33,19 +35,25 @@ pub async fn then(then: Then, client: &Client, common: &Common, run: &RunBrief) 
         return Ok(());
     }
     let mut display = Display { screen: Screen::detect(), format: common.output, drawn: 0, logged: None };
-    let mut troubled = false;
+    let mut troubled_since: Option<Instant> = None;
     let last = loop {
         match client.summary(&run.namespace, &run.name).await {
             Ok(summary) if summary.run.is_finished() => break summary,
             Ok(summary) => {
-                troubled = false;
+                troubled_since = None;
                 if then.watch {
                     display.update(&summary)?;
                 }
             }
+            Err(error @ Error::Unreachable { .. })
+                if troubled_since.is_some_and(|since| since.elapsed() > PATIENCE) =>
+            {
+                return Err(error.into());
+            }
             // The run outlives any one coordinator, and so should the watch.
             Err(error) if error.is_transient() => {
-                if !std::mem::replace(&mut troubled, true) {
+                if troubled_since.is_none() {
+                    troubled_since = Some(Instant::now());
                     remark(&format!("{error}; trying again"));
                     display.drawn = 0;
                 }
