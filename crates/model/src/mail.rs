@@ -131,6 +131,8 @@ pub struct Reopen {
     pub failed: bool,
     /// Nodes to run again, whatever their phase.
     pub restart: Vec<Path>,
+    /// For a child shard: the variables that its items read, as they are after the retry.
+    pub vars: BTreeMap<String, serde_json::Value>,
 }
 
 impl Reopen {
@@ -146,6 +148,10 @@ impl Reopen {
         let inside = |path: &&Path| {
             path.starts_with(fanout) && path.segments().get(fanout.depth()).is_some_and(|i| range.contains(i))
         };
-        Self { restart: self.restart.iter().filter(inside).cloned().collect(), ..*self }
+        Self {
+            restart: self.restart.iter().filter(inside).cloned().collect(),
+            vars: self.vars.clone(),
+            ..*self
+        }
     }
 }

@@ -268,7 +268,7 @@ fn a_halt_only_rises_and_a_pause_reaches_every_shard_old_and_new() {
 fn a_retry_reopens_only_the_shards_with_failures() {
     let mut bench = Bench::new(1);
     let root = OpenShard { id: ShardId(1), run: RunId(1), items: 1, ..OpenShard::default() };
-    let order = Reopen { generation: 1, failed: true, restart: Vec::new() };
+    let order = Reopen { generation: 1, failed: true, ..Reopen::default() };
     let reopen = Order::Reopen { run: open_run(1, 0, 0), root: root.clone(), order: order.clone() };
     assert_eq!(bench.order(reopen.clone()).unsealed, [root.id]);
     assert!(bench.order(reopen).is_empty(), "an order that was in doubt is given again");

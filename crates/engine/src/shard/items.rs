@@ -3,15 +3,12 @@
 use std::ops::Range;
 
 use serde_json::Value;
-use tiphys_lang::gofmt;
 use tiphys_lang::plan::Loop;
 use tiphys_lang::tags::{self, Unresolved};
+use tiphys_lang::{MAX_ITEMS, gofmt};
 use tiphys_model::Items;
 
 use super::vars::Vars;
-
-/// At the default shard size this is 20,000 shards, whose rows the coordinator writes at once.
-const MAX_ITEMS: u32 = 10_000_000;
 
 /// The items, and how many there are.
 pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String> {
@@ -47,7 +44,7 @@ pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String>
         }
     };
     match u32::try_from(len) {
-        Ok(len) if len <= MAX_ITEMS => Ok((items, len)),
+        Ok(len) if u64::from(len) <= MAX_ITEMS => Ok((items, len)),
         _ => Err(format!("a loop may have {MAX_ITEMS} items, and this one has {len}")),
     }
 }

@@ -163,6 +163,11 @@ impl Shard {
             self.tree.update_data(path, |data| data.locks = locks);
         }
         let held = self.acquire(path, Hold::Locks);
+        if let Some(cause) =
+            self.denied.get(&Key::Locks(self.tree[path].data.locks.clone())).filter(|_| !held)
+        {
+            return Err(cause.clone());
+        }
         let waiting = self.tree[path].data.locks.iter().map(Lock::to_string).collect::<Vec<_>>().join(", ");
         self.set_message(path, &if held { String::new() } else { format!("Waiting for {waiting} lock.") });
         Ok(held)

@@ -33,7 +33,7 @@ use std::sync::Arc;
 
 use tiphys_model::mail::ToShard;
 use tiphys_model::{
-    Answer, Commit, Halt, Head, Node, Path, Phase, Query, ShardId, ShardRow, Stage, Time, Wait,
+    Answer, Commit, Halt, Head, Key, Node, Path, Phase, Query, ShardId, ShardRow, Stage, Time, Wait,
 };
 
 use self::census::Waits;
@@ -72,6 +72,8 @@ pub struct Shard {
     lock_holders: BTreeSet<Path>,
     /// The loops that start no more items until fewer of them wait for locks.
     backlogged: BTreeSet<Path>,
+    /// The locks that can never be had, and why, as this turn's mail says.
+    denied: BTreeMap<Key, String>,
     waits: Waits,
     /// The names of ended pods that still have our finalizer, by UID.
     unreleased: BTreeMap<String, String>,
@@ -111,6 +113,7 @@ impl Shard {
             permits: Permits::new(head.shared.clone(), &head.accounts),
             lock_holders: BTreeSet::new(),
             backlogged: BTreeSet::new(),
+            denied: BTreeMap::new(),
             waits: Waits::default(),
             unreleased: head.unreleased.iter().map(|pod| (pod.uid.clone(), pod.name.clone())).collect(),
             agenda: VecDeque::new(),
@@ -176,21 +179,19 @@ impl Shard {
     fn read_letter(&mut self, letter: ToShard) {
         match letter {
             ToShard::Reopen(order) => self.begin_reopening(order),
+            ToShard::Pause(paused) => {
+                self.head.paused = paused;
+                self.wake_all();
+            }
             // The ledger has voided a sealed shard's grants, and the rest no longer matters.
             _ if self.sealed => {}
             ToShard::Start => {}
             ToShard::Grant { key, count } => self.permits.grant(key, count),
             ToShard::Deny { key, message } => {
-                for waiter in self.permits.waiters(&key) {
-                    self.stop_waiting(&waiter);
-                    self.conclude(&waiter, Phase::Error, message.clone());
-                }
+                self.permits.waiters(&key).iter().for_each(|waiter| self.wake(waiter));
+                self.denied.insert(key, message);
             }
             ToShard::Halt(halt) => self.halt(&self.tree.top.clone(), halt),
-            ToShard::Pause(paused) => {
-                self.head.paused = paused;
-                self.wake_all();
-            }
             ToShard::Report { fanout, report } => self.on_report(&fanout, report),
             ToShard::Edit(edit) => self.on_edit(edit),
         }
@@ -206,6 +207,7 @@ impl Shard {
         while let Some(path) = self.agenda.pop_front().or_else(|| self.permits.next_served()) {
             self.step(&path);
         }
+        self.denied.clear();
         self.end_turn()
     }
 
@@ -252,11 +254,17 @@ impl Shard {
         }
     }
 
+    /// Children before their parents, so that a loop sees what its items wait for before it starts more.
     fn wake_all(&mut self) {
         let unfinished = self.tree.nodes().filter(|node| node.stage != Stage::Done);
+        let mut above: Vec<Path> = Vec::new();
         for path in unfinished.map(|node| node.path.clone()).collect::<Vec<_>>() {
-            self.wake(&path);
+            while let Some(passed) = above.pop_if(|above| !path.starts_with(above)) {
+                self.wake(&passed);
+            }
+            above.push(path);
         }
+        above.iter().rev().for_each(|path| self.wake(path));
     }
 
     fn block(&mut self, path: &Path, wait: Wait) -> Step {

@@ -129,7 +129,7 @@ impl Shard {
             let order = if node.halt.is_some() {
                 Reopen { generation: order.generation, ..Reopen::default() }
             } else {
-                order
+                Reopen { vars: self.caller_vars(&node).capture(&self.program.site_of(&node).reads), ..order }
             };
             self.share_limits(&node);
             self.tree.update(path, |node| fanout_mut(node).reopen = None);

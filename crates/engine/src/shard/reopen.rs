@@ -35,7 +35,7 @@ impl Shard {
         if !std::mem::take(&mut self.sealed) {
             return;
         }
-        (self.head.generation, self.head.paused, self.head.broken) = (order.generation, false, None);
+        (self.head.generation, self.head.broken) = (order.generation, None);
         self.head.reopening = Some(order);
         let top = self.tree.top.clone();
         self.tree.update(&top, |node| {
@@ -108,7 +108,7 @@ impl Shard {
         let role = self.tree[path].role;
         self.tree.update_data(path, |data| match role {
             Role::Root => (data.vars, data.locks) = Default::default(),
-            _ if is_top => {}
+            _ if is_top => data.vars.clone_from(&redo.order.vars),
             _ => {
                 let vars =
                     if role == Role::Attempt { std::mem::take(&mut data.vars) } else { Default::default() };
@@ -165,7 +165,8 @@ impl Shard {
         }
         let removed = concerned.iter().filter(|item| self.tree.get(item).is_none()).filter_map(Path::index);
         let removed: Vec<_> = removed.map(|index| index..index + 1).collect();
-        let order = Reopen { restart: redo.restarts_within(path).cloned().collect(), ..redo.order };
+        let restart = redo.restarts_within(path).cloned().collect();
+        let order = Reopen { restart, vars: Default::default(), ..redo.order };
         self.tree.update(path, |node| {
             let fanout = fanout_mut(node);
             fanout.done = Report { start: fanout.range.start, ..done };

@@ -1,0 +1,39 @@
+//! `tiphys-sim FIRST [COUNT]` runs the simulation's seeds from FIRST on, on every core.
+
+use std::panic::catch_unwind;
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use tiphys_sim::scenario;
+
+fn main() -> ExitCode {
+    let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|arg| arg.parse()).collect();
+    let (first, count) = match numbers.as_deref() {
+        Ok(&[first]) => (first, 1),
+        Ok(&[first, count]) => (first, count),
+        _ => {
+            eprintln!("usage: tiphys-sim FIRST [COUNT]");
+            return ExitCode::from(2);
+        }
+    };
+    if count == 1 {
+        scenario::specs(first).iter().for_each(|spec| println!("{spec}"));
+    }
+    let (seeds, failed) = (Mutex::new(first..first.saturating_add(count)), Mutex::new(Vec::new()));
+    let next = || seeds.lock().ok()?.next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some(seed) = next() {
+                    if catch_unwind(|| scenario::faults_change_nothing(seed, None)).is_err() {
+                        eprintln!("seed {seed} failed");
+                        failed.lock().into_iter().for_each(|mut failed| failed.push(seed));
+                    }
+                }
+            });
+        }
+    });
+    let failed = failed.into_inner().unwrap_or_default();
+    println!("{} passed, {} failed", count - failed.len() as u64, failed.len());
+    if failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,361 @@
+//! A worker's shell, around the real host, pod driver and cache.
+//!
+//! Each job takes effect at its server after one delay, and its result comes back after another. A
+//! pause can fall before either, and a crash loses the result but not the effect.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tiphys_cluster::Watched;
+use tiphys_model::pod::{PodRef, PodView};
+use tiphys_model::{Answer, Query, ShardId, Slot, Time};
+use tiphys_store::{Error, SlotLease};
+use tiphys_worker::decide::{Ask, Batch, Change, Driver, Effect, Host, Mirror, Now, Owner};
+
+use crate::sim::{DATABASE, Sabotage, Sim};
+
+pub struct Worker {
+    pub name: String,
+    /// Raised by a crash, so that the results of earlier jobs are lost.
+    pub life: u32,
+    pub paused_until: Time,
+    /// From the coordinator.
+    pub cut_off_until: Time,
+    pub stale_until: Time,
+    host: Host,
+    mirror: Mirror,
+    leases: BTreeMap<Slot, SlotLease>,
+    spent: BTreeSet<SlotLease>,
+    /// How much of the API server's log the watch has delivered.
+    watched: usize,
+    watch_is_due: bool,
+    committing: bool,
+    reading_mail: bool,
+    alarm: Option<Time>,
+}
+
+impl Worker {
+    pub fn new(index: usize, life: u32, now: Now) -> Self {
+        let mirror = Mirror::default();
+        Self {
+            name: format!("worker-{index}-{life}"),
+            life,
+            paused_until: now.time,
+            cut_off_until: now.time,
+            stale_until: now.time,
+            host: Host::new(Driver::new(DATABASE.into(), mirror.cache().clone(), 1000, 16, now.instant)),
+            mirror,
+            leases: BTreeMap::new(),
+            spent: BTreeSet::new(),
+            watched: 0,
+            watch_is_due: false,
+            committing: false,
+            reading_mail: false,
+            alarm: None,
+        }
+    }
+
+    fn see(&mut self, event: Watched<PodView>, now: Now) {
+        let mut changes = self.mirror.apply(event);
+        // The cache's order is random.
+        changes
+            .sort_by_key(|(Change::Seen(pod) | Change::Left(pod) | Change::Missing(pod))| pod.name.clone());
+        changes.iter().for_each(|change| self.host.driver.handle_change(change, now.instant));
+    }
+}
+
+fn unavailable<T>() -> Result<T, Error> {
+    Err(Error::Unavailable("the database is down".into()))
+}
+
+impl Sim {
+    /// Runs `act` in the worker's process once that is not paused, unless it has crashed.
+    pub(crate) fn on_worker(
+        &mut self,
+        worker: usize,
+        life: u32,
+        delay: Duration,
+        act: impl FnOnce(&mut Self, usize) + 'static,
+    ) {
+        self.after(delay, move |sim| match &sim.workers[worker] {
+            Worker { life: now, .. } if *now != life => {}
+            Worker { paused_until, .. } if *paused_until > sim.now => {
+                sim.on_worker(
+                    worker,
+                    life,
+                    paused_until.since(sim.now),
+                    Box::new(act) as Box<dyn FnOnce(&mut Self, usize)>,
+                );
+            }
+            _ => {
+                act(sim, worker);
+                sim.start_jobs(worker);
+            }
+        });
+    }
+
+    fn job<T: 'static>(
+        &mut self,
+        worker: usize,
+        effect: impl FnOnce(&mut Self) -> T + 'static,
+        done: impl FnOnce(&mut Self, usize, T) + 'static,
+    ) {
+        let (life, there, back) = (self.workers[worker].life, self.latency(), self.latency());
+        self.on_worker(worker, life, Duration::ZERO, move |sim, _| {
+            sim.after(there, move |sim| {
+                let result = effect(sim);
+                sim.on_worker(worker, life, back, move |sim, worker| done(sim, worker, result));
+            });
+        });
+    }
+
+    pub(crate) fn worker_tick(&mut self, worker: usize) {
+        let (life, now) = (self.workers[worker].life, self.now);
+        self.on_worker(worker, life, Duration::from_secs(1), Self::worker_tick);
+        let Worker { name, cut_off_until, spent, .. } = &self.workers[worker];
+        if let Some(leader) = self.leader.as_mut().filter(|_| now >= *cut_off_until) {
+            leader.placement.heard(now, name);
+            spent.iter().for_each(|lease| leader.placement.handed_back(name, lease.slot, lease.epoch));
+        }
+        self.poll_store(worker);
+        self.sweep(worker);
+    }
+
+    /// The slow poll, which finds all that a lost message could have told.
+    pub(crate) fn poll_store(&mut self, worker: usize) {
+        if self.is_database_down() {
+            return;
+        }
+        let name = Some(self.workers[worker].name.clone());
+        for slot in self.db.slots.clone() {
+            let (lease, own) = (SlotLease { slot: slot.slot, epoch: slot.epoch }, &self.workers[worker]);
+            // A fenced worker learns of it from its next commit, if that comes first.
+            if let Some(&lost) = own.leases.get(&lease.slot).filter(|held| **held != lease) {
+                self.give_up(worker, lost);
+            }
+            let own = &mut self.workers[worker];
+            if slot.owner == name
+                && !own.spent.contains(&lease)
+                && own.leases.insert(lease.slot, lease).is_none()
+            {
+                self.relist(worker);
+                let busy =
+                    self.db.shards.values().filter(|shard| shard.busy && shard.open.slot == lease.slot);
+                busy.for_each(|shard| self.workers[worker].host.wake(shard.open.id, lease));
+            }
+        }
+        let (own, now) = (&mut self.workers[worker], self.now);
+        for shard in self.db.shards.values().filter(|shard| !shard.mail.is_empty()) {
+            own.leases
+                .get(&shard.open.slot)
+                .into_iter()
+                .for_each(|lease| own.host.wake(shard.open.id, *lease));
+        }
+        let instant = self.clock().instant;
+        for (run, slot, discard, _) in
+            self.db.discards.values().filter(|(.., due)| due.is_some_and(|due| due <= now))
+        {
+            let own = &mut self.workers[worker];
+            if own.leases.contains_key(slot) {
+                let owner = Owner { run: *run, slot: *slot, namespace: discard.namespace.as_str().into() };
+                own.host.driver.discard(
+                    &owner,
+                    PodRef { name: discard.name.clone(), uid: discard.uid.clone() },
+                    instant,
+                );
+            }
+        }
+    }
+
+    fn sweep(&mut self, worker: usize) {
+        let mut gated = self.workers[worker].mirror.cache().gated();
+        gated.sort_by(|a, b| a.name.cmp(&b.name));
+        for pod in gated {
+            let lease = pod.slot.and_then(|slot| self.workers[worker].leases.get(&slot));
+            let Some(attempt) =
+                pod.attempt.as_ref().filter(|_| lease.is_some_and(|lease| self.db.holds(*lease)))
+            else {
+                continue;
+            };
+            let node = self.db.node(attempt.run, &attempt.path).map(|(_, node)| node);
+            let head = self.db.shards.get(&attempt.shard).map(|shard| shard.head());
+            if !head.is_some_and(|head| tiphys_engine::expects_pod(node.as_ref(), &head, attempt, &pod.uid)) {
+                let now = self.clock().instant;
+                self.workers[worker].host.driver.sweep(&pod, now);
+            }
+        }
+    }
+
+    pub(crate) fn give_up(&mut self, worker: usize, lease: SlotLease) {
+        let own = &mut self.workers[worker];
+        own.spent.insert(lease);
+        if own.leases.get(&lease.slot) == Some(&lease) {
+            own.leases.remove(&lease.slot);
+            own.host.drop_slot(lease.slot);
+            own.mirror.keep_only(&own.leases.keys().copied().collect());
+        }
+    }
+
+    pub(crate) fn wake_shard(&mut self, worker: usize, shard: ShardId, slot: Slot) {
+        let own = &mut self.workers[worker];
+        own.leases.get(&slot).into_iter().for_each(|lease| own.host.wake(shard, *lease));
+    }
+
+    /// Drops the watch, with whatever it had not delivered, and lists again.
+    pub(crate) fn relist(&mut self, worker: usize) {
+        let now = self.clock();
+        let own = &mut self.workers[worker];
+        own.watched = self.kube.log.len();
+        own.see(Watched::ListStarted, now);
+        for pod in self.kube.pods.values() {
+            if pod.view.slot.is_some_and(|slot| own.leases.contains_key(&slot)) {
+                own.see(Watched::Seen(pod.view.clone()), now);
+            }
+        }
+        own.see(Watched::ListEnded, now);
+    }
+
+    pub(crate) fn notify_watchers(&mut self) {
+        for worker in 0..self.workers.len() {
+            if !std::mem::replace(&mut self.workers[worker].watch_is_due, true) {
+                let delay = self.latency().max(self.workers[worker].stale_until.since(self.now));
+                self.on_worker(worker, self.workers[worker].life, delay, Self::deliver_watch);
+            }
+        }
+    }
+
+    fn deliver_watch(&mut self, worker: usize) {
+        let now = self.clock();
+        let own = &mut self.workers[worker];
+        own.watch_is_due = false;
+        for (slot, pod, watched) in &self.kube.log[std::mem::replace(&mut own.watched, self.kube.log.len())..]
+        {
+            if own.leases.contains_key(slot) {
+                own.see(if *watched { Watched::Seen(pod.clone()) } else { Watched::Left(pod.clone()) }, now);
+            }
+        }
+    }
+
+    fn start_jobs(&mut self, worker: usize) {
+        let now = self.clock();
+        self.workers[worker].host.handle_time(now);
+        if !self.workers[worker].committing
+            && let Some(batch) = self.workers[worker].host.poll_batch(|| now)
+        {
+            self.start_commit(worker, batch);
+        }
+        while let Some(request) = self.workers[worker].host.driver.poll_request(now.instant) {
+            self.job(
+                worker,
+                move |sim| (sim.serve_unreliably(&request), request),
+                |sim, worker, (reply, request)| {
+                    let now = sim.clock().instant;
+                    sim.workers[worker].host.driver.handle_reply(&request, reply, now);
+                },
+            );
+        }
+        self.workers[worker].host.handle_time(now);
+        while let Some(effect) = self.workers[worker].host.poll_effect() {
+            match effect {
+                Effect::Ask(ask) => self.start_ask(worker, *ask),
+                Effect::Fenced(lease) => self.give_up(worker, lease),
+                Effect::Discarded { uid, succeeded } => {
+                    self.db.discards.retain(|of, _| !succeeded || *of != uid)
+                }
+            }
+        }
+        while let Some(ticket) = self.workers[worker].host.poll_load(now) {
+            let load = move |sim: &mut Self| {
+                if sim.is_database_down() { unavailable() } else { Ok(sim.db.load(ticket.shard)) }
+            };
+            self.job(worker, load, move |sim, worker, loaded| {
+                let now = sim.clock();
+                sim.loads.push(ticket.shard);
+                sim.workers[worker].host.handle_loaded(ticket, loaded, now);
+            });
+        }
+        self.start_reading_mail(worker);
+        self.set_alarm(worker, now);
+    }
+
+    fn set_alarm(&mut self, worker: usize, now: Now) {
+        let own = &mut self.workers[worker];
+        let turn = (!own.committing && own.host.has_turns()).then_some(now.instant);
+        let Some(wake) = own.host.next_wake(now).into_iter().chain(turn).min() else { return };
+        let delay = wake.saturating_duration_since(now.instant) + Duration::from_millis(1);
+        if own.alarm.is_none_or(|alarm| alarm <= now.time || now.time + delay < alarm) {
+            own.alarm = Some(now.time + delay);
+            let life = own.life;
+            self.on_worker(worker, life, delay, |_, _| {});
+        }
+    }
+
+    fn start_commit(&mut self, worker: usize, batch: Batch) {
+        self.workers[worker].committing = true;
+        let commit = move |sim: &mut Self| {
+            let (lands, is_known) = sim.fate_of_write();
+            let (now, fenced) = (sim.now, sim.options.sabotage != Some(Sabotage::Fencing));
+            let mut write = |(lease, commit): &_| {
+                if lands { sim.db.commit(now, *lease, commit, fenced) } else { unavailable() }
+            };
+            let results: Vec<_> = batch.commits.iter().map(&mut write).collect();
+            (batch, results, is_known && !sim.options.reload_always)
+        };
+        self.job(worker, commit, |sim, worker, (batch, mut results, is_known)| {
+            for (_, commit) in &batch.commits {
+                assert_eq!(commit.head.broken, None, "an engine has panicked");
+                commit.to_shards.iter().for_each(|(shard, _)| sim.hint_shard(*shard));
+                if !commit.to_coordinator.is_empty() {
+                    sim.hint_leader();
+                }
+            }
+            if !is_known {
+                results.fill_with(|| Err(Error::InDoubt("no answer".into())));
+            }
+            let now = sim.clock();
+            sim.workers[worker].committing = false;
+            sim.workers[worker].host.handle_landed(batch, results, now);
+        });
+    }
+
+    fn start_reading_mail(&mut self, worker: usize) {
+        let own = &mut self.workers[worker];
+        let tickets = if own.reading_mail { Vec::new() } else { own.host.poll_mail() };
+        if tickets.is_empty() {
+            return;
+        }
+        own.reading_mail = true;
+        let shards: Vec<_> = tickets.iter().map(|ticket| ticket.shard).collect();
+        let read = move |sim: &mut Self| {
+            let mailboxes = shards.iter().filter_map(|id| Some((*id, Ok(sim.db.shards.get(id)?.mailbox()))));
+            if sim.is_database_down() { unavailable() } else { Ok(mailboxes.collect()) }
+        };
+        self.job(worker, read, move |sim, worker, mail| {
+            let now = sim.clock();
+            sim.workers[worker].reading_mail = false;
+            sim.workers[worker].host.handle_mail(&tickets, mail, now);
+        });
+    }
+
+    fn start_ask(&mut self, worker: usize, Ask { ticket, path, query, program, .. }: Ask) {
+        let answer = move |sim: &mut Self| match query {
+            Query::Children(parent) => Answer::Nodes(sim.db.children(program.run, &parent)),
+            Query::Shard => Answer::Nodes(sim.db.shard_nodes(ticket.shard, false)),
+            Query::Failures => Answer::Nodes(
+                sim.db.nodes(program.run).into_iter().filter(|n| n.phase.is_failure()).collect(),
+            ),
+            Query::Parameter { name, key, .. } => {
+                Answer::Parameter(sim.config_maps.get(&format!("{name}/{key}")).cloned())
+            }
+            Query::Recall { cache, key } => Answer::Recalled(sim.caches.get(&(cache, key)).cloned()),
+            Query::Remember { cache, key, entry } => {
+                sim.caches.insert((cache, key), entry);
+                Answer::Remembered
+            }
+            Query::Upload(_) => Answer::Upload(None),
+        };
+        self.job(worker, answer, move |sim, worker, answer| {
+            sim.workers[worker].host.handle_answer(ticket, path, answer)
+        });
+    }
+}

@@ -1,0 +1,105 @@
+//! Manual retry: what runs again, and what is kept.
+
+use tiphys_model::{Halt, Phase};
+use tiphys_sim::{Options, Sim};
+
+use crate::{assert_ends, check, script, seconds, spec};
+
+fn ran_since(sim: &Sim, run: tiphys_model::RunId, before: usize) -> Vec<&str> {
+    let mut names = sim.ran(run).split_off(before);
+    names.sort_unstable();
+    names
+}
+
+#[test]
+fn only_what_did_not_succeed_runs_again_and_so_does_the_exit_handler() {
+    let text = "
+        onExit: pod
+        templates:
+        - name: main
+          dag:
+            tasks:
+            - {name: good, template: pod}
+            - {name: nested, template: inner}
+            - {name: after, template: pod, depends: nested && good}
+        - name: inner
+          steps:
+          - [{name: first, template: pod}]
+          - [{name: each, withItems: ['', flaky], <<{{item}}>>}]";
+    check(text, |sim, run| {
+        assert_ends(sim, run, Phase::Failed, "each(1:flaky)=Failed after=Omitted");
+        sim.retry(run, true, &[], &[]);
+        assert_ends(
+            sim,
+            run,
+            Phase::Succeeded,
+            "each(1:flaky)=Succeeded after=Succeeded wf.onExit=Succeeded",
+        );
+        assert_eq!(ran_since(sim, run, 5), ["wf.after", "wf.nested[1].each(1:flaky)", "wf.onExit"]);
+        assert_eq!(sim.node(run, "each(1:flaky)").pod().unwrap().suffix, 0, "the pod has its old name");
+    });
+}
+
+#[test]
+fn a_stopped_loop_goes_on_where_it_was() {
+    let text = "
+        parallelism: 1
+        templates:
+        - {name: main, steps: [[{name: a, withSequence: {count: 4}, <<sleep 10>>}]]}";
+    check(text, |sim, run| {
+        sim.pass(seconds(15));
+        sim.halt(run, Halt::Stop);
+        assert_ends(sim, run, Phase::Failed, "a(0:0)=Succeeded a(1:1)=Failed a(2:2)=absent");
+        sim.retry(run, true, &[], &[]);
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        assert_eq!(sim.ran(run)[2..], ["wf[0].a(1:1)", "wf[0].a(2:2)", "wf[0].a(3:3)"]);
+    });
+}
+
+#[test]
+fn a_restarted_step_takes_all_that_followed_it_along() {
+    let text = "
+        templates:
+        - name: main
+          steps:
+          - [{name: a, template: pod}]
+          - [{name: b, template: pod}, {name: c, template: pod}]
+          - [{name: d, template: pod, withItems: [0, 1]}]";
+    check(text, |sim, run| {
+        sim.finish(run);
+        sim.retry(run, true, &["b"], &[]);
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        assert_eq!(ran_since(sim, run, 5), ["wf[1].b", "wf[2].d(0:0)", "wf[2].d(1:1)"]);
+    });
+}
+
+#[test]
+fn new_parameters_reach_the_steps_that_run_again() {
+    let text = "
+        arguments: {parameters: [{name: code, value: '1'}]}
+        templates:
+        - name: main
+          inputs: {parameters: [{name: code}]}
+          steps: [[{name: a, withItems: [0, 1], <<exit {{inputs.parameters.code}}>>}]]";
+    check(text, |sim, run| {
+        assert_eq!(sim.finish(run), Phase::Failed);
+        sim.retry(run, true, &[], &[("code", "0")]);
+        assert_ends(sim, run, Phase::Succeeded, "a(0:0)=Succeeded");
+        assert_eq!(script(sim, run, "a(1:1)"), "exit 0");
+    });
+}
+
+#[test]
+fn a_retry_loads_only_the_shards_with_failures_and_their_ancestors() {
+    let text = "
+        templates:
+        - {name: main, steps: [[{name: a, withSequence: {count: 200}, <<{{=item in ['7', '150'] ? 'flaky' : ''}}>>}]]}";
+    let mut sim = Sim::new(Options { shard_size: 10, ..Options::default() });
+    let run = sim.submit(&spec(text));
+    assert_eq!((sim.finish(run), sim.shards()), (Phase::Failed, 21));
+    sim.settle();
+    sim.loads.clear();
+    sim.retry(run, true, &[], &[]);
+    assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Succeeded, 202));
+    assert_eq!(sim.loads.iter().collect::<std::collections::BTreeSet<_>>().len(), 3);
+}
