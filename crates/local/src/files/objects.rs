@@ -54,6 +54,7 @@ impl Files {
             let before = object["metadata"].clone();
             apply(object, body);
             let fields = metadata(object)?;
+            fields.remove("managedFields");
             for field in SERVERS_FIELDS {
                 match before.get(field) {
                     Some(value) => fields.insert(field.into(), value.clone()),
