@@ -158,7 +158,9 @@ fn live(pod: &PodView) -> Verdict {
     } else if pod.gated {
         (Wait::Creating, String::new())
     } else if pod.node_name.is_none() && !running {
-        let refused = pod.condition("PodScheduled").filter(|condition| !condition.status);
+        // The condition goes on saying that it is gated until a scheduler has looked at it.
+        let is_news = |why: &&Condition| !why.status && why.reason.as_deref() != Some("SchedulingGated");
+        let refused = pod.condition("PodScheduled").filter(is_news);
         (
             Wait::Scheduler,
             refused.map(|why| explain(why.reason.as_ref(), why.message.as_ref())).unwrap_or_default(),
