@@ -36,6 +36,15 @@ fn a_workflow_waits_for_the_mutex_and_names_its_holder() -> Result<()> {
 }
 
 #[test]
+fn a_semaphore_without_its_config_map_is_an_error() -> Result<()> {
+    let Some(stack) = stack().start() else { return Ok(()) };
+    stack.create(limited("denied", 1, json!({"configMapKeyRef": {"name": "absent", "key": "k"}})))?;
+    stack.wait_for_phase("denied", "Failed")?;
+    wait_for_message(&stack, "denied", r#"configmaps "absent" not found"#)?;
+    stack.check().map(drop)
+}
+
+#[test]
 fn semaphores_follow_their_config_map_and_the_database() -> Result<()> {
     let Some(stack) = stack().shard_size(2).script(|_| Script::hold()).start() else { return Ok(()) };
     let namespace = stack.namespace();
