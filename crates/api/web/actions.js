@@ -1,0 +1,129 @@
+// Suspend, resume, stop, terminate and retry. Each asks first, and says what it will do.
+
+import { explain, path, request } from "./api.js";
+import { focus, h, submitted } from "./dom.js";
+import { counted, hasEnded, number, shortName } from "./format.js";
+import { alert, button, field } from "./parts.js";
+
+/** @import { RunShell } from "./run.js" */
+/** @import { RetryOutcome, RunSummary } from "./types.js" */
+/** @typedef {keyof typeof EFFECTS} Action */
+
+const EFFECTS = {
+  Suspend: "No new step starts until you resume. Running pods go on.",
+  Resume: "The workflow goes on, and every Suspend node that waits now succeeds.",
+  Stop: "Its pods are killed and nothing new starts. Exit handlers still run.",
+  Terminate: "All its pods are killed, and exit handlers do not run.",
+  Retry: "What failed or never started runs again, and what succeeded is kept.",
+};
+/** How long typing has to pause before a selector is counted. */
+const TYPING_MS = 300;
+
+/** @param {RunSummary} summary @returns {Action[]} */
+function available({ run, why, failures }) {
+  if (hasEnded(run.phase)) return run.phase !== "Succeeded" || failures.length ? ["Retry"] : [];
+  if (run.shutdown === "Terminate") return [];
+  /** @type {Action[]} */
+  const resume = run.suspended || why.reasons.some(({ cause }) => cause === "Suspended") ? ["Resume"] : [];
+  if (run.shutdown) return [...resume, "Terminate"];
+  return run.suspended ? ["Resume", "Stop"] : [...resume, "Suspend", "Stop"];
+}
+
+/**
+ * @param {RunShell} shell
+ * @param {() => void} refresh
+ */
+export function actions(shell, refresh) {
+  /** @type {Action | undefined} */
+  let action;
+  /** What a retry with this selector would do. @type {RetryOutcome | undefined} */
+  let forecast;
+  let [selector, trouble, isBusy, typing] = ["", "", false, 0];
+  const element = () => /** @type {HTMLDialogElement | null} */ (document.getElementById("confirm"));
+
+  /** @param {boolean} dryRun @returns {Promise<RetryOutcome>} */
+  const retry = (dryRun) => request(`${shell.route}/retry`, { method: "POST", body: { selector, dryRun } });
+
+  const count = async () => {
+    const asked = selector;
+    const outcome = await retry(true).catch(explain);
+    if (asked !== selector || action !== "Retry") return;
+    [forecast, trouble] = typeof outcome === "string" ? [undefined, outcome] : [outcome, ""];
+    shell.redraw();
+  };
+
+  const select = (/** @type {string} */ text) => {
+    [selector, forecast, trouble] = [text, undefined, ""];
+    clearTimeout(typing);
+    typing = setTimeout(count, TYPING_MS);
+    shell.redraw();
+  };
+
+  /** @param {Action} chosen @param {RunSummary} summary */
+  const ask = (chosen, { run }) => {
+    // A run that tolerated its failures has succeeded, and is retried only by a selector.
+    [action, selector, forecast, trouble] = [chosen, run.phase === "Succeeded" ? "phase=Failed" : "", undefined, ""];
+    shell.redraw();
+    element()?.showModal();
+    if (chosen === "Retry") count();
+  };
+
+  const isReady = () => !isBusy && (action !== "Retry" || forecast !== undefined);
+
+  const confirm = async () => {
+    if (!action || !isReady()) return;
+    const route = path("api", "v1", "workflows", shell.namespace, shell.name, action.toLowerCase());
+    isBusy = true;
+    shell.redraw();
+    const sent = action === "Retry" ? retry(false) : request(route, { method: "PUT", body: {} });
+    [trouble, isBusy] = [await sent.then(() => "", explain), false];
+    shell.redraw();
+    if (trouble) return;
+    element()?.close();
+    // The button that had the focus is about to go.
+    focus("title");
+    refresh();
+  };
+
+  const retryOptions = () => {
+    const following = forecast?.followingPods ? `, and about ${number(forecast.followingPods)} after them` : "";
+    return h(
+      "div.forecast",
+      {},
+      field("Node field selector", selector, select, { id: "selector", placeholder: "Only some, as in templateName=align" }),
+      h("p", { role: "status" }, forecast ? h("strong", {}, `${counted(forecast.pods, "pod")} will run${following}.`) : !trouble && "Counting…"),
+      h("ul.muted", {}, forecast?.examples.map(({ name }) => h("li", {}, shortName(name, shell.name)))),
+    );
+  };
+
+  const tone = (/** @type {Action} */ action) => ({ Stop: "danger", Terminate: "danger", Suspend: undefined, Resume: "primary", Retry: "primary" })[action];
+
+  return {
+    buttons: (/** @type {RunSummary} */ summary) =>
+      h(
+        "div.controls",
+        { id: "actions" },
+        available(summary).map((action) => button(action, () => ask(action, summary), { key: action, "data-tone": tone(action) })),
+      ),
+    dialog: () =>
+      h(
+        "dialog.confirm",
+        { id: "confirm", "aria-labelledby": "confirm-title" },
+        action &&
+          h(
+            "form",
+            { key: action, onsubmit: submitted(confirm) },
+            h("h2", { id: "confirm-title" }, `${action} ${shell.name}?`),
+            h("p.muted", {}, EFFECTS[action]),
+            action === "Retry" && retryOptions(),
+            alert(trouble),
+            h(
+              "div.controls",
+              {},
+              button("Cancel", () => element()?.close()),
+              h("button", { "data-tone": tone(action), "aria-disabled": String(!isReady()) }, action),
+            ),
+          ),
+      ),
+  };
+}

@@ -1,0 +1,56 @@
+// What holds a run, and what has failed in it.
+
+import { h } from "./dom.js";
+import { counted, hasEnded, number, shortName } from "./format.js";
+import { button, clipped, opener, panel, table } from "./parts.js";
+
+/** @import { Failure, NodeRef, Reason, RunSummary } from "./types.js" */
+
+/** The causes that `Cause::needs_attention` names: the run may stay as it is until someone acts. */
+const NEEDS_ATTENTION = new Set(["Database", "NoLeader", "UnownedSlots", "Admission", "Unreachable", "Draining", "Paused", "Suspended", "Quota", "ApiServer", "ImagePull", "Scheduler"]);
+const COLUMNS = { Pods: "figure", Cause: "widest", Template: "medium", "Exit code": "figure", Host: "medium", First: "wide" };
+
+/**
+ * @param {RunSummary} summary
+ * @param {(node: NodeRef) => void} open
+ */
+export function why({ why, run }, open) {
+  const state = (/** @type {string} */ cause) => {
+    if (cause === "Finished") return run.phase;
+    return NEEDS_ATTENTION.has(cause) ? "Draining" : cause === "Running" ? "Running" : "Waiting";
+  };
+  /** @param {Reason} reason */
+  const item = ({ cause, message, details, example, hint }) =>
+    h(
+      "li",
+      { key: cause, "data-state": state(cause) },
+      h("p.claim", {}, message),
+      details.map((detail) => h("p.muted", {}, detail)),
+      example && h("p.muted.example", {}, "Such as ", opener(shortName(example.name, run.name), () => open(example))),
+      hint && h("p.hint", {}, hint),
+    );
+  const aside = !hasEnded(run.phase) && "What the run waits for";
+  return panel("why", "Why", aside, h("ul.reasons", {}, why.reasons.map(item)));
+}
+
+/**
+ * @param {RunSummary} summary
+ * @param {(node: NodeRef) => void} open
+ * @param {() => void} listAll
+ */
+export function failureGroups({ failures, run }, open, listAll) {
+  /** @param {Failure} failure */
+  const row = ({ count, phase, message, template, exitCode, host, example }) => ({
+    key: JSON.stringify([phase, message, template, exitCode, host]),
+    cells: [
+      h("strong.bad", {}, number(count)),
+      clipped(message || phase),
+      clipped(template),
+      String(exitCode ?? ""),
+      clipped(host),
+      opener(shortName(example.name, run.name), () => open(example)),
+    ],
+  });
+  const aside = [counted(failures.length, "group"), button("List failed nodes", listAll)];
+  return failures.length > 0 && panel("failures", "Failures", aside, table(COLUMNS, failures.map(row)));
+}

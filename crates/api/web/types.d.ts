@@ -1,0 +1,157 @@
+// What the page reads of ../src/types.rs. A test in ../src/web.rs checks that every field is there.
+
+export interface RunList {
+  items: RunBrief[];
+  next: string | null;
+}
+
+export interface RunBrief {
+  namespace: string;
+  name: string;
+  uid: string;
+  phase: string;
+  message: string;
+  createdAt: string | null;
+  startedAt: string | null;
+  finishedAt: string | null;
+  progress: string | null;
+  suspended: boolean;
+  shutdown: string | null;
+  archived: boolean;
+}
+
+export interface Counts {
+  total: number;
+  unstarted: number;
+  pending: number;
+  running: number;
+  succeeded: number;
+  skipped: number;
+  omitted: number;
+  failed: number;
+  error: number;
+}
+
+export interface RunSummary {
+  run: RunBrief;
+  now: string;
+  retries: number;
+  nodes: number;
+  pods: Counts;
+  rate: number | null;
+  secondsLeft: number | null;
+  steps: Step[];
+  failures: Failure[];
+  shards: Shards;
+  throughput: Sample[];
+  why: Why;
+}
+
+export interface Step {
+  id: number;
+  parent: number | null;
+  name: string;
+  template: string;
+  kind: string;
+  fanout: boolean;
+  hook: boolean;
+  after: number[];
+  counts: Counts;
+}
+
+export interface Failure {
+  count: number;
+  template: string;
+  phase: string;
+  message: string;
+  exitCode: number | null;
+  host: string | null;
+  example: NodeRef;
+}
+
+export interface NodeRef {
+  name: string;
+  path: string;
+}
+
+export interface Shards {
+  total: number;
+  groups: ShardGroup[];
+  items: Shard[];
+}
+
+export interface ShardGroup {
+  state: string;
+  worker: string | null;
+  count: number;
+}
+
+export interface Shard {
+  id: number;
+  state: string;
+  worker: string | null;
+  items: [number, number] | null;
+  pods: number;
+  finished: number;
+  failed: number;
+}
+
+export interface Sample {
+  at: string;
+  succeeded: number;
+  failed: number;
+  active: number;
+}
+
+export interface Why {
+  reasons: Reason[];
+}
+
+export interface Reason {
+  cause: string;
+  message: string;
+  details: string[];
+  example: NodeRef | null;
+  hint: string | null;
+}
+
+export interface NodePage {
+  items: NodeItem[];
+  next: string | null;
+}
+
+export interface NodeItem {
+  path: string;
+  podName: string | null;
+  exitCode: number | null;
+  node: ArgoNode;
+}
+
+export interface LogLine {
+  node: string;
+  content: string;
+}
+
+export interface RetryOutcome {
+  pods: number;
+  followingPods: number;
+  examples: NodeRef[];
+}
+
+export type LogFrame = { result: LogLine } | { notice: string };
+
+export type ArgoNode = {
+  name: string;
+  displayName: string;
+  type: string;
+  phase: string;
+  message?: string;
+  templateName?: string;
+  hostNodeName?: string;
+  startedAt?: string;
+  finishedAt?: string;
+  inputs?: Values;
+  outputs?: Values;
+};
+
+export type Values = { parameters?: { name: string; value?: string }[]; result?: string };
