@@ -1,6 +1,7 @@
 //! What an operator decides.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -30,6 +31,12 @@ pub struct Config {
     pub lease_seconds: u32,
     /// Writes to Workflow objects a second, all runs together.
     pub status_qps: u32,
+    /// Kubernetes events a second, all runs together. 0 sends none.
+    pub event_qps: u32,
+    /// How long after its end a run stays in the archive, once its object is gone. `None` is for ever.
+    pub archive_retention: Option<Duration>,
+    /// The artifact repository of a local run, for `artifactGC`.
+    pub artifact_folder: Option<PathBuf>,
     /// Set while this replica listens and reaches the database, whether or not it leads.
     pub ready: Arc<AtomicBool>,
 }
@@ -54,6 +61,9 @@ impl Default for Config {
             namespace_parallelism: None,
             lease_seconds: 10,
             status_qps: 200,
+            event_qps: 50,
+            archive_retention: Some(Duration::from_secs(30 * 24 * 3600)),
+            artifact_folder: None,
             ready: Arc::default(),
         }
     }

@@ -13,6 +13,7 @@
 mod census;
 mod chores;
 mod config;
+mod cron;
 pub mod decide;
 mod desk;
 mod fleet;

@@ -57,6 +57,7 @@ pub(crate) type Labels = Vec<(&'static str, String)>;
 static SERIES: Mutex<BTreeMap<&'static str, BTreeSet<Labels>>> = Mutex::new(BTreeMap::new());
 
 pub fn register() {
+    crate::chores::metrics::register();
     for (name, help) in [
         (LEADER, "1 on the replica that leads."),
         (ARGO_LEADER, "1 on the replica that leads."),

@@ -29,6 +29,7 @@ pub(crate) struct Term {
     pub fleet: Fleet,
     pub desk: Desk,
     pub workflows: Workflows,
+    pub chores: chores::Chores,
     pub ended: CancellationToken,
 }
 
@@ -56,6 +57,7 @@ impl Term {
             fleet: Fleet::new(config.lease(), slots),
             desk,
             workflows: Workflows::new(config, &runs),
+            chores: chores::Chores::default(),
             ended: CancellationToken::new(),
         });
         let mut tasks = JoinSet::new();

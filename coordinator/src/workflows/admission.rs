@@ -101,7 +101,7 @@ fn lasting_metadata(object: &Value) -> Value {
     metadata.into()
 }
 
-pub(super) async fn look_up_references(term: &Term, source: &mut Source) -> Result<()> {
+pub(crate) async fn look_up_references(term: &Term, source: &mut Source) -> Result<()> {
     let namespace = source.metadata("namespace").to_owned();
     loop {
         let missing = tiphys_lang::missing(source);

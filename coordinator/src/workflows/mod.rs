@@ -22,6 +22,7 @@ use tiphys_model::{Phase, Picture, Run, RunId};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+pub(crate) use self::admission::look_up_references;
 use self::agenda::{Agenda, Errand, Next, Sighting};
 pub(crate) use self::agenda::{Name, Urgency};
 pub(crate) use self::object::is_object_name;

@@ -30,6 +30,8 @@ pub(super) struct Memory {
     /// For this run and generation: the program, or why the spec has none.
     pub program: Option<(RunId, u32, Result<Arc<Program>, String>)>,
     pub shown: Option<Shown>,
+    /// Why the run cannot have its claims or its disruption budget yet.
+    pub delay: Option<String>,
     /// When the status may be written again.
     pub next_write: Option<Instant>,
 }
@@ -126,8 +128,8 @@ impl Visit<'_> {
         if run.phase == Phase::Pending {
             self.term.leader.end_unstarted(run.id, Phase::Failed, TERMINATED, Time::now()).await?;
             run.phase = Phase::Failed;
-        } else if run.phase == Phase::Running && run.halt < Some(Halt::Terminate) {
-            self.term.desk.order(Order::Halt { run: run.id, halt: Halt::Terminate, command: None }).await?;
+        } else if run.phase == Phase::Running {
+            self.steer(&run, Some(Halt::Terminate), false).await?;
         }
         if run.object_exists {
             self.term.leader.archive(&run).await?;
@@ -186,7 +188,9 @@ impl Visit<'_> {
         // `shutdown` and `suspend` that we go by are current. A short run needs only one more.
         (run.phase, run.started_at) = (Phase::Running, Some(Time::now()));
         let next = self.publish(&run, &object).await?;
-        if let Some(message) = chores::before_start(self.term, &run, &program).await? {
+        let prepared = chores::before_start(self.term, &run, &program).await;
+        self.memory.delay = prepared.as_ref().err().map(ToString::to_string);
+        if let Some(message) = prepared? {
             return self.end_unstarted(&run, Phase::Error, &message).await;
         }
         self.term.desk.order(self.start_order(&run, &object, &program).await?).await?;
@@ -214,15 +218,20 @@ impl Visit<'_> {
 
     async fn tend_running(&mut self, run: Run, object: Workflow) -> Result<Next> {
         // A run that is being deleted must drain, paused or not.
-        let paused = object.is_suspended() && !object.is_deleting();
+        self.steer(&run, object.halt(), object.is_suspended() && !object.is_deleting()).await?;
+        self.take_in_edits(&run, &object).await?;
+        self.publish(&run, &object).await
+    }
+
+    /// The halt goes first, so that a run that is resumed and stopped at once starts nothing in between.
+    async fn steer(&self, run: &Run, halt: Option<Halt>, paused: bool) -> Result<()> {
+        if let Some(halt) = halt.filter(|_| halt > run.halt) {
+            self.term.desk.order(Order::Halt { run: run.id, halt, command: None }).await?;
+        }
         if paused != run.paused {
             self.term.desk.order(Order::Pause { run: run.id, paused }).await?;
         }
-        if let Some(halt) = object.halt().filter(|halt| Some(*halt) > run.halt) {
-            self.term.desk.order(Order::Halt { run: run.id, halt, command: None }).await?;
-        }
-        self.take_in_edits(&run, &object).await?;
-        self.publish(&run, &object).await
+        Ok(())
     }
 
     async fn tend_finished(&mut self, run: Run, object: Workflow) -> Result<Next> {

@@ -3,6 +3,7 @@
 //! A worker compiles a run's [`Program`] once, and loads a [`Shard`] for each part of the run that it
 //! owns. [`Input`]s go in, and each [`Turn`] gives the rows to commit and the actions to take then.
 
+pub mod claims;
 mod gc;
 pub mod names;
 pub mod pod;

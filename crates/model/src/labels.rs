@@ -34,8 +34,20 @@ pub const DAEMON: &str = "tiphys.io/daemon";
 /// An annotation on a Steps or DAG template: how many items of each of its fan-outs may fail, as a
 /// count or a percentage.
 pub const FAILURE_BUDGET: &str = "tiphys.io/failure-budget";
+/// Annotations on a template, for the pods that `tiphys run` simulates: their standard output, their
+/// output parameters as a JSON object, and their exit code.
+pub const SIMULATED_RESULT: &str = "tiphys.io/simulated-result";
+pub const SIMULATED_PARAMETERS: &str = "tiphys.io/simulated-parameters";
+pub const SIMULATED_EXIT_CODE: &str = "tiphys.io/simulated-exit-code";
+pub const SIMULATED: [&str; 3] = [SIMULATED_RESULT, SIMULATED_PARAMETERS, SIMULATED_EXIT_CODE];
 /// An annotation on a Workflow, written with its status: `<database>/<UID>/<generation>`. The UID tells
 /// it from a copy that `argo resubmit` made.
 pub const RUN: &str = "tiphys.io/run";
+/// An annotation on a CronWorkflow: every tick up to this time has been fired or passed over.
+pub const LAST_TICK: &str = "tiphys.io/last-tick";
+/// An annotation on a CronWorkflow's child: the epoch of the leader that created it.
+pub const FIRED_BY: &str = "tiphys.io/fired-by";
+/// An annotation on a Workflow's claims and disruption budget: `<run>/<generation>` of their last user.
+pub const USED_BY: &str = "tiphys.io/used-by";
 /// An annotation on a Workflow that an archive retry made: the id of that command.
 pub const RETRY_COMMAND: &str = "tiphys.io/retry-command";

@@ -71,6 +71,11 @@ impl Store {
         Ok(Self { pool, identity })
     }
 
+    /// The same database on connections of its own, for work that must never keep other work waiting.
+    pub fn apart(&self) -> Self {
+        Self { pool: self.pool.sibling(), identity: self.identity.clone() }
+    }
+
     pub fn backend(&self) -> Backend {
         self.pool.backend()
     }

@@ -2,6 +2,7 @@
 //!
 //! The store decides nothing. It fences writes, and turns rows into the records of `tiphys-model`.
 
+mod chores;
 mod commit;
 mod commands;
 mod archive;
@@ -23,6 +24,7 @@ mod runs;
 pub mod sql;
 mod value;
 
+pub use chores::Chore;
 pub use commit::{Landed, SlotLease};
 pub use commands::PendingCommand;
 pub use archive::{ArchiveFilter, LabelTerm};

@@ -29,6 +29,7 @@ const MAX_IDLE: Duration = Duration::from_secs(60);
 const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '30s'; SET lock_timeout = '25s'; \
     SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off";
 
+#[derive(Clone)]
 pub(crate) enum Target {
     Postgres(Box<PgConnectOptions>),
     Sqlite(Box<SqliteConnectOptions>),
@@ -69,6 +70,10 @@ impl Pool {
     pub fn new(target: Target) -> Arc<Self> {
         let (places, writer) = (Arc::new(Semaphore::new(CONNECTIONS)), Arc::new(Semaphore::new(1)));
         Arc::new(Self { target, idle: Mutex::default(), places, writer })
+    }
+
+    pub fn sibling(&self) -> Arc<Self> {
+        Self::new(self.target.clone())
     }
 
     pub fn backend(&self) -> Backend {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::value_parser;
@@ -41,6 +42,12 @@ pub struct Flags {
     /// Writes to Workflow objects a second, all runs together
     #[arg(long, value_name = "N", default_value_t = Config::default().status_qps, value_parser = value_parser!(u32).range(1..))]
     status_qps: u32,
+    /// Kubernetes events a second, all runs together. 0 sends none
+    #[arg(long, value_name = "N", default_value_t = Config::default().event_qps)]
+    event_qps: u32,
+    /// How long after its end a run stays in the archive, once its Workflow is deleted: 12h, 90d, 0 or forever
+    #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = retention)]
+    archive_retention: Retention,
     /// How many workflows may run at once [default: any number]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     parallelism: Option<u32>,
@@ -166,9 +173,23 @@ impl Flags {
             namespace_parallelism: self.namespace_parallelism,
             lease_seconds: self.lease_seconds,
             status_qps: self.status_qps,
+            event_qps: self.event_qps,
+            archive_retention: self.archive_retention,
             ..Config::default()
         })
     }
+}
+
+/// Named, so that clap does not take the flag for an optional one.
+type Retention = Option<Duration>;
+
+/// Go's durations, and the whole days of Argo's `archiveTTL`.
+fn retention(text: &str) -> Result<Retention> {
+    Ok(match text.strip_suffix('d').and_then(|days| days.parse::<u32>().ok()) {
+        Some(days) => Some(Duration::from_secs(24 * 3600) * days),
+        None if text == "forever" => None,
+        None => Some(tiphys_lang::duration::parse_go(text)?),
+    })
 }
 
 fn yaml(file: &Path) -> Result<Value> {

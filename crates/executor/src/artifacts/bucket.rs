@@ -64,7 +64,12 @@ impl Bucket {
     }
 
     /// For use outside a pod. `folder` is the repository of a local run.
-    pub fn open_with(kind: &str, place: &Value, secret: Secrets<'_>, folder: Option<PathBuf>) -> Result<Self> {
+    pub fn open_with(
+        kind: &str,
+        place: &Value,
+        secret: Secrets<'_>,
+        folder: Option<PathBuf>,
+    ) -> Result<Self> {
         let key_field =
             exec::key_field(kind).with_context(|| format!("{kind} locations are not supported here"))?;
         let key = key(place[key_field].as_str().unwrap_or_default())?;

@@ -47,6 +47,14 @@ impl Schedule {
         Ok(Schedule(Kind::Calendar(Calendar::parse(fields.trim()).map_err(malformed)?, zone)))
     }
 
+    /// The seconds between the ticks of an `@every` schedule.
+    pub fn period(&self) -> Option<i64> {
+        match self.0 {
+            Kind::Every { seconds } => Some(seconds),
+            Kind::Calendar(..) => None,
+        }
+    }
+
     /// The first tick strictly after `t`, or `None` if there never is one, as for 30 February.
     ///
     /// A tick is any instant at which the wall clock matches. So a time that daylight saving

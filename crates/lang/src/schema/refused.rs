@@ -10,6 +10,13 @@ pub(super) const REFUSED: &[(&str, &str, &str)] = &[
     ("Location", "artifactory", "Artifactory artifacts"),
     ("S3", "roleARN", "S3's roleARN"),
     ("S3Encryption", "kmsEncryptionContext", "S3's kmsEncryptionContext"),
+    (
+        "ArtifactGC",
+        "serviceAccountName",
+        "a service account for artifact GC, which uses the artifact's Secrets",
+    ),
+    ("ArtifactGC", "podMetadata", "podMetadata for artifact GC, which runs no pod"),
+    ("WorkflowArtifactGC", "podSpecPatch", "podSpecPatch for artifact GC, which runs no pod"),
     ("ValueFrom", "event", "event bindings"),
     ("Security", "windowsOptions", "Windows containers"),
 ];

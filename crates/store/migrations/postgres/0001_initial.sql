@@ -38,6 +38,7 @@ CREATE TABLE runs (
     settled            BOOLEAN NOT NULL DEFAULT FALSE, -- finished, and its object shows that or is gone
     paused             BOOLEAN NOT NULL DEFAULT FALSE,
     estimated_duration BIGINT, -- in seconds
+    planned            BIGINT NOT NULL DEFAULT -1, -- the generation whose chores have been written
     shard_size         BIGINT NOT NULL DEFAULT 0,
     root               BIGINT,
     halt               BYTEA,
@@ -49,6 +50,8 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_name ON runs (namespace, name);
 CREATE INDEX runs_unsettled ON runs (id) WHERE NOT settled;
 CREATE INDEX runs_present ON runs (phase) WHERE object_exists;
+CREATE INDEX runs_unplanned ON runs (id) WHERE settled AND planned <> generation;
+CREATE INDEX runs_archived ON runs (finished_at) WHERE NOT object_exists;
 
 -- `runs.labels` again, for searching.
 CREATE TABLE run_labels (
@@ -185,4 +188,20 @@ CREATE TABLE samples (
     failed    BIGINT NOT NULL,
     active    BIGINT NOT NULL,
     PRIMARY KEY (run, period)
+);
+
+-- Clean-up that is owed to a finished run.
+CREATE TABLE chores (
+    run        BIGINT NOT NULL,
+    kind       TEXT NOT NULL,
+    generation BIGINT NOT NULL,
+    due_at     BIGINT NOT NULL,
+    failures   BIGINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (run, kind)
+);
+CREATE INDEX chores_due ON chores (kind, due_at);
+
+-- Runs that have left the archive, and whose other rows are being deleted.
+CREATE TABLE purges (
+    run BIGINT PRIMARY KEY
 );

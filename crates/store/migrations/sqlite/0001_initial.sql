@@ -35,6 +35,7 @@ CREATE TABLE runs (
     settled            BOOLEAN NOT NULL DEFAULT FALSE,
     paused             BOOLEAN NOT NULL DEFAULT FALSE,
     estimated_duration INTEGER,
+    planned            INTEGER NOT NULL DEFAULT -1,
     shard_size         INTEGER NOT NULL DEFAULT 0,
     root               INTEGER,
     halt               BLOB,
@@ -46,6 +47,8 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_name ON runs (namespace, name);
 CREATE INDEX runs_unsettled ON runs (id) WHERE NOT settled;
 CREATE INDEX runs_present ON runs (phase) WHERE object_exists;
+CREATE INDEX runs_unplanned ON runs (id) WHERE settled AND planned <> generation;
+CREATE INDEX runs_archived ON runs (finished_at) WHERE NOT object_exists;
 
 CREATE TABLE run_labels (
     run   INTEGER NOT NULL,
@@ -172,4 +175,18 @@ CREATE TABLE samples (
     failed    INTEGER NOT NULL,
     active    INTEGER NOT NULL,
     PRIMARY KEY (run, period)
+);
+
+CREATE TABLE chores (
+    run        INTEGER NOT NULL,
+    kind       TEXT NOT NULL,
+    generation INTEGER NOT NULL,
+    due_at     INTEGER NOT NULL,
+    failures   INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (run, kind)
+);
+CREATE INDEX chores_due ON chores (kind, due_at);
+
+CREATE TABLE purges (
+    run INTEGER PRIMARY KEY
 );

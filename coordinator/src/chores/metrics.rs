@@ -1,0 +1,73 @@
+//! The metrics of crons, clean-up and events.
+
+use metrics::{Label, counter, describe_counter};
+use serde_json::Value;
+use tiphys_store::Chore;
+
+use crate::cron::Tally;
+use crate::metrics::{Labels, bounded};
+use crate::workflows::Name;
+
+const TICKS: &str = "tiphys_cron_ticks_total";
+const CHORES: &str = "tiphys_chores_total";
+const PURGED: &str = "tiphys_archive_purged_runs_total";
+const EVENTS: &str = "tiphys_events_total";
+const ARGO_TRIGGERED: &str = "argo_workflows_cronworkflows_triggered_total";
+const ARGO_POLICY: &str = "argo_workflows_cronworkflows_concurrencypolicy_triggered";
+
+pub(crate) fn register() {
+    describe_counter!(TICKS, "Ticks of CronWorkflows that fired, found the cron invalid, or were refused.");
+    describe_counter!(CHORES, "Tries at the clean-up of finished runs, by chore and result.");
+    describe_counter!(PURGED, "Runs whose rows were deleted from the archive.");
+    describe_counter!(
+        EVENTS,
+        "Kubernetes events, by whether they were sent, failed or were over the budget."
+    );
+    describe_counter!(ARGO_TRIGGERED, "Workflows that each CronWorkflow created.");
+    describe_counter!(ARGO_POLICY, "Ticks at which Forbid or Replace met an active workflow.");
+    for result in ["fired", "invalid", "refused"] {
+        counter!(TICKS, "result" => result).increment(0);
+    }
+    for chore in Chore::ALL {
+        for result in ["done", "postponed", "failed", "abandoned"] {
+            counter!(CHORES, "chore" => chore.as_str(), "result" => result).increment(0);
+        }
+    }
+    counter!(PURGED).increment(0);
+    for result in ["sent", "failed", "dropped"] {
+        counter!(EVENTS, "result" => result).increment(0);
+    }
+}
+
+fn count_for_cron(metric: &'static str, cron: &Name, mut labels: Labels, count: u64) {
+    labels.extend([("name", cron.name.clone()), ("namespace", cron.namespace.clone())]);
+    let labels: Vec<_> =
+        bounded(metric, labels).into_iter().map(|(key, value)| Label::new(key, value)).collect();
+    counter!(metric, labels).increment(count);
+}
+
+pub(crate) fn cron_fired(cron: &Name) {
+    counter!(TICKS, "result" => "fired").increment(1);
+    count_for_cron(ARGO_TRIGGERED, cron, Vec::new(), 1);
+}
+
+pub(crate) fn cron_recorded(cron: &Name, policy: &Value, tally: Tally) {
+    counter!(TICKS, "result" => "invalid").increment(tally.invalid);
+    counter!(TICKS, "result" => "refused").increment(tally.refused);
+    if tally.overlaps > 0 {
+        let policy = vec![("concurrency_policy", super::object::text(policy).to_owned())];
+        count_for_cron(ARGO_POLICY, cron, policy, tally.overlaps);
+    }
+}
+
+pub(super) fn chore(chore: Chore, result: &'static str) {
+    counter!(CHORES, "chore" => chore.as_str(), "result" => result).increment(1);
+}
+
+pub(super) fn purged() {
+    counter!(PURGED).increment(1);
+}
+
+pub(super) fn event(result: &'static str) {
+    counter!(EVENTS, "result" => result).increment(1);
+}

@@ -1,0 +1,203 @@
+//! One CronWorkflow's task: it reads, asks [`Pass`] what to do, and writes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tiphys_cluster::{Error, Kind, Preconditions, Selection, found};
+use tiphys_lang::Diagnostic;
+use tiphys_model::{Source, Time, labels};
+use tokio::sync::{Notify, Semaphore, watch};
+use tracing::Instrument;
+
+use super::child::{self, Child};
+use super::decide::{Clock, Firing, Pass};
+use crate::chores::metrics;
+use crate::chores::object::text;
+use crate::term::{RETRY_PAUSE, Term};
+use crate::trouble::{Result, Trouble};
+use crate::workflows::{Name, look_up_references};
+
+/// Added to the lease: the time that a new leader may need to get to work.
+const HANDOVER: Duration = Duration::from_secs(60);
+/// Sleep is not measured on the wall clock, which may be set meanwhile.
+const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+/// What an invalid cron lacks, such as a template, may come with no change to the cron.
+const REVALIDATION: Duration = Duration::from_secs(30);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+const PROBLEMS_NAMED: usize = 5;
+
+pub(super) struct Tender {
+    term: Arc<Term>,
+    name: Name,
+    uid: String,
+    since: Time,
+    /// That of the cron after our last pass, so that our own write does not call for another.
+    version: String,
+    /// The spec that was last found valid.
+    valid: Option<Value>,
+}
+
+impl Tender {
+    pub fn new(term: Arc<Term>, name: Name, uid: String) -> Self {
+        Self { term, name, uid, since: Time::now(), version: String::new(), valid: None }
+    }
+
+    pub async fn run(
+        mut self,
+        places: Arc<Semaphore>,
+        mut versions: watch::Receiver<String>,
+        children: Arc<Notify>,
+    ) {
+        let span = tracing::info_span!("cron", cron = %self.name);
+        let mut backoff = RETRY_PAUSE;
+        loop {
+            let place = places.acquire().await;
+            let result = self.pass().instrument(span.clone()).await;
+            drop(place);
+            match result {
+                Ok(wake_at) => {
+                    backoff = RETRY_PAUSE;
+                    tokio::select! {
+                        () = sleep_until(wake_at) => {}
+                        () = children.notified() => {}
+                        () = edited(&mut versions, &self.version) => {}
+                    }
+                }
+                // A client got there first, which is no trouble.
+                Err(Trouble::Cluster(Error::Conflict(_))) => tokio::time::sleep(RETRY_PAUSE / 10).await,
+                Err(trouble) => {
+                    span.in_scope(|| self.term.complain("tending a CronWorkflow", trouble));
+                    tokio::time::sleep(backoff).await;
+                    backoff = (backoff * 2).min(LONGEST_BACKOFF);
+                }
+            }
+        }
+    }
+
+    /// Returns when the next pass is due, if nothing changes.
+    async fn pass(&mut self) -> Result<Option<Time>> {
+        let (term, Name { namespace, name }) = (self.term.clone(), self.name.clone());
+        let cron = found(term.objects.get(Kind::CronWorkflow, &namespace, &name).await)?;
+        let Some(cron) =
+            cron.filter(|cron| cron["metadata"]["uid"] == self.uid && super::is_ours(&term, cron))
+        else {
+            return Ok(None);
+        };
+        let clock = Clock { now: Time::now(), since: self.since, grace: term.config.lease() + HANDOVER };
+        let mut pass = Pass::new(&cron, self.children().await?, clock);
+        if self.valid.as_ref() != Some(&cron["spec"]) || pass.due().is_some() {
+            let problem = self.problem(&cron, clock.now).await?;
+            self.valid = problem.is_none().then(|| cron["spec"].clone());
+            problem.into_iter().for_each(|problem| pass.invalidate(problem));
+        }
+        let fired = self.fire(&cron, &mut pass).await;
+
+        self.version = text(&cron["metadata"]["resourceVersion"]).into();
+        if let Some(patch) = pass.patch() {
+            let written = term.objects.patch(Kind::CronWorkflow, &namespace, &name, &patch).await?;
+            self.version = text(&written["metadata"]["resourceVersion"]).into();
+            metrics::cron_recorded(&self.name, &cron["spec"]["concurrencyPolicy"], pass.tally());
+        }
+        for child in pass.surplus() {
+            // The version spares one that has just been retried.
+            let only_if =
+                Preconditions { uid: Some(child.uid), resource_version: Some(child.resource_version) };
+            found(term.objects.delete(Kind::Workflow, &namespace, &child.name, &only_if).await)?;
+        }
+        let revalidation = self.valid.is_none().then(|| clock.now + REVALIDATION);
+        fired.map(|()| pass.wake_at().into_iter().chain(revalidation).min())
+    }
+
+    async fn children(&self) -> Result<Vec<Child>> {
+        // No label can hold so long a name, and the cron is invalid for it.
+        if self.name.name.len() > 63 {
+            return Ok(Vec::new());
+        }
+        let selection = Selection {
+            namespace: Some(self.name.namespace.clone()),
+            labels: format!("{}={}", labels::CRON_WORKFLOW, self.name.name),
+            ..Selection::default()
+        };
+        Ok(self
+            .term
+            .objects
+            .list_all(Kind::Workflow, &selection)
+            .await?
+            .iter()
+            .filter_map(Child::of)
+            .collect())
+    }
+
+    /// The cron's own fields are linted. Its `workflowSpec` is compiled as a child's would be, with the defaults.
+    async fn problem(&self, cron: &Value, now: Time) -> Result<Option<String>> {
+        let mut problems = tiphys_lang::lint(cron, &[]);
+        problems.retain(|it| it.is_error() && !it.to_string().starts_with("spec.workflowSpec"));
+        let mut prefix = "";
+        if problems.is_empty() {
+            let workflow = child::workflow(cron, now);
+            let defaults = self.term.config.workflow_defaults.clone();
+            let mut source = Source { workflow, defaults, library: Vec::new() };
+            look_up_references(&self.term, &mut source).await?;
+            (prefix, problems) =
+                ("the workflow is invalid: ", tiphys_lang::compile(&source).err().unwrap_or_default());
+        }
+        let named: Vec<_> = problems.iter().take(PROBLEMS_NAMED).map(Diagnostic::to_string).collect();
+        Ok((!named.is_empty()).then(|| format!("{prefix}{}", named.join("; "))))
+    }
+
+    async fn fire(&self, cron: &Value, pass: &mut Pass<'_>) -> Result<()> {
+        let (objects, namespace) = (&self.term.objects, &self.name.namespace);
+        while let Some(Firing { tick, replaced }) = pass.next_firing() {
+            for child in replaced {
+                let patch = json!({"metadata": {"uid": child.uid}, "spec": {"shutdown": "Terminate"}});
+                found(objects.patch(Kind::Workflow, namespace, &child.name, &patch).await)?;
+            }
+            let mut workflow = child::workflow(cron, tick);
+            workflow["metadata"]["annotations"][labels::FIRED_BY] =
+                self.term.leader.epoch().to_string().into();
+            let failure = |cause: &str| format!("Failed to submit Workflow: {cause}");
+            match objects.create(Kind::Workflow, namespace, &workflow).await {
+                Ok(created) => {
+                    tracing::info!(workflow = text(&created["metadata"]["name"]), "fired");
+                    metrics::cron_fired(&self.name);
+                    pass.fired(tick, Child::of(&created));
+                }
+                // Another leader's create, or one of ours that was in doubt, landed after the list.
+                Err(Error::AlreadyExists(_)) => {
+                    let existing =
+                        objects.get(Kind::Workflow, namespace, text(&workflow["metadata"]["name"])).await?;
+                    match Child::of(&existing).filter(|child| child.cron_uid == self.uid) {
+                        None => pass.refused(tick, failure("another Workflow has its name")),
+                        ours => pass.fired(tick, ours),
+                    }
+                }
+                Err(Error::Rejected(cause)) => pass.refused(tick, failure(&cause)),
+                Err(error) => {
+                    if let Error::Quota(cause) = &error {
+                        pass.delayed(failure(cause));
+                    }
+                    return Err(error.into());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn sleep_until(time: Option<Time>) {
+    let Some(time) = time else { return std::future::pending().await };
+    while Time::now() < time {
+        tokio::time::sleep(time.since(Time::now()).min(LONGEST_SLEEP)).await;
+    }
+}
+
+/// Returns once the watch shows a version of the cron other than `known`.
+async fn edited(versions: &mut watch::Receiver<String>, known: &str) {
+    while versions.changed().await.is_ok() {
+        if *versions.borrow_and_update() != known {
+            return;
+        }
+    }
+    std::future::pending().await
+}
