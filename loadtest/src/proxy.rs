@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -17,6 +18,8 @@ pub enum Condition {
     Cut,
     /// Connections stay open and nothing passes. What was sent meanwhile arrives late.
     Stalled,
+    /// A connection stalls when its client sends this text, such as a word of one SQL statement.
+    Holding(&'static str),
 }
 
 /// Stops, with all its connections, when dropped.
@@ -55,11 +58,27 @@ impl Proxy {
 }
 
 async fn relay(mut client: TcpStream, target: SocketAddr, mut condition: watch::Receiver<Condition>) {
+    let mut hold = condition.clone();
     let copy = async {
         let mut server = TcpStream::connect(target).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
-        tokio::io::copy_bidirectional(&mut client, &mut server).await
+        let ((mut requests, mut to_client), (mut replies, mut to_server)) = (client.split(), server.split());
+        let up = async {
+            let mut buffer = vec![0; 16 * 1024];
+            while let length @ 1.. = requests.read(&mut buffer).await? {
+                let sent = &buffer[..length];
+                let has = |text: &str| sent.windows(text.len()).any(|part| part == text.as_bytes());
+                _ = hold.wait_for(|now| !matches!(now, Condition::Holding(text) if has(text))).await;
+                to_server.write_all(sent).await?;
+            }
+            to_server.shutdown().await
+        };
+        let down = async {
+            tokio::io::copy(&mut replies, &mut to_client).await?;
+            to_client.shutdown().await
+        };
+        tokio::try_join!(up, down)
     };
     tokio::pin!(copy);
     loop {
@@ -71,7 +90,7 @@ async fn relay(mut client: TcpStream, target: SocketAddr, mut condition: watch::
             // A change comes first, so that a busy connection cannot put it off.
             biased;
             changed = condition.changed() => if changed.is_err() { return },
-            _ = &mut copy, if now == Condition::Healthy => return,
+            _ = &mut copy, if now != Condition::Stalled => return,
         }
     }
 }

@@ -135,6 +135,14 @@ fn with_metadata(spec: &mut RunSpec, program: Program) -> Result<Program, String
             .extend(entries.iter().map(|(key, value)| (format!("workflow.{field}.{key}"), json!(value))));
     }
     let mut labels = extra.labels.clone();
+    // As in Argo. Duration estimates go by it. A template's name may be too long for a label.
+    let template = &spec.source.workflow["spec"]["workflowTemplateRef"];
+    if let Some(name) = template["name"].as_str().filter(|name| name.len() <= 63) {
+        use tiphys_model::labels::{CLUSTER_WORKFLOW_TEMPLATE, WORKFLOW_TEMPLATE};
+        let key =
+            if template["clusterScope"] == true { CLUSTER_WORKFLOW_TEMPLATE } else { WORKFLOW_TEMPLATE };
+        labels.insert(key.into(), name.into());
+    }
     for (key, expression) in &extra.labels_from {
         let wrong = |cause: String| format!("invalid spec: spec.workflowMetadata.labelsFrom.{key}: {cause}");
         match expr::Expr::parse(expression).and_then(|parsed| parsed.eval(&scope)) {

@@ -60,8 +60,9 @@ impl Stack {
         let config = tiphys_coordinator::Config {
             grpc: (Ipv4Addr::LOCALHOST, 0).into(),
             lease_seconds: LEASE_SECONDS,
-            artifact_folder: Some(folder.state.artifacts()),
             event_qps: 0,
+            archive_retention: None,
+            artifact_folder: Some(folder.state.artifacts()),
             settings: Settings {
                 shard_size: flags.shard_size,
                 api_url: Some(format!("http://{address}")),
@@ -90,14 +91,16 @@ impl Stack {
         }
 
         let workers = counted(flags.workers.into(), "worker");
+        if flags.runtime != Runtime::Simulated {
+            tasks.spawn(warn_of_shared_tmp(program.clone()));
+            tasks.spawn(Node { state: folder.state.clone(), program, max_pods: flags.max_pods.into() }.run());
+        }
         let manner = match flags.runtime {
-            Runtime::Simulated => "Pods are simulated: nothing runs, and each succeeds.",
-            Runtime::Process => {
-                tasks.spawn(warn_of_shared_tmp(program.clone()));
-                let node = Node { state: folder.state.clone(), program, max_pods: flags.max_pods.into() };
-                tasks.spawn(node.run());
-                "Pods are processes on this machine, and images are not pulled."
+            Runtime::Simulated => {
+                "Pods are simulated: nothing runs, and each succeeds unless it is scripted."
             }
+            Runtime::Process => "Pods are processes on this machine, and images are not pulled.",
+            Runtime::Mixed => "Scripted pods are simulated. Others are processes, and images are not pulled.",
         };
         let description = format!("with {workers}. {manner}\nWatch it at {page}");
         Ok(Self { description, page, coordinator, api, shutdown, tasks })

@@ -1,10 +1,17 @@
 //! The `tiphys` binary, as its users run it.
 
 mod cases;
+mod cleanup;
 mod clients;
 mod commands;
 mod coordinator;
+mod cron;
 mod examples;
+mod faults;
 mod local;
+mod node;
+mod reports;
+mod rig;
 mod run;
 mod runtime;
+mod web;
