@@ -2,10 +2,12 @@
 //!
 //! [`Files`] stands in for the API server, and several processes share it. For pods there are two
 //! runtimes. With [`ProcessPods`] a pod is one more file: the [`Node`] starts a [`supervisor`] for it,
-//! which runs its containers as processes and writes its status. [`SimulatedPods`] runs nothing.
+//! which runs its containers as processes and writes its status. [`SimulatedPods`] runs nothing, and
+//! [`MixedPods`] chooses between them pod by pod.
 
 mod files;
 mod logs;
+mod mixed;
 mod node;
 mod pods;
 mod simulated;
@@ -14,6 +16,7 @@ pub mod supervisor;
 
 pub use files::Files;
 pub use logs::log_tail;
+pub use mixed::MixedPods;
 pub use node::Node;
 pub use pods::ProcessPods;
 pub use simulated::SimulatedPods;

@@ -1,4 +1,5 @@
-//! Pods that run nothing, and succeed the moment they are started. A daemon waits to be deleted.
+//! Pods that run nothing, and end the moment they are started: with success, unless their annotations
+//! script another outcome. A daemon waits to be deleted.
 //!
 //! They live in the memory of the worker that owns their slot. Each change is also one line in the
 //! slot's journal, which the next owner reads: to the engine a pod that vanished is an error.
@@ -15,14 +16,16 @@ use async_trait::async_trait;
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched};
 use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, PodPhase, PodRef, PodView};
-use tiphys_model::{Slot, Time, Values, exec, labels};
+use tiphys_model::{Parameter, Slot, Time, Values, exec, labels};
 use tiphys_store::Store;
 
 use crate::files::{making_folders, trouble};
 use crate::{NODE_NAME, POD_IP, StateDir, list, pods, text};
+
+pub(crate) const UID_PREFIX: &str = "simulated-";
 
 pub struct SimulatedPods {
     store: Store,
@@ -41,6 +44,7 @@ struct Pod {
     daemon: bool,
     /// What `main` leaves as its termination message.
     message: Option<String>,
+    exit_code: u8,
     #[serde(skip)]
     slot: Slot,
     #[serde(skip)]
@@ -107,6 +111,7 @@ impl SimulatedPods {
 impl Pods for SimulatedPods {
     async fn create(&self, namespace: &str, manifest: Value, slot: Slot, database: &str) -> Result<PodView> {
         let download = pods::download(&self.store, &manifest).await?;
+        let (outputs, exit_code) = script(&manifest["metadata"]["annotations"]).map_err(Error::Rejected)?;
         let pod = Pod {
             attempt: text(&manifest["metadata"]["annotations"][labels::ATTEMPT]).into(),
             database: database.into(),
@@ -115,7 +120,8 @@ impl Pods for SimulatedPods {
                 .map(|c| text(&c["name"]).into())
                 .collect(),
             daemon: manifest["metadata"]["annotations"][labels::DAEMON] == "true",
-            message: exec::simulated_message(&manifest, download.as_deref(), &Values::default()),
+            message: exec::simulated_message(&manifest, download.as_deref(), &outputs),
+            exit_code,
             slot,
             started: None,
             deleted: None,
@@ -169,6 +175,24 @@ impl Pods for SimulatedPods {
     async fn logs(&self, _: &str, _: &str, _: LogOptions) -> Result<Logs> {
         Ok(stream::empty().boxed())
     }
+}
+
+/// The outputs and the exit code that a pod's annotations give it.
+fn script(annotations: &Value) -> Result<(Values, u8), String> {
+    let exit_code = annotations[labels::SIMULATED_EXIT_CODE].as_str().unwrap_or("0");
+    let exit_code = (exit_code.trim().parse()).map_err(|_| {
+        format!("{}: '{exit_code}' is not a number from 0 to 255", labels::SIMULATED_EXIT_CODE)
+    })?;
+    let parameters: Map<_, _> =
+        serde_json::from_str(annotations[labels::SIMULATED_PARAMETERS].as_str().unwrap_or("{}"))
+            .map_err(|error| format!("{}: not a JSON object: {error}", labels::SIMULATED_PARAMETERS))?;
+    let parameter = |(name, value)| match value {
+        Value::String(value) => Parameter::new(name, value),
+        other => Parameter::new(name, other.to_string()),
+    };
+    let parameters = parameters.into_iter().map(parameter).collect();
+    let result = annotations[labels::SIMULATED_RESULT].as_str().map(Into::into);
+    Ok((Values { parameters, result, ..Values::default() }, exit_code))
 }
 
 impl World {
@@ -260,7 +284,7 @@ impl World {
 impl Pod {
     /// Follows from the attempt, so that a slot's old and new owner, who may both create it, agree.
     fn uid(&self) -> String {
-        format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.attempt))
+        format!("{UID_PREFIX}{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.attempt))
     }
 
     fn version(&self) -> String {
@@ -283,6 +307,11 @@ impl Pod {
         };
         let Some(at) = self.started else { return gated };
         let ended = if self.daemon { self.deleted } else { Some(at) };
+        let (end, reason) = if self.exit_code == 0 {
+            (PodPhase::Succeeded, "Completed")
+        } else {
+            (PodPhase::Failed, "Error")
+        };
         let container = |name: &String| Container {
             name: name.clone(),
             ready: ended.is_none(),
@@ -291,8 +320,8 @@ impl Pod {
             state: match ended {
                 None => ContainerState::Running { started_at: Some(at) },
                 Some(_) => ContainerState::Terminated {
-                    exit_code: 0,
-                    reason: Some("Completed".into()),
+                    exit_code: self.exit_code.into(),
+                    reason: Some(reason.into()),
                     message: self.message.clone().filter(|_| name == exec::MAIN_CONTAINER),
                     started_at: Some(at),
                     finished_at: ended,
@@ -303,7 +332,7 @@ impl Pod {
         PodView {
             gated: false,
             node_name: Some(NODE_NAME.into()),
-            phase: if ended.is_some() { PodPhase::Succeeded } else { PodPhase::Running },
+            phase: if ended.is_some() { end } else { PodPhase::Running },
             ip: Some(POD_IP.into()),
             start_time: Some(at),
             conditions: ended.is_none().then(ready).into_iter().collect(),

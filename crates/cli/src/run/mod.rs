@@ -77,8 +77,10 @@ enum Runtime {
     /// Each container is a process on this machine. Images are not pulled
     #[default]
     Process,
-    /// Nothing runs and every pod succeeds: a dry run of the graph
+    /// Nothing runs, and every pod succeeds unless it is scripted: a dry run of the graph
     Simulated,
+    /// Pods with a tiphys.io/simulated-* annotation are simulated, and the others are processes
+    Mixed,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -95,6 +97,7 @@ impl Runtime {
         match self {
             Self::Process => "process",
             Self::Simulated => "simulated",
+            Self::Mixed => "mixed",
         }
     }
 }

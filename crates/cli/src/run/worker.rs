@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiphys_cluster::Pods;
-use tiphys_local::{Files, ProcessPods, SimulatedPods, StateDir};
+use tiphys_local::{Files, MixedPods, ProcessPods, SimulatedPods, StateDir};
 use tiphys_store::Store;
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
@@ -57,9 +57,12 @@ pub(super) async fn keep_running(mut command: Command) {
 }
 
 pub(super) fn pods(runtime: Runtime, state: &StateDir, store: &Store) -> Arc<dyn Pods> {
+    let (real, simulated) =
+        (|| ProcessPods::new(state, store.clone()), || SimulatedPods::new(state, store.clone()));
     match runtime {
-        Runtime::Process => Arc::new(ProcessPods::new(state, store.clone())),
-        Runtime::Simulated => Arc::new(SimulatedPods::new(state, store.clone())),
+        Runtime::Process => Arc::new(real()),
+        Runtime::Simulated => Arc::new(simulated()),
+        Runtime::Mixed => Arc::new(MixedPods { real: real(), simulated: simulated() }),
     }
 }
 
@@ -86,7 +89,7 @@ impl Runtime {
     fn requests_at_once(self) -> usize {
         match self {
             // Each takes a thread, and they all queue for one lock.
-            Self::Process => 8,
+            Self::Process | Self::Mixed => 8,
             // They cost nothing, and more at once make larger commits.
             Self::Simulated => 1024,
         }

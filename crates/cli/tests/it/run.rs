@@ -83,6 +83,36 @@ fn bad_input_exits_2_names_its_place_and_starts_nothing() {
 }
 
 #[test]
+fn real_steps_pass_a_list_to_simulated_ones_and_get_their_results_back() {
+    let bench = Bench::new();
+    bench.write("workflow.yaml", include_str!("../../../../examples/sum-150k.yaml"));
+    let workflow = bench.run("--runtime mixed -p count=1200 -o json").exits(0).workflow();
+    assert_eq!(workflow.output("sum", "sum"), "1441200");
+}
+
+#[test]
+fn annotations_script_a_simulated_pod() {
+    let spec = r#"
+  templates:
+  - name: main
+    metadata:
+      annotations: {tiphys.io/simulated-exit-code: "3", tiphys.io/simulated-parameters: '{"p": [1]}'}
+    outputs: {parameters: [{name: p, valueFrom: {path: /p}}]}
+    container: {image: busybox, command: ["true"]}
+"#;
+    let workflow = Bench::with(spec).run("--runtime simulated -o json").exits(1).workflow();
+    assert_eq!(workflow.node("wf")["message"], "main: Error (exit code 3)");
+    assert_eq!(workflow.output("wf", "p"), "[1]");
+
+    let workflow =
+        Bench::with(&spec.replace('3', "x")).run("--runtime simulated -o json").exits(1).workflow();
+    assert_eq!(
+        workflow.node("wf")["message"],
+        "tiphys.io/simulated-exit-code: 'x' is not a number from 0 to 255"
+    );
+}
+
+#[test]
 fn json_has_every_node_of_a_run_too_large_for_the_object() {
     let workflow =
         Bench::with(WIDE).run("--runtime simulated --workers 3 --shard-size 100 -o json").exits(0).workflow();

@@ -136,11 +136,9 @@ impl<'w> Checker<'w> {
     fn budget(&mut self, template: &At<'_>, body: &str) {
         let annotations = template.get("annotations").entries();
         for (name, at) in annotations.chain(template.get("metadata").get("annotations").entries()) {
-            if name.starts_with("tiphys.io/") && name != labels::FAILURE_BUDGET {
-                self.error(
-                    &at.field,
-                    format!("unknown annotation{}", self.suggest(name, [labels::FAILURE_BUDGET])),
-                );
+            let known = || labels::SIMULATED.into_iter().chain([labels::FAILURE_BUDGET]);
+            if name.starts_with("tiphys.io/") && known().all(|known| name != known) {
+                self.error(&at.field, format!("unknown annotation{}", self.suggest(name, known())));
             }
         }
         let Some(at) = compile::failure_budget(template) else { return };

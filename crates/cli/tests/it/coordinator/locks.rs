@@ -40,7 +40,9 @@ fn a_semaphore_without_its_config_map_is_an_error() -> Result<()> {
     let Some(stack) = stack().start() else { return Ok(()) };
     stack.create(limited("denied", 1, json!({"configMapKeyRef": {"name": "absent", "key": "k"}})))?;
     stack.wait_for_phase("denied", "Failed")?;
-    wait_for_message(&stack, "denied", r#"configmaps "absent" not found"#)?;
+    let nodes = stack.workflow("denied")?.status.nodes;
+    let pod = nodes.values().find(|node| node.kind == "Pod").map(|pod| (&*pod.phase, &*pod.message));
+    assert_eq!(pod, Some(("Error", r#"configmaps "absent" not found"#)));
     stack.check().map(drop)
 }
 
