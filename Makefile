@@ -14,6 +14,7 @@ test-node:
 lint:
 	cargo fmt --check
 	shellcheck .ci/run scripts/*
+	npx --yes --package typescript@7.1.2 tsc --project crates/api/web
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 

@@ -14,7 +14,7 @@ const EFFECTS = {
   Resume: "The workflow goes on, and every Suspend node that waits now succeeds.",
   Stop: "Its pods are killed and nothing new starts. Exit handlers still run.",
   Terminate: "All its pods are killed, and exit handlers do not run.",
-  Retry: "What failed or never started runs again, and what succeeded is kept.",
+  Retry: "What failed or never started runs again. The rest is kept.",
 };
 /** How long typing has to pause before a selector is counted. */
 const TYPING_MS = 300;
@@ -62,7 +62,12 @@ export function actions(shell, refresh) {
   /** @param {Action} chosen @param {RunSummary} summary */
   const ask = (chosen, { run }) => {
     // A run that tolerated its failures has succeeded, and is retried only by a selector.
-    [action, selector, forecast, trouble] = [chosen, run.phase === "Succeeded" ? "phase=Failed" : "", undefined, ""];
+    [action, selector, forecast, trouble] = [
+      chosen,
+      run.phase === "Succeeded" ? "phase=Failed" : "",
+      undefined,
+      "",
+    ];
     shell.redraw();
     element()?.showModal();
     if (chosen === "Retry") count();
@@ -86,24 +91,44 @@ export function actions(shell, refresh) {
   };
 
   const retryOptions = () => {
-    const following = forecast?.followingPods ? `, and about ${number(forecast.followingPods)} after them` : "";
+    const following = forecast?.followingPods
+      ? `, and about ${number(forecast.followingPods)} after them`
+      : "";
     return h(
       "div.forecast",
       {},
-      field("Node field selector", selector, select, { id: "selector", placeholder: "Only some, as in templateName=align" }),
-      h("p", { role: "status" }, forecast ? h("strong", {}, `${counted(forecast.pods, "pod")} will run${following}.`) : !trouble && "Counting…"),
-      h("ul.muted", {}, forecast?.examples.map(({ name }) => h("li", {}, shortName(name, shell.name)))),
+      field("Node field selector", selector, select, {
+        id: "selector",
+        placeholder: "Only some, as in templateName=align",
+      }),
+      h(
+        "p",
+        { role: "status" },
+        forecast
+          ? h("strong", {}, `${counted(forecast.pods, "pod")} will run${following}.`)
+          : !trouble && "Counting…",
+      ),
+      h(
+        "ul.muted",
+        {},
+        forecast?.examples.map(({ name }) => h("li", {}, shortName(name, shell.name))),
+      ),
     );
   };
 
-  const tone = (/** @type {Action} */ action) => ({ Stop: "danger", Terminate: "danger", Suspend: undefined, Resume: "primary", Retry: "primary" })[action];
+  const tone = (/** @type {Action} */ action) =>
+    ({ Stop: "danger", Terminate: "danger", Suspend: undefined, Resume: "primary", Retry: "primary" })[
+      action
+    ];
 
   return {
     buttons: (/** @type {RunSummary} */ summary) =>
       h(
         "div.controls",
         { id: "actions" },
-        available(summary).map((action) => button(action, () => ask(action, summary), { key: action, "data-tone": tone(action) })),
+        available(summary).map((action) =>
+          button(action, () => ask(action, summary), { key: action, "data-tone": tone(action) }),
+        ),
       ),
     dialog: () =>
       h(

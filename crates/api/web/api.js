@@ -70,7 +70,7 @@ export async function request(route, options) {
 export async function* frames(route, options) {
   const reader = (await send(route, options)).body?.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let chunk; (chunk = await reader?.read()) && !chunk.done; ) {
+  for (let chunk; (chunk = await reader?.read()) && !chunk.done;) {
     const lines = (rest + chunk.value).split("\n");
     rest = lines.pop() ?? "";
     yield lines.map((line) => JSON.parse(line));

@@ -42,7 +42,10 @@ export function drawer(shell) {
 
   /** @param {Query} query @param {AbortSignal} signal */
   const readLog = async (query, signal) => {
-    for await (const batch of frames(`${shell.route}/logs`, { query: { ...query, ...options, tail: TAIL }, signal })) {
+    for await (const batch of frames(`${shell.route}/logs`, {
+      query: { ...query, ...options, tail: TAIL },
+      signal,
+    })) {
       if (signal.aborted) return;
       lines = lines.concat(batch);
       dropped += lines.splice(0, lines.length - MAX_LINES).length;
@@ -53,7 +56,8 @@ export function drawer(shell) {
 
   /** @param {Query} query @param {AbortSignal} signal */
   const readNode = async ({ path }, signal) => {
-    item = /** @type {NodePage} */ (await request(`${shell.route}/nodes`, { query: { path }, signal })).items[0];
+    item = /** @type {NodePage} */ (await request(`${shell.route}/nodes`, { query: { path }, signal }))
+      .items[0];
     redraw();
     if (!item || hasEnded(item.node.phase)) return false;
     setTimeout(() => readNode({ path }, signal).catch(() => {}), REFRESH_MS);
@@ -101,19 +105,32 @@ export function drawer(shell) {
     if ("notice" in frame) return h("div.notice", { key }, frame.notice);
     const text = frame.result.content.replace(COLOUR_CODES, "");
     const shown = text.length > MAX_LINE_LENGTH ? `${text.slice(0, MAX_LINE_LENGTH)}…` : text;
-    return h("div", { key }, item?.node.type !== "Pod" && h("span.muted", {}, `${frame.result.node}  `), shown || " ");
+    return h(
+      "div",
+      { key },
+      item?.node.type !== "Pod" && h("span.muted", {}, `${frame.result.node}  `),
+      shown || " ",
+    );
   };
 
   /** @param {string} title @param {string} now */
   const content = (title, now) => [
-    h("header", {}, h("h2", { id: "drawer-title" }, title), item && badge(item.node.phase), button("Close", () => element()?.close())),
+    h(
+      "header",
+      {},
+      h("h2", { id: "drawer-title" }, title),
+      item && badge(item.node.phase),
+      button("Close", () => element()?.close()),
+    ),
     item && facts(item, now),
     h(
       "form.controls",
       { onsubmit: submitted(read) },
       h("h3", {}, "Logs"),
       h("span.muted", {}, dropped ? `The last ${number(MAX_LINES)} lines` : `Up to ${TAIL} last lines a pod`),
-      field("Container", options.container, (value) => (options.container = value), { placeholder: "Container: main" }),
+      field("Container", options.container, (value) => (options.container = value), {
+        placeholder: "Container: main",
+      }),
       field("Regular expression", options.grep, (value) => (options.grep = value), { id: "grep" }),
       h("button", {}, "Read"),
     ),
@@ -121,19 +138,24 @@ export function drawer(shell) {
     h(
       "div.log",
       { id: "log", role: "log", "aria-live": "off", "aria-label": "Log", tabindex: 0 },
-      lines.length ? lines.map(line) : !trouble && h("div.notice", {}, isReading ? "Waiting for lines…" : "There are no lines."),
+      lines.length
+        ? lines.map(line)
+        : !trouble && h("div.notice", {}, isReading ? "Waiting for lines…" : "There are no lines."),
     ),
   ];
 
   return {
     showNode: (/** @type {NodeRef} */ { name, path }) => open(shortName(name, shell.name), { path }),
     /** @param {string} step @param {boolean} failed */
-    showLogs: (step, failed) => open(`${failed ? "Failed pods" : "Pods"} of ${step || shell.name}`, { step, failed }),
+    showLogs: (step, failed) =>
+      open(`${failed ? "Failed pods" : "Pods"} of ${step || shell.name}`, { step, failed }),
     view: (/** @type {RunSummary | undefined} */ summary) =>
       h(
         "dialog.drawer",
         { id: "drawer", "aria-labelledby": "drawer-title", closedby: "any", onclose },
-        subject && summary && content(subject.title, summary.now),
+        subject &&
+          summary &&
+          content(item ? shortName(item.node.name, shell.name) : subject.title, summary.now),
       ),
   };
 }
@@ -141,7 +163,8 @@ export function drawer(shell) {
 /** @param {NodeItem} item @param {string} now */
 function facts({ node, podName, exitCode }, now) {
   /** @param {string} kind @param {Values} [values] */
-  const listed = (kind, values) => (values?.parameters ?? []).map(({ name, value }) => [`${kind} ${name}`, value]);
+  const listed = (kind, values) =>
+    (values?.parameters ?? []).map(({ name, value }) => [`${kind} ${name}`, value]);
   const all = [
     ["Name", node.name],
     ["Message", node.message],

@@ -8,7 +8,9 @@
  *   A box, or the lane that an edge takes past a column.
  */
 
-const WIDTH = 196;
+const WIDTH = 212;
+/** For a step that runs once and has a short name, which takes about so much a character. */
+const [MIN_WIDTH, CHARACTER] = [156, 8];
 export const HEIGHT = 66;
 export const PADDING = 12;
 const COLUMN_GAP = 40;
@@ -20,13 +22,18 @@ const PORT = HEIGHT / 2;
 export function layOut(steps) {
   /** @type {Map<number | null, Step[]>} */
   const members = new Map();
-  for (const step of withoutEntrypoint(steps)) members.set(step.parent, [...(members.get(step.parent) ?? []), step]);
+  for (const step of withoutEntrypoint(steps))
+    members.set(step.parent, [...(members.get(step.parent) ?? []), step]);
 
   /** @param {Step} step @returns {Box} */
   const measure = (step) => {
+    const isSingle = !step.fanout && step.parent === null;
+    const own = isSingle ? Math.min(WIDTH, Math.max(MIN_WIDTH, CHARACTER * (step.name.length + 5))) : WIDTH;
     const inside = members.get(step.id);
     const inner = inside ? arrange(inside.map(measure)) : null;
-    const [width, height] = inner ? [inner.width + 2 * PADDING, HEIGHT + inner.height + PADDING] : [WIDTH, HEIGHT];
+    const [width, height] = inner
+      ? [inner.width + 2 * PADDING, HEIGHT + inner.height + PADDING]
+      : [own, HEIGHT];
     return { step, x: 0, y: 0, width, height, inner };
   };
   return arrange((members.get(null) ?? []).map(measure));
@@ -77,7 +84,9 @@ function arrange(boxes) {
   /** @param {Box} box @param {number} column @returns {Slot} */
   const reach = (box, column) => {
     const trail = trails.get(box) ?? [];
-    return trail[column] ?? add(trail, column, { from: [reach(box, column - 1)], x: 0, y: 0, width: 0, height: 0 });
+    return (
+      trail[column] ?? add(trail, column, { from: [reach(box, column - 1)], x: 0, y: 0, width: 0, height: 0 })
+    );
   };
   /** @param {Slot[]} trail @param {number} column @param {Slot} slot */
   const add = (trail, column, slot) => {
@@ -92,7 +101,8 @@ function arrange(boxes) {
   }
 
   const port = (/** @type {Slot} */ slot) => slot.y + (slot.box ? PORT : 0);
-  const pull = (/** @type {Slot} */ slot) => Math.min(...slot.from.map(port), slot.from.length ? Infinity : PORT);
+  const pull = (/** @type {Slot} */ slot) =>
+    Math.min(...slot.from.map(port), slot.from.length ? Infinity : PORT);
   let [x, height, edges] = [0, 0, ""];
   for (const column of columns) {
     let floor = 0;

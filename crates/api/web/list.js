@@ -66,7 +66,9 @@ export function listPage({ signal, query, redraw }, opensSoleRun) {
         h(
           "section.panel",
           { id: "workflows", "aria-labelledby": "title" },
-          list.items.length ? table(COLUMNS, list.items.map(row)) : h("p.empty", {}, "No workflow was found."),
+          list.items.length
+            ? table(COLUMNS, list.items.map(row))
+            : h("p.empty", {}, "No workflow was found."),
           pager(cursors, list.next, () => poll.restart()),
         ),
     ],
@@ -77,7 +79,10 @@ export function listPage({ signal, query, redraw }, opensSoleRun) {
 function row(run) {
   const [done = 0, total = 0] = (run.progress ?? "").split("/").map(Number);
   const cells = [
-    [h("a", { href: runLink(run), title: run.name }, run.name), run.archived && h("span.tag", {}, "archived")],
+    [
+      h("a", { href: runLink(run), title: run.name }, run.name),
+      run.archived && h("span.tag", {}, "archived"),
+    ],
     clipped(run.namespace),
     badge(standing(run)),
     total > 0 && [bar([[standing(run), done]], total), `${number(done)} / ${number(total)}`],

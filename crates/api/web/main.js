@@ -89,7 +89,11 @@ function signIn(trouble) {
     "form.panel.sign-in",
     { onsubmit: submitted(enter) },
     h("h1", {}, "Sign in"),
-    h("p.muted", {}, "Kubernetes decides what your token may see and do. It is kept until you close this tab."),
+    h(
+      "p.muted",
+      {},
+      "Kubernetes decides what your token may see and do. It is kept until you close this tab.",
+    ),
     alert(trouble),
     field("Bearer token", "", (value) => (typed = value), props),
     h("button", { "data-tone": "primary" }, "Continue"),

@@ -19,7 +19,14 @@ const PHASES = {
   Succeeded: "Succeeded",
   "Skipped,Omitted": "Skipped or Omitted",
 };
-const COLUMNS = { Node: "widest", Phase: "phase", Type: "phase", Duration: "figure", Host: "medium", Message: "widest" };
+const COLUMNS = {
+  Node: "widest",
+  Phase: "phase",
+  Type: "phase",
+  Duration: "figure",
+  Host: "medium",
+  Message: "widest",
+};
 /** The server looks at a bounded number of nodes for each request. After so many, Next goes on looking. */
 const MAX_REQUESTS = 25;
 
@@ -83,7 +90,12 @@ export function nodes(shell, drawer) {
   const choice = (name, label, options) =>
     h(
       "select",
-      { id: `nodes-${name}`, "aria-label": label, value: typed[name], onchange: withValue((value) => filter({ [name]: value })) },
+      {
+        id: `nodes-${name}`,
+        "aria-label": label,
+        value: typed[name],
+        onchange: withValue((value) => filter({ [name]: value })),
+      },
       options.map(([value, text]) => h("option", { key: value, value }, text)),
     );
 
@@ -106,12 +118,19 @@ export function nodes(shell, drawer) {
       "form.controls",
       { role: "search", onsubmit: submitted(() => filter({})) },
       field("Name contains", typed.search, (value) => (typed.search = value), { id: "search" }),
-      choice("step", "Step", [["", "Any step"], ...names.map((name) => /** @type {[string, string]} */ ([name, name]))]),
+      choice("step", "Step", [
+        ["", "Any step"],
+        ...names.map((name) => /** @type {[string, string]} */ ([name, name])),
+      ]),
       choice("phase", "Phase", Object.entries(PHASES)),
       h("button", {}, "Search"),
       button("Logs", () => drawer.showLogs(asked.step, asked.phase === FAILED), { id: "nodes-logs" }),
     );
-    const none = !page ? "Searching…" : page.next ? "No node so far. Next looks further." : "No node matches.";
+    const none = !page
+      ? "Searching…"
+      : page.next
+        ? "No node so far. Next looks further."
+        : "No node matches.";
     return panel(
       "nodes",
       "Nodes",

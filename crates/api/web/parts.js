@@ -70,7 +70,11 @@ export function table(columns, rows) {
   const classes = Object.values(columns);
   const head = Object.keys(columns).map((title, at) => h(`th.${classes[at]}`, { scope: "col" }, title));
   const body = rows.map(({ key, cells }) =>
-    h("tr", { key }, cells.map((cell, at) => h(`td.${classes[at]}`, {}, cell))),
+    h(
+      "tr",
+      { key },
+      cells.map((cell, at) => h(`td.${classes[at]}`, {}, cell)),
+    ),
   );
   return h("div.rows", {}, h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
 }
@@ -86,7 +90,14 @@ export const clipped = (text) => h("span", { title: text }, text);
  */
 export function field(label, value, change, props) {
   const quiet = { autocomplete: "off", spellcheck: "false" };
-  return h("input", { "aria-label": label, placeholder: label, value, oninput: withValue(change), ...quiet, ...props });
+  return h("input", {
+    "aria-label": label,
+    placeholder: label,
+    value,
+    oninput: withValue(change),
+    ...quiet,
+    ...props,
+  });
 }
 
 /**
@@ -123,7 +134,14 @@ export function pager(cursors, next, turned) {
  */
 export function explorable({ label, count, columns, at, locate, move }) {
   /** @type {Record<string, number>} */
-  const strides = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns, Home: -count, End: count };
+  const strides = {
+    ArrowLeft: -1,
+    ArrowRight: 1,
+    ArrowUp: -columns,
+    ArrowDown: columns,
+    Home: -count,
+    End: count,
+  };
   return {
     tabindex: 0,
     role: "application",

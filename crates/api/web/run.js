@@ -5,7 +5,17 @@ import { Poll, path, request } from "./api.js";
 import { chart } from "./chart.js";
 import { drawer } from "./drawer.js";
 import { h } from "./dom.js";
-import { counted, duration, elapsed, failures, finished, hasEnded, moment, number, standing } from "./format.js";
+import {
+  counted,
+  duration,
+  elapsed,
+  failures,
+  finished,
+  hasEnded,
+  moment,
+  number,
+  standing,
+} from "./format.js";
 import { graph } from "./graph.js";
 import { nodes } from "./nodes.js";
 import { alert, badge, listLink, progress } from "./parts.js";
@@ -49,7 +59,11 @@ export function runPage(outer, namespace, name) {
         summary && h("span.muted.facts", {}, facts(summary)),
         summary && steering.buttons(summary),
       ),
-      alert(poll.trouble && summary ? `${poll.trouble} This is the run as of ${moment(summary.now)}.` : poll.trouble),
+      alert(
+        poll.trouble && summary
+          ? `${poll.trouble} This is the run as of ${moment(summary.now)}.`
+          : poll.trouble,
+      ),
       summary &&
         h(
           "div.run",
@@ -97,5 +111,11 @@ function totals({ run, pods, rate, secondsLeft, now }) {
     !isOver && figure("Time left", secondsLeft === null ? "" : duration(secondsLeft)),
   ];
   const message = run.message && h("p.message", { "data-state": standing(run) }, run.message);
-  return h("section.panel", { id: "totals", "aria-label": "Pods" }, h("dl", {}, figures), progress(pods), message);
+  return h(
+    "section.panel",
+    { id: "totals", "aria-label": "Pods" },
+    h("dl", {}, figures),
+    progress(pods),
+    message,
+  );
 }

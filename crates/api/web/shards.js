@@ -7,9 +7,9 @@ import { counted, number } from "./format.js";
 import { badge, bar, explorable, panel } from "./parts.js";
 
 /** @import { View } from "./dom.js" */
-/** @import { RunSummary, Shard, ShardGroup } from "./types.js" */
+/** @import { RunSummary, Shard, ShardGroup, Shards } from "./types.js" */
 
-const STATES = ["Succeeded", "Failed", "Draining", "Running", "Waiting"];
+const STATES = ["Succeeded", "Failed", "Unfinished", "Draining", "Running", "Waiting"];
 const MIN_COLUMNS = 16;
 /** The map is about so many times as wide as it is high. */
 const ASPECT = 4;
@@ -20,7 +20,28 @@ const CELL = 0.84;
 const sum = (groups) => groups.reduce((total, group) => total + group.count, 0);
 
 /** @param {ShardGroup[]} groups @returns {[string, number][]} */
-const byState = (groups) => STATES.map((state) => [state, sum(groups.filter((group) => group.state === state))]);
+const byState = (groups) =>
+  STATES.map((state) => [state, sum(groups.filter((group) => group.state === state))]);
+
+/**
+ * A shard that was halted before any pod failed counts as Failed. In red it would hide those with failures.
+ * @param {Shards} shards
+ * @returns {Shards}
+ */
+function withUnfinished({ total, groups, items }) {
+  const isUnfinished = (/** @type {Shard} */ shard) =>
+    shard.state === "Failed" && shard.failed === 0 && shard.items !== null;
+  const count = items.filter(isUnfinished).length;
+  return {
+    total,
+    groups: [
+      ...groups,
+      { state: "Failed", worker: null, count: -count },
+      { state: "Unfinished", worker: null, count },
+    ],
+    items: items.map((shard) => (isUnfinished(shard) ? { ...shard, state: "Unfinished" } : shard)),
+  };
+}
 
 /** @param {Shard} shard */
 function describe({ id, state, worker, items, pods, finished, failed }) {
@@ -49,14 +70,19 @@ export function shards(redraw) {
       items
         .map((shard, index) => {
           const height = CELL * share(shard, index);
-          return height ? `M${index % columns} ${Math.floor(index / columns) + CELL}h${CELL}v${-height}h${-CELL}z` : "";
+          return height
+            ? `M${index % columns} ${Math.floor(index / columns) + CELL}h${CELL}v${-height}h${-CELL}z`
+            : "";
         })
         .join("");
     const filled = (/** @type {Shard} */ shard) =>
-      shard.state === "Succeeded" || shard.state === "Failed" ? 1 : shard.finished / (shard.pods || 1);
+      ["Succeeded", "Failed", "Unfinished"].includes(shard.state) ? 1 : shard.finished / (shard.pods || 1);
     const layers = STATES.flatMap((state) => [
       h("path.cell", { "data-state": state, d: cells((shard) => Number(shard.state === state)) }),
-      h("path.fill", { "data-state": state, d: cells((shard) => (shard.state === state ? filled(shard) : 0)) }),
+      h("path.fill", {
+        "data-state": state,
+        d: cells((shard) => (shard.state === state ? filled(shard) : 0)),
+      }),
     ]);
     // A shard that goes on in spite of failures gets a red cap.
     const isHurt = (/** @type {Shard} */ shard) => shard.failed > 0 && shard.state !== "Failed";
@@ -88,21 +114,30 @@ export function shards(redraw) {
     return h("button", props, h("span", {}, worker), bar(held, most), h("span", {}, number(sum(groups))));
   };
 
-  return ({ shards: { total, groups, items } }) => {
+  return (summary) => {
+    const { total, groups, items } = withUnfinished(summary.shards);
     if (total === 0) return panel("shards", "Shards", "", h("p.empty", {}, "The run has no shard yet."));
     const workers = [...new Set(groups.flatMap((group) => group.worker ?? []))].sort();
     const held = (/** @type {string} */ worker) => groups.filter((group) => group.worker === worker);
     const most = Math.max(...workers.map((worker) => sum(held(worker))));
     if (singled !== null && !workers.includes(singled)) singled = null;
     const chosen = items[at ?? -1];
-    const legend = byState(groups).map(([state, count]) => count > 0 && badge(state, `${number(count)} ${state.toLowerCase()}`));
+    const legend = byState(groups).map(
+      ([state, count]) => count > 0 && badge(state, `${number(count)} ${state.toLowerCase()}`),
+    );
     return panel(
       "shards",
       "Shards",
-      items.length < total ? `The first ${number(items.length)} of ${number(total)}` : counted(total, "shard"),
+      items.length < total
+        ? `The first ${number(items.length)} of ${number(total)}`
+        : counted(total, "shard"),
       map(items),
       h("p.legend", {}, !chosen && legend, h("span", { "aria-live": "polite" }, chosen && describe(chosen))),
-      h("div.workers", {}, workers.map((worker) => lane(worker, held(worker), most))),
+      h(
+        "div.workers",
+        {},
+        workers.map((worker) => lane(worker, held(worker), most)),
+      ),
     );
   };
 }

@@ -7,8 +7,29 @@ import { button, clipped, opener, panel, table } from "./parts.js";
 /** @import { Failure, NodeRef, Reason, RunSummary } from "./types.js" */
 
 /** The causes that `Cause::needs_attention` names: the run may stay as it is until someone acts. */
-const NEEDS_ATTENTION = new Set(["Database", "NoLeader", "UnownedSlots", "Admission", "Unreachable", "Draining", "Paused", "Suspended", "Quota", "ApiServer", "ImagePull", "Scheduler"]);
-const COLUMNS = { Pods: "figure", Cause: "widest", Template: "medium", "Exit code": "figure", Host: "medium", First: "wide" };
+const NEEDS_ATTENTION = new Set([
+  "Database",
+  "NoLeader",
+  "UnownedSlots",
+  "Unreadable",
+  "Admission",
+  "Unreachable",
+  "Draining",
+  "Paused",
+  "Suspended",
+  "Quota",
+  "ApiServer",
+  "ImagePull",
+  "Scheduler",
+]);
+const COLUMNS = {
+  Pods: "count",
+  Cause: "rest",
+  Template: "medium",
+  "Exit code": "figure",
+  Host: "medium",
+  First: "wide",
+};
 
 /**
  * @param {RunSummary} summary
@@ -26,7 +47,13 @@ export function why({ why, run }, open) {
       { key: cause, "data-state": state(cause) },
       h("p.claim", {}, message),
       details.map((detail) => h("p.muted", {}, detail)),
-      example && h("p.muted.example", {}, "Such as ", opener(shortName(example.name, run.name), () => open(example))),
+      example &&
+        h(
+          "p.muted.example",
+          {},
+          "Such as ",
+          opener(shortName(example.name, run.name), () => open(example)),
+        ),
       hint && h("p.hint", {}, hint),
     );
   const aside = !hasEnded(run.phase) && "What the run waits for";
