@@ -42,8 +42,20 @@ pub fn status(program: Option<&Program>, picture: &Picture) -> Value {
 
 /// The status with every row of the picture, and nothing shortened.
 pub fn full_status(program: Option<&Program>, picture: &Picture) -> Value {
-    let all = program.map(|program| nodes(program, &picture.rows, &picture.summary));
+    let all = program.map(|program| shown_nodes(program, &picture.rows, picture));
     with_nodes(header(program, picture), all)
+}
+
+/// A shard knows which lock a node waits for, but only the ledger knows how full it is.
+fn shown_nodes(program: &Program, rows: &[Node], picture: &Picture) -> Map<String, Value> {
+    let mut shown = nodes(program, rows, &picture.summary);
+    for standing in &picture.contended {
+        let bare = format!("Waiting for {} lock.", standing.lock);
+        for node in shown.values_mut().filter(|node| node["message"] == bare) {
+            node["message"] = lock_message(std::slice::from_ref(standing)).into();
+        }
+    }
+    shown
 }
 
 fn with_nodes(mut status: Map<String, Value>, nodes: Option<Map<String, Value>>) -> Value {
@@ -165,16 +177,25 @@ fn synchronization(picture: &Picture) -> Value {
             empty => *empty = json!([entry]),
         }
     };
-    for lock in uses(true).map(|(lock, _)| lock).collect::<BTreeSet<_>>() {
+    let own_holders = |lock: &Lock| -> Vec<String> {
         let holders = uses(true).filter(|(held, _)| *held == lock).map(|(_, used)| match &used.node_id {
             Some(node) => format!("{workflow}/{node}"),
             None => workflow.clone(),
         });
-        list(lock, "holding", holders.collect());
+        holders.collect()
+    };
+    for lock in uses(true).map(|(lock, _)| lock).collect::<BTreeSet<_>>() {
+        list(lock, "holding", own_holders(lock));
     }
     for lock in uses(false).map(|(lock, _)| lock).collect::<BTreeSet<_>>() {
-        let standing = contended.iter().find(|standing| standing.lock == *lock);
-        list(lock, "waiting", standing.map(|standing| standing.holders.clone()).unwrap_or_default());
+        // The ledger knows holders by workflow, so only this one's can be named by node.
+        let standings = contended.iter().filter(|standing| standing.lock == *lock);
+        let holders = standings.flat_map(|standing| &standing.holders).flat_map(|holder| {
+            Some(own_holders(lock))
+                .filter(|nodes| *holder == workflow && !nodes.is_empty())
+                .unwrap_or_else(|| vec![holder.clone()])
+        });
+        list(lock, "waiting", holders.collect());
     }
     status
 }
@@ -183,7 +204,7 @@ fn synchronization(picture: &Picture) -> Value {
 fn bounded_nodes(program: &Program, picture: &Picture) -> Map<String, Value> {
     let mut rows = picture.rows.clone();
     while !rows.is_empty() {
-        let mut shown = Value::Object(nodes(program, &rows, &picture.summary));
+        let mut shown = Value::Object(shown_nodes(program, &rows, picture));
         if !shorten_to(&mut shown, NODES_BYTES) {
             drop_values(&mut shown);
         }

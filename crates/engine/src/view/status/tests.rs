@@ -130,3 +130,25 @@ fn a_workflow_that_waits_for_its_lock_is_pending_and_names_the_holder() {
         json!({"mutex": {"waiting": [{"mutex": "n/Mutex/m", "holder": "n/other"}]}})
     );
 }
+
+#[test]
+fn a_node_that_waits_for_a_semaphore_says_how_full_it_is_and_who_holds_it() {
+    let program = program(json!({}));
+    let lock = Lock::ConfigMap { namespace: "n".into(), name: "c".into(), key: "k".into() };
+    let mut picture = Picture { rows: failed(&program, "").rows, ..running() };
+    picture.rows.truncate(2);
+    picture.summary.nodes = 2;
+    picture.rows[1].message = "Waiting for n/ConfigMap/c/k lock.".into();
+    let used = |node: &str, held| LockUse { locks: vec![lock.clone()], node_id: Some(node.into()), held };
+    picture.summary.locks = vec![used("w-1", true), used("w-2", false)];
+    let holders = vec!["n/other".into(), "n/w".into()];
+    picture.contended.push(LockStanding { lock, size: Some(2), held: 2, holders });
+
+    let status = status(Some(&program), &picture);
+    assert_eq!(
+        status["synchronization"]["semaphore"]["waiting"][0]["holders"],
+        json!(["n/other", "n/w/w-1"])
+    );
+    let waiter = status["nodes"]["w"]["children"][0].as_str().unwrap();
+    assert_eq!(status["nodes"][waiter]["message"], "Waiting for n/ConfigMap/c/k lock. Lock status: 0/2");
+}
