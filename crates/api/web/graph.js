@@ -79,7 +79,7 @@ function mostTelling(steps) {
 /** @param {Counts} counts @param {boolean} isOver @param {boolean} mayGrow */
 function state(counts, isOver, mayGrow) {
   if (counts.running) return "Running";
-  if (counts.pending) return "Pending";
+  if (counts.pending) return finished(counts) ? "Running" : "Pending";
   if ((counts.unstarted || (mayGrow && counts.total)) && !isOver && !failures(counts)) return "Waiting";
   if (failures(counts)) return "Failed";
   if (counts.succeeded) return counts.unstarted ? "Halted" : "Succeeded";
