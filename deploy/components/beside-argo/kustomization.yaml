@@ -1,0 +1,8 @@
+# Takes only what has the label workflows.argoproj.io/controller-instanceid=tiphys, which Argo leaves alone.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+configMapGenerator:
+  - name: tiphys-coordinator
+    behavior: merge
+    literals:
+      - TIPHYS_INSTANCE_ID=tiphys

@@ -1,0 +1,14 @@
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: tiphys
+spec:
+  # The job is `tiphys` for both kinds of server.
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels: {app.kubernetes.io/name: tiphys}
+  endpoints:
+    - port: metrics
+      interval: 30s
+      # Some series have a `namespace` of their own: the workflow's.
+      honorLabels: true
