@@ -173,11 +173,13 @@ fn a_local_run_shows_markup_as_text_and_is_resumed() {
   - name: main
     steps:
     - - {{name: each, template: inner, withItems: ['{MARKUP}', plain], continueOn: {{failed: true}}}}
+      - {{name: absent, template: absent, continueOn: {{failed: true, error: true}}}}
     - - {{name: approve, template: wait}}
     - - {{name: last, template: sleep}}
   - {{name: inner, steps: [[{{name: shout, template: shout}}]]}}
   - name: shout
     container: {{image: busybox, command: [sh, -c, 'echo \"$0\"; exit 3', '{MARKUP}']}}
+  - {{name: absent, container: {{image: busybox, command: ['{MARKUP}']}}}}
   - {{name: wait, suspend: {{}}}}
   - {{name: sleep, container: {{image: busybox, command: [sh, -c, 'echo asleep; exec sleep 600']}}}}"
     ));
@@ -187,6 +189,7 @@ fn a_local_run_shows_markup_as_text_and_is_resumed() {
     browser.open(&page().unwrap());
     browser.sees("#why", "Suspend node waits");
     assert_eq!(browser.eval("location.hash.includes('token')"), false);
+    browser.sees("#failures", &format!("{MARKUP}\" is not installed"));
     browser.screenshot("nested");
 
     browser.click(".fanout .step > button");
