@@ -14,8 +14,11 @@ fn end_wave(stack: &Stack, started: usize, fault: impl FnOnce()) -> Result<()> {
     })?;
     wait_for_running_pods(stack, 12)?;
     fault();
+    let wave = stack.kubelet().pods();
     stack.kubelet().release(|_| true);
-    Ok(())
+    stack.wait_until("they have ended", || {
+        stack.kubelet().pods().iter().all(|pod| wave.iter().all(|old| old.name() != pod.name()))
+    })
 }
 
 #[test]
@@ -30,7 +33,6 @@ fn a_multi_shard_run_survives_kill_9_of_a_worker_and_of_the_coordinator() -> Res
     })?;
     // There is no standby, so the next leader knows only what the database holds.
     end_wave(&stack, 24, || stack.coordinator(0).kill())?;
-    stack.wait_until("the pods have ended", || stack.checker().progress().pods_ended >= 24)?;
     stack.coordinator(0).restart()?;
     // Everything at once, while pods are being made.
     end_wave(&stack, 36, || stack.kubelet().set_script(|_| Script::default()))?;
