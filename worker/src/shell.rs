@@ -39,6 +39,7 @@ enum Done {
     Poll(Result<Polled>),
     Discards(Result<Vec<DueDiscard>>),
     Sweep(Sweeper, Vec<Arc<PodView>>),
+    Noted,
 }
 
 /// What the slow poll finds: all that a lost message could have told us.
@@ -269,6 +270,11 @@ impl Shell {
                     self.to_hand_back.insert(lease);
                 }
             }
+            // If the write is lost, the next load makes it again.
+            Effect::Trouble(ticket, cause) => self.spawn(|world| async move {
+                _ = world.store.set_trouble(ticket.lease, ticket.shard, cause.as_deref()).await;
+                Done::Noted
+            }),
             Effect::Discarded { uid, succeeded } => self.discards.handle_done(uid, succeeded),
         }
     }
@@ -294,7 +300,7 @@ impl Shell {
             }
             Done::Request(request, reply) => self.host.driver.handle_reply(&request, *reply, now.instant),
             Done::Ask(ticket, path, Some(answer)) => self.host.handle_answer(ticket, path, answer),
-            Done::Ask(_, _, None) => {}
+            Done::Ask(_, _, None) | Done::Noted => {}
             Done::Poll(polled) => {
                 self.polling = false;
                 match polled {

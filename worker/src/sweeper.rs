@@ -31,11 +31,10 @@ impl Sweeper {
     /// Returns the pods to remove.
     pub async fn pass(&mut self, store: &Store, cache: &Cache, leases: &Leases) -> Vec<Arc<PodView>> {
         let earlier = std::mem::take(&mut self.gated);
-        let mut suspects: BTreeMap<(SlotLease, ShardId), Vec<_>> = BTreeMap::new();
+        let mut suspects: BTreeMap<(SlotLease, Option<ShardId>), Vec<_>> = BTreeMap::new();
         for pod in cache.gated() {
             let Some(lease) = pod.slot.and_then(|slot| leases.get(slot)) else { continue };
-            // With no readable attempt we cannot tell whose it is, and someone may have started it by UID.
-            let Some(shard) = pod.attempt.as_ref().map(|attempt| attempt.shard) else { continue };
+            let shard = pod.attempt.as_ref().map(|attempt| attempt.shard);
             let standing = earlier.get(&pod.uid).copied();
             self.gated.insert(pod.uid.clone(), standing.unwrap_or(Standing::Noticed));
             if standing == Some(Standing::Noticed)
@@ -46,13 +45,30 @@ impl Sweeper {
         }
         let mut strays = Vec::new();
         for ((lease, shard), pods) in suspects {
-            match self.judge(store, lease, shard, pods).await {
+            let found = match shard {
+                Some(shard) => self.judge(store, lease, shard, pods).await,
+                None => self.judge_nameless(store, lease, pods).await,
+            };
+            match found {
                 Ok(found) => strays.extend(found),
                 Err(error) if error.is_transient() => break,
-                Err(error) => tracing::debug!(%shard, %error, "the sweeper skips a shard"),
+                Err(error) => tracing::debug!(?shard, %error, "the sweeper skips a shard"),
             }
         }
         strays
+    }
+
+    /// No engine adopts a pod without its attempt, so only one whose UID is committed can yet be started.
+    async fn judge_nameless(
+        &mut self,
+        store: &Store,
+        lease: SlotLease,
+        pods: Vec<Arc<PodView>>,
+    ) -> Result<Vec<Arc<PodView>>> {
+        let committed = store.pods_under_lease(lease).await?;
+        let (expected, strays): (Vec<_>, _) = pods.into_iter().partition(|pod| committed.contains(&pod.uid));
+        self.gated.extend(expected.iter().map(|pod| (pod.uid.clone(), Standing::Committed)));
+        Ok(strays)
     }
 
     async fn judge(

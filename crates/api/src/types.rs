@@ -271,6 +271,8 @@ pub enum Cause {
     Database,
     NoLeader,
     UnownedSlots,
+    /// A worker cannot read a shard's rows, or compile its run's spec.
+    Unreadable,
     /// The coordinator has not started the run, or a limit on running workflows holds it.
     Admission,
     Unreachable,

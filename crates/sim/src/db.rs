@@ -134,7 +134,16 @@ impl Db {
         let row = ShardRow { id, run, parent, slot, version, sealed, head: entry.head() };
         let program = self.runs[&run].program.clone();
         let generation = program.spec.generation;
-        Some((program, Loaded { row, live: self.shard_nodes(id, true), mail: entry.mailbox(), generation }))
+        Some((
+            program,
+            Loaded {
+                row,
+                live: self.shard_nodes(id, true),
+                mail: entry.mailbox(),
+                generation,
+                had_trouble: false,
+            },
+        ))
     }
 
     fn post(&mut self, to: ShardId, letter: &ToShard) {

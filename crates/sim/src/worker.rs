@@ -259,6 +259,7 @@ impl Sim {
             match effect {
                 Effect::Ask(ask) => self.start_ask(worker, *ask),
                 Effect::Fenced(lease) => self.give_up(worker, lease),
+                Effect::Trouble(..) => {}
                 Effect::Discarded { uid, succeeded } => {
                     self.db.discards.retain(|of, _| !succeeded || *of != uid)
                 }

@@ -7,7 +7,7 @@ use tiphys_model::pod::PodRef;
 use tiphys_model::{Epoch, Head, Node, Path, RunId, ShardId, ShardRow, Slot};
 
 use crate::records::{self, SHARD_COLUMNS};
-use crate::sql::sql;
+use crate::sql::{json, sql};
 use crate::{Error, Result, SlotLease, Store, Tx, values};
 
 /// In the order of their ids.
@@ -22,6 +22,8 @@ pub struct Loaded {
     pub mail: Mailbox,
     /// Of the run's spec.
     pub generation: u32,
+    /// An earlier load has left word that it failed.
+    pub had_trouble: bool,
 }
 
 /// A released pod whose time to be deleted has come.
@@ -64,7 +66,7 @@ impl Store {
         let mut tx = self.snapshot().await?;
         let head = sql(format!(
             "SELECT {SHARD_COLUMNS}, (SELECT epoch FROM slots WHERE slots.slot = shards.slot),
-                 (SELECT generation FROM runs WHERE runs.id = shards.run)
+                 (SELECT generation FROM runs WHERE runs.id = shards.run), trouble IS NOT NULL
              FROM shards WHERE id = $1 AND slot = $2"
         ));
         let Some(head) = head.bind(shard).bind(lease.slot).optional(&mut tx).await? else { return Ok(None) };
@@ -81,7 +83,16 @@ impl Store {
             live: sorted(live.iter().map(records::node).collect::<Result<_>>()?),
             mail: mail.iter().map(|row| Ok((row.get(0)?, row.json(1)?))).collect::<Result<_>>()?,
             generation,
+            had_trouble: head.get(10)?,
         }))
+    }
+
+    /// Records, for `tiphys why` alone, why the shard cannot be loaded, or that it can again.
+    pub async fn set_trouble(&self, lease: SlotLease, shard: ShardId, cause: Option<&str>) -> Result<()> {
+        let update = sql("UPDATE shards SET trouble = $1
+             WHERE id = $2 AND slot IN (SELECT slot FROM slots WHERE slot = $3 AND epoch = $4)");
+        let update = update.bind(cause.as_ref().map(json).transpose()?).bind(shard);
+        update.bind(lease.slot).bind(lease.epoch).run(self).await.map(drop)
     }
 
     /// All the mail of these shards. An unreadable letter spoils only its own mailbox.
@@ -128,6 +139,17 @@ impl Store {
              ON nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path");
         let rows = nodes.each(paths.iter().map(|path| values![run, path.depth(), path])).all(&mut tx).await?;
         Ok(Some((head.json(1)?, rows.iter().map(records::node).collect::<Result<_>>()?)))
+    }
+
+    /// For the sweeper: the UIDs of the pods that the slot's live nodes had, at a moment when the lease held.
+    pub async fn pods_under_lease(&self, lease: SlotLease) -> Result<BTreeSet<String>> {
+        let mut tx = self.snapshot().await?;
+        check_epoch(&mut tx, lease).await?;
+        let live = sql("SELECT node, NULL FROM nodes
+             WHERE shard IN (SELECT id FROM shards WHERE busy AND slot = $1) AND live AND kind = 'Pod'");
+        let rows = live.bind(lease.slot).all(&mut tx).await?;
+        let nodes = rows.iter().map(records::node).collect::<Result<Vec<_>>>()?;
+        Ok(nodes.iter().filter_map(|node| node.pod()?.uid.clone()).collect())
     }
 
     /// The longest due first.

@@ -15,12 +15,14 @@ const PERIODS: u64 = 128;
 const SHORTEST_PERIOD_MS: u64 = 1024;
 
 /// A shard without its head, which is the same for as long as its version is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShardMark {
     pub id: ShardId,
     pub slot: Slot,
     pub version: i64,
     pub sealed: bool,
+    /// Why its owner cannot load it.
+    pub trouble: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,8 +36,9 @@ pub struct PodSample {
 impl Store {
     /// In tree order, so the root shard is first.
     pub async fn shard_marks(&self, run: RunId) -> Result<Vec<ShardMark>> {
-        let query =
-            sql("SELECT id, slot, version, sealed FROM shards WHERE run = $1 ORDER BY top, start, id");
+        let query = sql(
+            "SELECT id, slot, version, sealed, trouble FROM shards WHERE run = $1 ORDER BY top, start, id",
+        );
         let rows = query.bind(run).all(self).await?;
         rows.iter()
             .map(|row| {
@@ -44,16 +47,19 @@ impl Store {
                     slot: row.get(1)?,
                     version: row.get(2)?,
                     sealed: row.get(3)?,
+                    trouble: crate::runs::optional(row, 4)?,
                 })
             })
             .collect()
     }
 
-    /// Each with its version, and without its top node's data.
+    /// Each with its version, and without its top node's data. One that cannot be read is left out.
     pub async fn heads(&self, shards: &[ShardId]) -> Result<Vec<(ShardId, i64, Head)>> {
         let query =
             sql("SELECT id, version, head FROM shards WHERE id {in $1}").ids(shards.iter().map(|id| id.0));
-        query.all(self).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.json(2)?))).collect()
+        let rows = query.all(self).await?;
+        let readable = rows.iter().filter_map(|row| Some((row, row.json(2).ok()?)));
+        readable.map(|(row, head)| Ok((row.get(0)?, row.get(1)?, head))).collect()
     }
 
     /// Who holds each of these locks.

@@ -225,6 +225,13 @@ impl Driver {
             _ => Signal::Clear,
         };
         let Request { id, call, .. } = request;
+        // Admission may have taken our labels off, and then the sweeper would never see this pod.
+        if let (Call::Create(attempt, _), Ok(Some(pod))) = (call, &reply)
+            && !(is_of(pod, attempt, &self.database) && pod.name == request.name)
+        {
+            let stray = PodRef { name: pod.name.clone(), uid: pod.uid.clone() };
+            self.remove(Key::Sweep(pod.uid.clone()), &request.owner, stray, Some(DeletePod::default()), now);
+        }
         if let Some(entry) = self.entries.get_mut(id) {
             entry.status = Status::Idle;
             let outcome = entry.order.handle_reply(call, reply, entry.key.attempt(), &self.database);

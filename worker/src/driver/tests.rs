@@ -312,6 +312,16 @@ fn an_abandoned_pod_is_deleted_before_it_is_released() {
 }
 
 #[test]
+fn a_pod_that_admission_has_disowned_is_removed() {
+    let (mut bench, attempt) = (Bench::new(0), attempt(1, 0));
+    bench.want(&attempt, create(false));
+    bench.answer("create", Ok(Some(PodView { attempt: None, slot: None, ..gated(&attempt, "u") })));
+    bench.answer("delete u", Ok(None));
+    bench.answer("release u", Ok(None));
+    assert_eq!(bench.driver.orders(), 0);
+}
+
+#[test]
 fn a_stray_that_has_changed_since_its_sighting_keeps_its_finalizer() {
     let (mut bench, stray) = (Bench::new(0), gated(&attempt(1, 0), "u"));
     bench.driver.sweep(&stray, bench.now);

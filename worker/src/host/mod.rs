@@ -93,6 +93,8 @@ pub struct Ask {
 pub enum Effect {
     Ask(Box<Ask>),
     Fenced(SlotLease),
+    /// Why the shard cannot be loaded, or `None` now that it can, for `tiphys why`.
+    Trouble(Ticket, Option<String>),
     Discarded { uid: String, succeeded: bool },
 }
 
@@ -174,6 +176,7 @@ impl Host {
             (failures, now.time + backoff(failures, LONGEST_OUTAGE_PAUSE))
         });
         let Some(hosted) = self.hosted(ticket) else { return };
+        let had_trouble = matches!(&result, Ok(Some((_, loaded))) if loaded.had_trouble);
         let result = result.and_then(|found| {
             found.map(|(program, loaded)| Resident::load(program, loaded).map_err(Error::Data)).transpose()
         });
@@ -185,6 +188,7 @@ impl Host {
                 for (attempt, pod) in pods {
                     self.driver.follow(&owner, attempt, pod, now.instant);
                 }
+                self.effects.extend(had_trouble.then_some(Effect::Trouble(ticket, None)));
                 self.give_turn(ticket.shard);
             }
             Ok(None) => self.unload(ticket.shard),
@@ -195,6 +199,7 @@ impl Host {
             // Without an engine we cannot even drain its pods. A newer release may be able to read it.
             Err(Error::Data(cause)) => {
                 tracing::error!(shard = %ticket.shard, cause, "cannot load a shard");
+                self.effects.push_back(Effect::Trouble(ticket, Some(cause)));
                 self.reload(ticket.shard, "unreadable", LONGEST_FAULT_PAUSE, now);
             }
             Err(error) => self.fail(ticket, error, now),

@@ -130,9 +130,13 @@ async fn strays_are_swept_and_another_databases_pod_is_not() {
     };
     let mut homeless = late("of-no-shard");
     homeless.attempt.iter_mut().for_each(|attempt| (attempt.run, attempt.shard) = (RunId(9), ShardId(9)));
-    for pod in
-        [late("of-another-uid"), homeless, PodView { database: Some("other".into()), ..late("foreign") }]
-    {
+    let stripped = PodView { attempt: None, ..late("of-no-attempt") };
+    for pod in [
+        late("of-another-uid"),
+        homeless,
+        stripped,
+        PodView { database: Some("other".into()), ..late("foreign") },
+    ] {
         rig.pods.cluster().put(pod);
     }
     eventually("the strays go", async || (rig.pods.cluster().pods.len() == 2).then_some(())).await;

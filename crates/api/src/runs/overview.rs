@@ -78,6 +78,8 @@ pub struct Overview {
     pub program: Option<Arc<Program>>,
     pub has_leader: bool,
     pub shards: Vec<ShardView>,
+    /// The shards that their owners cannot load, and why.
+    pub unreadable: Vec<(ShardId, String)>,
     /// Of all shards together.
     pub summary: Summary,
     pub contended: Vec<LockStanding>,
@@ -99,7 +101,14 @@ impl Overview {
             slots.into_iter().filter_map(|slot| Some((slot.slot, slot.owner?))).collect();
         let facts = facts(api, run.id, &marks).await?;
 
-        let mut overview = Self { has_leader, program: api.program(&run).await?, ..Self::default() };
+        let troubled = marks.iter().filter(|mark| !mark.sealed);
+        let unreadable: Vec<_> = troubled.filter_map(|mark| Some((mark.id, mark.trouble.clone()?))).collect();
+        let program = match api.program(&run).await {
+            // The spec may be the very thing that cannot be read.
+            Err(_) if !unreadable.is_empty() => None,
+            program => program?,
+        };
+        let mut overview = Self { has_leader, program, unreadable, ..Self::default() };
         for mark in marks {
             let Some(facts) = facts.get(&mark.id).cloned() else { continue };
             let worker = owners.get(&mark.slot).filter(|_| !mark.sealed).cloned();

@@ -1,6 +1,6 @@
 //! What holds a run, in words. No I/O.
 
-use tiphys_model::{LockStanding, Phase, Wait, Waiting};
+use tiphys_model::{LockStanding, Phase, ShardId, Wait, Waiting};
 
 use super::overview::{Overview, ShardView};
 use crate::types::{Cause, NodeRef, Reason, RunBrief, ShardState, Why};
@@ -57,6 +57,7 @@ pub fn why(brief: &RunBrief, overview: &Overview) -> Why {
             )),
         Some(Phase::Running) => {
             reasons.extend(unowned(&overview.shards));
+            reasons.extend(unreadable(&overview.unreadable));
             let waits = overview.summary.waits.iter().filter(|(_, waiting)| waiting.count > 0);
             reasons.extend(waits.filter_map(|(wait, waiting)| reason(*wait, waiting, brief, overview)));
         }
@@ -101,6 +102,16 @@ fn unowned(shards: &[ShardView]) -> Option<Reason> {
     let message = format!("{} in slots that no worker owns.", counted(count, "shard is", "shards are"));
     let reason = Reason::new(Cause::UnownedSlots, message).hint("Start a worker, or read the workers' logs.");
     (count > 0).then_some(Reason { count, ..reason })
+}
+
+fn unreadable(shards: &[(ShardId, String)]) -> Option<Reason> {
+    let count = shards.len() as u32;
+    let message = format!("{} cannot be loaded, so the run cannot end.", counted(count, "shard", "shards"));
+    let reason = Reason::new(Cause::Unreadable, message)
+        .hint("Go back to the release that wrote it, or restore its rows. Workers keep trying.");
+    let details =
+        shards.iter().take(SHARDS_NAMED).map(|(id, cause)| format!("Shard {id}: {cause}")).collect();
+    (count > 0).then_some(Reason { count, details, ..reason })
 }
 
 fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) -> Option<Reason> {
@@ -206,7 +217,7 @@ fn draining(wait: Wait, shards: &[ShardView]) -> Vec<String> {
 mod tests {
     use std::sync::Arc;
 
-    use tiphys_model::{Lock, Path, Run, ShardId, Summary};
+    use tiphys_model::{Lock, Path, Run, Summary};
 
     use super::super::overview::Facts;
     use super::*;

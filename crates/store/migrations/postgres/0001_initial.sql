@@ -85,6 +85,7 @@ CREATE TABLE shards (
     version BIGINT NOT NULL DEFAULT 0,
     sealed  BOOLEAN NOT NULL DEFAULT FALSE,
     busy    BOOLEAN NOT NULL DEFAULT FALSE,
+    trouble BYTEA, -- why its owner cannot load it
     head    BYTEA NOT NULL,
     data    BYTEA NOT NULL  -- of the top node
 ) WITH (fillfactor = 50);

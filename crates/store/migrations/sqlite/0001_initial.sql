@@ -81,6 +81,7 @@ CREATE TABLE shards (
     version INTEGER NOT NULL DEFAULT 0,
     sealed  BOOLEAN NOT NULL DEFAULT FALSE,
     busy    BOOLEAN NOT NULL DEFAULT FALSE,
+    trouble BLOB,
     head    BLOB NOT NULL,
     data    BLOB NOT NULL
 );
