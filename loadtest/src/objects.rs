@@ -85,6 +85,26 @@ pub struct Container {
     pub image: String,
     pub command: Vec<String>,
     pub args: Vec<String>,
+    /// Only the [`INSTRUCTIONS`], since a kubelet may hold 150,000 pods.
+    #[serde(deserialize_with = "instructions")]
+    pub env: Vec<Variable>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Variable {
+    pub name: String,
+    pub value: String,
+}
+
+/// The variables that tell Argo's executor, or ours, which outputs to report.
+pub const INSTRUCTIONS: [&str; 3] = ["ARGO_TEMPLATE", "ARGO_INCLUDE_SCRIPT_OUTPUT", "TIPHYS_TASK"];
+
+fn instructions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Variable>, D::Error> {
+    let mut variables = Vec::<Variable>::deserialize(deserializer)?;
+    variables.retain(|variable| INSTRUCTIONS.contains(&variable.name.as_str()));
+    variables.shrink_to_fit();
+    Ok(variables)
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -129,6 +149,12 @@ impl Pod {
 
     pub fn workflow(&self) -> Option<&str> {
         self.metadata.labels.get(WORKFLOW_LABEL).map(String::as_str)
+    }
+
+    /// The value of one of the [`INSTRUCTIONS`], in whichever container has it.
+    pub fn instruction(&self, name: &str) -> Option<&str> {
+        let containers = self.spec.init_containers.iter().chain(&self.spec.containers);
+        containers.flat_map(|it| &it.env).find(|it| it.name == name).map(|it| it.value.as_str())
     }
 
     /// Whether anybody's gate keeps it from being scheduled.

@@ -55,6 +55,13 @@ impl Life {
 
     async fn try_play(&mut self) -> Result<(), Over> {
         self.wait(self.script.unscheduled, true).await?;
+        if let Some((collection, object)) = self.script.creates.take() {
+            let _permit = self.shared.writes.acquire().await.map_err(|_| Over)?;
+            let made = Box::pin(self.shared.api.insist(&Method::POST, &collection, Some(&object))).await;
+            if let Some(failure) = made.err().filter(|failure| !failure.is_outdated()) {
+                self.shared.complain(format!("POST {collection}: {failure}"));
+            }
+        }
         if self.script.is_instant() {
             return self.end_at_once().await;
         }

@@ -53,6 +53,8 @@ pub struct Script {
     pub message: Option<String>,
     /// A pod recorded from a real kubelet, whose status replaces the end. See [`Script::recorded`].
     pub recording: Option<Value>,
+    /// A collection's path, and an object that is created there before the pod runs.
+    pub creates: Option<(String, Value)>,
 }
 
 impl Default for Script {
@@ -65,6 +67,7 @@ impl Default for Script {
             exit_code_when_deleted: 143,
             message: None,
             recording: None,
+            creates: None,
         }
     }
 }

@@ -12,7 +12,10 @@ pub fn now() -> Timestamp {
 
 pub fn running(pod: &Pod, started: Timestamp) -> Value {
     let state = json!({"running": {"startedAt": started}});
-    pod_status(pod, "Running", started, |_| state.clone())
+    let mut status = pod_status(pod, "Running", started, |_| state.clone());
+    // The steps after a daemon read it. The address is reserved for documentation.
+    status["podIP"] = "192.0.2.1".into();
+    status
 }
 
 /// The exit code and the message are those of `main`, or of every container if none has that name.

@@ -1,0 +1,81 @@
+//! SeaweedFS, as an artifact repository that the real node's pods can reach.
+
+use std::net::{IpAddr, SocketAddr};
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::ports::Port;
+use crate::process::{Process, Scratch};
+use crate::runtime::block_on;
+use crate::tools;
+
+const BUCKET: &str = "my-bucket";
+const LISTENERS: [&str; 4] = ["s3", "filer", "master", "volume"];
+
+/// Stops when dropped.
+pub struct S3 {
+    _server: Process,
+    endpoint: SocketAddr,
+    key: String,
+    _ports: Vec<Port>,
+    _scratch: Scratch,
+}
+
+impl S3 {
+    /// Only the S3 port listens on `address`. The bucket holds one log, for an example that lists them.
+    pub fn start(address: IpAddr) -> Result<Self> {
+        let (scratch, key) = (Scratch::on_disk("s3")?, uuid::Uuid::new_v4().simple().to_string());
+        let credentials = json!([{"accessKey": "examples", "secretKey": key}]);
+        let identities =
+            json!({"identities": [{"name": "a", "credentials": credentials, "actions": ["Admin"]}]});
+        std::fs::write(scratch.path().join("s3.json"), identities.to_string())?;
+
+        let mut command = Command::new(tools::locate("weed")?);
+        command.current_dir(scratch.path()).args([
+            "-logtostderr",
+            "server",
+            "-s3",
+            "-dir=.",
+            "-s3.config=s3.json",
+        ]);
+        command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", &format!("-s3.ip.bind={address}")]);
+        command.args(["-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=64"]);
+        command.args(["-s3.port.iceberg=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]);
+        command.args(["-volume.max=32", "-volume.minFreeSpace=100MiB"]);
+        let mut ports = Vec::new();
+        for flag in
+            ["port", "port.grpc"].iter().flat_map(|port| LISTENERS.map(|name| format!("-{name}.{port}")))
+        {
+            let port = Port::reserve()?;
+            command.arg(format!("{flag}={}", port.number()));
+            ports.push(port);
+        }
+        let mut server = Process::spawn(&mut command, &scratch.path().join("log"))?;
+        let file = format!("http://{}/buckets/{BUCKET}/earlier/main.log", ports[1].address());
+        let client = reqwest::Client::builder().no_proxy().build()?;
+        // It listens before its volumes have joined, so only a write shows that it is ready.
+        server.wait_until_ready(|| {
+            block_on(async { client.put(&file).body("hello\n").send().await })?.error_for_status()?;
+            Ok(())
+        })?;
+        let endpoint = SocketAddr::new(address, ports[0].number());
+        Ok(Self { _server: server, endpoint, key, _ports: ports, _scratch: scratch })
+    }
+
+    /// The Secret that [`Self::location`] refers to.
+    pub fn secret(&self) -> Value {
+        let data = json!({"id": "examples", "key": self.key});
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": data})
+    }
+
+    /// An artifact's `s3`, without a key.
+    pub fn location(&self) -> Value {
+        json!({
+            "endpoint": self.endpoint, "insecure": true, "bucket": BUCKET,
+            "accessKeySecret": {"name": "s3", "key": "id"},
+            "secretKeySecret": {"name": "s3", "key": "key"},
+        })
+    }
+}
