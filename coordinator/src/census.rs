@@ -38,6 +38,27 @@ impl Glance {
     }
 }
 
+/// Since when each run that should be moving has had the same pods, by namespace and name.
+#[derive(Default)]
+struct Stalls(BTreeMap<(String, String), (Tally, Instant)>);
+
+impl Stalls {
+    /// Waits that may rightly last for any time.
+    const EXCUSES: [Wait; 5] = [Wait::Running, Wait::Paused, Wait::Suspended, Wait::Lock, Wait::Backoff];
+
+    fn longest(&mut self, runs: &[Glance], now: Instant) -> Duration {
+        let before = std::mem::take(&mut self.0);
+        let is_excused = |run: &Glance| run.waits.iter().any(|(wait, _)| Self::EXCUSES.contains(wait));
+        // One that is queued has no waits yet.
+        for run in runs.iter().filter(|run| !run.waits.is_empty() && !is_excused(run)) {
+            let key = (run.namespace.clone(), run.name.clone());
+            let unchanged = before.get(&key).filter(|(pods, _)| *pods == run.pods);
+            self.0.insert(key, unchanged.copied().unwrap_or((run.pods, now)));
+        }
+        self.0.values().map(|(_, since)| now - *since).max().unwrap_or_default()
+    }
+}
+
 /// One round's values. Dropping them zeroes the gauges, so that a replica that no longer leads, or a run
 /// that has ended, leaves nothing behind.
 #[derive(Default)]
@@ -68,7 +89,7 @@ impl Drop for Gauges {
 }
 
 pub(crate) async fn take(term: Arc<Term>) {
-    let mut shown = Gauges::default();
+    let (mut shown, mut stalls) = (Gauges::default(), Stalls::default());
     let (mut phases, mut shards) = (BTreeMap::new(), Vec::new());
     loop {
         // During an outage the last counts stand.
@@ -78,7 +99,9 @@ pub(crate) async fn take(term: Arc<Term>) {
         let mut gauges = Gauges::default();
         count_fleet(&mut gauges, &term, &shards);
         count_workflows(&mut gauges, &term, &phases);
-        count_runs(&mut gauges, term.workflows.glances());
+        let runs = term.workflows.glances();
+        gauges.add(metrics::STALLED, &[], stalls.longest(&runs, Instant::now()).as_secs_f64());
+        count_runs(&mut gauges, runs);
         count_locks(&mut gauges, &term);
         shown.replace_with(gauges);
         tokio::time::sleep(PERIOD).await;
@@ -125,13 +148,8 @@ fn count_runs(gauges: &mut Gauges, mut runs: Vec<Glance>) {
     gauges.add(metrics::DRAINING, &[], longest.map_or(0.0, |since| since.elapsed().as_secs_f64()));
 
     runs.sort_by_key(|run| std::cmp::Reverse(run.pods.total()));
-    for run in runs.iter().take(LARGE_RUNS).filter(|run| run.pods.total() >= LARGE_RUN_PODS) {
-        let counts = metrics::PHASES.map(|phase| (phase.as_str(), run.pods.get(phase)));
-        for (phase, count) in counts.into_iter().chain([("Unstarted", run.pods.unstarted)]) {
-            let labels = [("namespace", run.namespace.as_str()), ("workflow", &run.name), ("phase", phase)];
-            gauges.add(metrics::RUN_PODS, &labels, count.into());
-        }
-    }
+    let large = runs.iter().take(LARGE_RUNS).filter(|run| run.pods.total() >= LARGE_RUN_PODS);
+    metrics::show_large_runs(large.map(|run| (run.namespace.as_str(), run.name.as_str(), &run.pods)));
 }
 
 fn count_locks(gauges: &mut Gauges, term: &Term) {
@@ -144,5 +162,23 @@ fn count_locks(gauges: &mut Gauges, term: &Term) {
             metrics::lock_labels(&count.lock),
             count.wanted as f64,
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_stalls_while_its_pods_stay_the_same_and_it_has_no_excuse() {
+        let (mut stalls, start) = (Stalls::default(), Instant::now());
+        let mut stalled = |second, unstarted, wait| {
+            let (namespace, name, pods) = ("n".into(), "w".into(), Tally { unstarted, ..Tally::default() });
+            let run = Glance { namespace, name, pods, waits: vec![(wait, 1)], halted_since: None };
+            stalls.longest(&[run], start + Duration::from_secs(second)).as_secs()
+        };
+        assert_eq!([stalled(0, 9, Wait::Quota), stalled(60, 9, Wait::Scheduler)], [0, 60]);
+        assert_eq!([stalled(70, 8, Wait::Quota), stalled(75, 8, Wait::Quota)], [0, 5]);
+        assert_eq!([stalled(80, 8, Wait::Suspended), stalled(900, 8, Wait::Quota)], [0, 0]);
     }
 }

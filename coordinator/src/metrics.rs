@@ -7,7 +7,7 @@ use std::time::Duration;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use tiphys_model::control::Batch;
 use tiphys_model::mail::ToShard;
-use tiphys_model::{Key, Lock, Phase};
+use tiphys_model::{Key, Lock, Phase, Tally, Wait};
 
 use crate::term::lock;
 
@@ -22,8 +22,9 @@ pub(crate) const QUEUED: &str = "tiphys_workflows_queued";
 const FINISHED: &str = "tiphys_workflows_finished_total";
 const LEFT_ALONE: &str = "tiphys_workflows_left_alone_total";
 pub(crate) const WAITING: &str = "tiphys_waiting";
-pub(crate) const RUN_PODS: &str = "tiphys_large_run_pods";
+const RUN_PODS: &str = "tiphys_large_run_pods";
 pub(crate) const DRAINING: &str = "tiphys_draining_longest_seconds";
+pub(crate) const STALLED: &str = "tiphys_stalled_longest_seconds";
 const DRAIN_TIME: &str = "tiphys_drain_duration_seconds";
 pub(crate) const LOCKS_HELD: &str = "tiphys_locks_held";
 pub(crate) const LOCKS_WANTED: &str = "tiphys_locks_wanted";
@@ -56,6 +57,9 @@ pub(crate) type Labels = Vec<(&'static str, String)>;
 
 static SERIES: Mutex<BTreeMap<&'static str, BTreeSet<Labels>>> = Mutex::new(BTreeMap::new());
 
+/// The series of [`RUN_PODS`] as text. The recorder never forgets a series, and these must end with their runs.
+static LARGE_RUNS: Mutex<String> = Mutex::new(String::new());
+
 pub fn register() {
     crate::chores::metrics::register();
     for (name, help) in [
@@ -65,6 +69,7 @@ pub fn register() {
         (SLOTS_UNOWNED, "Slots that no worker is known to work on."),
         (QUEUED, "Workflows that wait under the controller's or their namespace's parallelism."),
         (DRAINING, "For how long the oldest halted run has held its barrier."),
+        (STALLED, "The longest that a run has stood still, with no running pod, lock, pause or backoff."),
         (LOCKS_HELD, "Holds on mutexes and semaphores."),
         (LOCKS_WANTED, "Holds on mutexes and semaphores that are waited for."),
         (AGENDA, "Workflows that wait for the leader to look at them."),
@@ -76,7 +81,6 @@ pub fn register() {
         (SHARDS, "Unsealed shards by worker. A busy one has pods, reads or timers."),
         (WORKFLOWS, "Runs whose Workflow object exists, by phase."),
         (WAITING, "Nodes and items that have not ended, by what they wait for."),
-        (RUN_PODS, "The pods of the largest runs under way, by phase. Unstarted is an estimate."),
         (ARGO_GAUGE, "Workflows by phase."),
         (ARGO_COUNT, "Workflows by phase."),
         (ARGO_PODS, "Pods of runs under way, by phase."),
@@ -104,6 +108,15 @@ pub fn register() {
     describe_histogram!(DRAIN_TIME, "From the halt of a run to its barrier.");
     describe_histogram!(BATCH_TIME, "From reading the leader's mailbox to landing the batch.");
     describe_histogram!(ARGO_OPERATION, "How long the leader takes to look at one workflow.");
+    for name in [DRAIN_TIME, BATCH_TIME, ARGO_OPERATION] {
+        _ = histogram!(name);
+    }
+    for state in ["busy", "waiting"] {
+        gauge!(SHARDS, "state" => state, "worker" => "none").increment(0);
+    }
+    for wait in Wait::ALL {
+        gauge!(WAITING, "reason" => format!("{wait:?}")).increment(0);
+    }
     for phase in PHASES {
         gauge!(WORKFLOWS, "phase" => phase.as_str()).increment(0);
         if phase.is_terminal() {
@@ -116,6 +129,23 @@ pub fn register() {
     for result in ["ok", "conflict", "error"] {
         counter!(STATUS_WRITES, "result" => result).increment(0);
     }
+}
+
+/// The progress of the largest runs as Prometheus text, to append to the recorder's.
+pub fn render_large_runs() -> String {
+    let help = "The pods of the largest runs under way, by phase. Unstarted is an estimate.";
+    format!("# HELP {RUN_PODS} {help}\n# TYPE {RUN_PODS} gauge\n{}", lock(&LARGE_RUNS))
+}
+
+/// Each run is a namespace, a name and its pods. Kubernetes' names need no escaping.
+pub(crate) fn show_large_runs<'a>(runs: impl IntoIterator<Item = (&'a str, &'a str, &'a Tally)>) {
+    let series = runs.into_iter().flat_map(|(namespace, name, pods)| {
+        let counts = PHASES.map(|phase| (phase.as_str(), pods.get(phase)));
+        counts.into_iter().chain([("Unstarted", pods.unstarted)]).map(move |(phase, count)| {
+            format!("{RUN_PODS}{{namespace={namespace:?},workflow={name:?},phase={phase:?}}} {count}\n")
+        })
+    });
+    *lock(&LARGE_RUNS) = series.collect();
 }
 
 /// Keeps labels that users choose from growing without end.
@@ -161,6 +191,7 @@ pub(crate) fn lock_labels(lock: &Lock) -> Labels {
 pub(crate) fn leading(leads: bool) {
     gauge!(LEADER).set(u8::from(leads));
     gauge!(ARGO_LEADER).set(u8::from(leads));
+    show_large_runs([]);
 }
 
 pub(crate) fn slots_moved(count: usize) {

@@ -28,6 +28,9 @@ const SLOTS: &str = "tiphys_worker_slots";
 const CONNECTED: &str = "tiphys_worker_connected";
 const CUSTOM_DROPPED: &str = "tiphys_custom_metric_samples_dropped_total";
 
+const ARGO_PODS: &str = "argo_workflows_pods_total_count";
+const ARGO_RESTARTS: &str = "argo_workflows_pod_restarts_total";
+
 /// A pod's reason is free text, so all but these count as "Other".
 const REPLACEMENT_REASONS: [&str; 8] = [
     "Evicted",
@@ -61,6 +64,11 @@ pub fn register() {
         CUSTOM_DROPPED,
         "Samples of workflows' own metrics that were invalid or over the limit."
     );
+    describe_counter!(ARGO_PODS, "Pods whose result was committed, by phase.");
+    describe_counter!(ARGO_RESTARTS, "Pods that a node turned away and that were made again, by reason.");
+    for name in [COMMIT_SECONDS, COMMIT_NODES] {
+        _ = histogram!(name);
+    }
     for name in [PODS, QUEUED, IN_FLIGHT, RATE_LIMITED, LOADED, FAILING, SLOTS, CONNECTED] {
         gauge!(name).set(0);
     }
@@ -68,15 +76,16 @@ pub fn register() {
         counter!(name).increment(0);
     }
     for phase in [Phase::Succeeded, Phase::Failed, Phase::Error] {
-        counter!(ENDED, "phase" => phase.as_str()).increment(0);
+        count_ended(phase, 0);
     }
     for reason in REPLACEMENT_REASONS {
-        counter!(REPLACED, "reason" => reason).increment(0);
+        count_replaced(reason, 0);
     }
     for reason in ["database", "conflict", "outdated", "broken", "unreadable"] {
         counter!(RELOADS, "reason" => reason).increment(0);
     }
     for verb in ["create", "get", "start", "release", "delete"] {
+        _ = histogram!(REQUEST_SECONDS, "verb" => verb);
         for result in ["ok", "quota", "unavailable"] {
             counter!(REQUESTS, "verb" => verb, "result" => result).increment(0);
         }
@@ -89,12 +98,24 @@ pub fn render_custom() -> String {
     custom::registry().render()
 }
 
+fn count_ended(phase: Phase, pods: u64) {
+    for name in [ENDED, ARGO_PODS] {
+        counter!(name, "phase" => phase.as_str()).increment(pods);
+    }
+}
+
+fn count_replaced(reason: &'static str, pods: u64) {
+    for name in [REPLACED, ARGO_RESTARTS] {
+        counter!(name, "reason" => reason).increment(pods);
+    }
+}
+
 pub(crate) fn note(note: Note) {
     match note {
-        Note::PodEnded(phase) => counter!(ENDED, "phase" => phase.as_str()).increment(1),
+        Note::PodEnded(phase) => count_ended(phase, 1),
         Note::PodReplaced(reason) => {
             let reason = REPLACEMENT_REASONS.into_iter().find(|known| *known == reason).unwrap_or("Other");
-            counter!(REPLACED, "reason" => reason).increment(1);
+            count_replaced(reason, 1);
         }
         Note::Metric { name, help, labels, kind, value } => {
             let sample = custom::Sample { name: &name, help: &help, labels, kind: &kind, value };

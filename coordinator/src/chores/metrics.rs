@@ -13,6 +13,7 @@ const CHORES: &str = "tiphys_chores_total";
 const PURGED: &str = "tiphys_archive_purged_runs_total";
 const EVENTS: &str = "tiphys_events_total";
 const ARGO_TRIGGERED: &str = "argo_workflows_cronworkflows_triggered_total";
+const ARGO_ERRORS: &str = "argo_workflows_error_count";
 const ARGO_POLICY: &str = "argo_workflows_cronworkflows_concurrencypolicy_triggered";
 
 pub(crate) fn register() {
@@ -25,6 +26,8 @@ pub(crate) fn register() {
     );
     describe_counter!(ARGO_TRIGGERED, "Workflows that each CronWorkflow created.");
     describe_counter!(ARGO_POLICY, "Ticks at which Forbid or Replace met an active workflow.");
+    describe_counter!(ARGO_ERRORS, "Ticks that found their CronWorkflow invalid, or were refused.");
+    count_cron_errors(0, 0);
     for result in ["fired", "invalid", "refused"] {
         counter!(TICKS, "result" => result).increment(0);
     }
@@ -37,6 +40,11 @@ pub(crate) fn register() {
     for result in ["sent", "failed", "dropped"] {
         counter!(EVENTS, "result" => result).increment(0);
     }
+}
+
+fn count_cron_errors(invalid: u64, refused: u64) {
+    counter!(ARGO_ERRORS, "cause" => "CronWorkflowSpecError").increment(invalid);
+    counter!(ARGO_ERRORS, "cause" => "CronWorkflowSubmissionError").increment(refused);
 }
 
 fn count_for_cron(metric: &'static str, cron: &Name, mut labels: Labels, count: u64) {
@@ -54,6 +62,7 @@ pub(crate) fn cron_fired(cron: &Name) {
 pub(crate) fn cron_recorded(cron: &Name, policy: &Value, tally: Tally) {
     counter!(TICKS, "result" => "invalid").increment(tally.invalid);
     counter!(TICKS, "result" => "refused").increment(tally.refused);
+    count_cron_errors(tally.invalid, tally.refused);
     if tally.overlaps > 0 {
         let policy = vec![("concurrency_policy", super::object::text(policy).to_owned())];
         count_for_cron(ARGO_POLICY, cron, policy, tally.overlaps);

@@ -12,6 +12,7 @@ pub fn register() {
     describe_counter!(REQUESTS, "Requests to the REST API, by route and HTTP status.");
     describe_histogram!(DURATION, Unit::Seconds, "Time until the REST API began its answer.");
     counter!(REQUESTS, "method" => "other", "route" => "other", "code" => "404").absolute(0);
+    _ = histogram!(DURATION, "method" => "other", "route" => "other");
 }
 
 pub(crate) fn answered(method: &'static str, route: &'static str, status: StatusCode, took: Duration) {

@@ -15,7 +15,11 @@ pub enum Format {
 
 /// `filter` is a level, or a list such as `warn,tiphys_worker=debug`.
 pub fn start(filter: &str, format: Format) {
-    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter)).with_writer(stderr);
+    // That crate logs an ERROR for each request that does not get through. We count those, and report the
+    // outage once.
+    let quiet = if filter.contains("kube_client") { "" } else { "kube_client=off," };
+    let filter = EnvFilter::new(format!("{quiet}{filter}"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr);
     let logs = logs.log_internal_errors(false);
     match format {
         Format::Text => {

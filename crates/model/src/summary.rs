@@ -102,6 +102,30 @@ pub enum Wait {
     Shards,
 }
 
+impl Wait {
+    pub const ALL: [Self; 19] = [
+        Self::Paused,
+        Self::Suspended,
+        Self::Lock,
+        Self::Parallelism,
+        Self::TemplateParallelism,
+        Self::UnscheduledCap,
+        Self::Backoff,
+        Self::Read,
+        Self::Creating,
+        Self::Quota,
+        Self::Api,
+        Self::Scheduler,
+        Self::ImagePull,
+        Self::Starting,
+        Self::Running,
+        Self::Draining,
+        Self::Unreachable,
+        Self::Releasing,
+        Self::Shards,
+    ];
+}
+
 /// How many nodes or items wait for one thing, and the first of them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -122,7 +122,7 @@ pub async fn run(flags: Flags) -> Outcome {
         tiphys_api::metrics::register();
     };
     let Some(Started { store, cluster, ready, shutdown }) =
-        flags.common.start(flags.metrics, register).await?
+        flags.common.start(flags.metrics, register, tiphys_coordinator::metrics::render_large_runs).await?
     else {
         return Ok(());
     };

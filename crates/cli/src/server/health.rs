@@ -23,7 +23,8 @@ const SIZES: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
 const UPKEEP: Duration = Duration::from_secs(5);
 
 /// Installs the recorder, and answers for as long as the process lives: through its shutdown too.
-pub fn serve(listener: TcpListener, ready: Arc<AtomicBool>) -> Result<()> {
+/// `more` renders the metrics that do not go through the recorder.
+pub fn serve(listener: TcpListener, ready: Arc<AtomicBool>, more: fn() -> String) -> Result<()> {
     let builder = PrometheusBuilder::new().set_buckets(&SIZES)?;
     let recorder =
         builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?.install_recorder()?;
@@ -31,7 +32,8 @@ pub fn serve(listener: TcpListener, ready: Arc<AtomicBool>) -> Result<()> {
     metrics::gauge!("tiphys_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
 
     let scraped = recorder.clone();
-    let metrics = async move || ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], scraped.render());
+    let metrics =
+        async move || ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], scraped.render() + &more());
     let readiness = async move || match ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),

@@ -50,11 +50,16 @@ struct Started {
 
 impl Common {
     /// `None` if it was told to end while it waited for the database.
-    async fn start(&self, metrics: SocketAddr, register: impl FnOnce()) -> Outcome<Option<Started>> {
+    async fn start(
+        &self,
+        metrics: SocketAddr,
+        register: impl FnOnce(),
+        more_metrics: fn() -> String,
+    ) -> Outcome<Option<Started>> {
         logging::start(&self.log_level, self.log_format);
         let shutdown = cancel_on_signal()?;
         let ready = Arc::default();
-        health::serve(listen("--metrics", metrics).await?, Arc::clone(&ready))?;
+        health::serve(listen("--metrics", metrics).await?, Arc::clone(&ready), more_metrics)?;
         tiphys_store::metrics::register();
         tiphys_cluster::metrics::register();
         register();

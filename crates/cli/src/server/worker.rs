@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::value_parser;
-use tiphys_worker::Config;
+use tiphys_worker::{Config, metrics};
 
 use super::{Common, Started, given, read, with_variable};
 use crate::exit::{Outcome, usage};
@@ -33,7 +33,7 @@ pub struct Flags {
 
 pub async fn run(flags: Flags) -> Outcome {
     let leader_authority = flags.grpc_ca.as_deref().map(read).transpose().map_err(usage)?;
-    let started = flags.common.start(flags.metrics, tiphys_worker::metrics::register).await?;
+    let started = flags.common.start(flags.metrics, metrics::register, metrics::render_custom).await?;
     let Some(Started { store, cluster, ready, shutdown }) = started else { return Ok(()) };
     let config = Config {
         namespace: given(&flags.namespace),

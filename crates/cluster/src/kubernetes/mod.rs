@@ -122,6 +122,7 @@ impl Kubernetes {
         let (verb, resource, started) = (request.verb, request.resource, Instant::now());
         let exchange = async {
             let response = self.send(request).await?;
+            metrics::answered(verb.as_str(), resource, response.status().as_u16());
             if response.status().is_success() {
                 return read(response).await;
             }
