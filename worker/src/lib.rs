@@ -49,8 +49,10 @@ use crate::session::Session;
 use crate::shell::Shell;
 use crate::world::World;
 
-/// How long a worker that is leaving waits for its last commit, and then for the leader to hear it.
+/// How long a worker that is leaving waits for its last commit.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(1);
+/// And then for the leader to hear it. Giving up costs a whole lease, so this suits a starved machine.
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -110,6 +112,8 @@ pub async fn run(
 
     _ = timeout(LEAVING_PATIENCE, shell.finish_commit()).await;
     drop(shell);
-    _ = timeout(LEAVING_PATIENCE, session).await;
+    if timeout(FAREWELL_PATIENCE, session).await.is_err() {
+        tracing::warn!("the leader has not confirmed our leaving, so our slots may wait for their lease");
+    }
     ready.store(false, Ordering::Relaxed);
 }
