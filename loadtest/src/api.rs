@@ -109,6 +109,14 @@ impl Api {
         self.json(Method::POST, collection, Some(object))
     }
 
+    /// Leaves an object of the same name as it is.
+    pub fn create_if_absent(&self, collection: &str, object: &Value) -> Result<()> {
+        match self.create(collection, object) {
+            Err(error) if error.downcast_ref::<Failure>().is_some_and(|it| it.code == Some(409)) => Ok(()),
+            result => result.map(drop),
+        }
+    }
+
     /// A JSON merge patch.
     pub fn patch(&self, path: &str, patch: &Value) -> Result<Value> {
         self.json(Method::PATCH, path, Some(patch))

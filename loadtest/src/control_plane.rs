@@ -24,8 +24,8 @@ use anyhow::{Context, Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
 
+use crate::api::Api;
 pub use crate::api::connect;
-use crate::api::{Api, Failure};
 use crate::ports::Port;
 use crate::process::{self, Process, Scratch};
 use crate::runtime::lock;
@@ -254,7 +254,7 @@ impl ControlPlane {
     /// Gives it all rights and no limit on its requests in flight, so that benchmarks measure no queue.
     fn admit_contender(&self) -> Result<()> {
         let (admin, contender) = (self.api(ADMIN)?, self.api(CONTENDER)?);
-        admin.create(FLOW_SCHEMAS, &flow_schema(CONTENDER, CONTENDER, "*", "exempt", 500))?;
+        admin.create(FLOW_SCHEMAS, &flow_schema(CONTENDER, &[CONTENDER], "*", "exempt", 500))?;
         let binding = json!({
             "metadata": {"name": CONTENDER},
             "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
@@ -295,13 +295,14 @@ impl ControlPlane {
     }
 }
 
-/// Sends a user's requests in a namespace, or in all (`*`), to a priority level. The lowest rank wins.
-pub(crate) fn flow_schema(name: &str, user: &str, namespace: &str, level: &str, rank: u32) -> Value {
+/// Sends some users' requests in a namespace, or in all (`*`), to a priority level. The lowest rank wins.
+pub(crate) fn flow_schema(name: &str, users: &[&str], namespace: &str, level: &str, rank: u32) -> Value {
     let resources = json!({
         "verbs": ["*"], "apiGroups": ["*"], "resources": ["*"],
         "namespaces": [namespace], "clusterScope": namespace == "*",
     });
-    let rule = json!({"subjects": [{"kind": "User", "user": {"name": user}}], "resourceRules": [resources]});
+    let subjects: Vec<_> = users.iter().map(|user| json!({"kind": "User", "user": {"name": user}})).collect();
+    let rule = json!({"subjects": subjects, "resourceRules": [resources]});
     let spec =
         json!({"matchingPrecedence": rank, "priorityLevelConfiguration": {"name": level}, "rules": [rule]});
     json!({"metadata": {"name": name}, "spec": spec})
@@ -311,12 +312,7 @@ pub(crate) fn flow_schema(name: &str, user: &str, namespace: &str, level: &str, 
 pub fn install_crds(api: &Api) -> Result<()> {
     for crd in CRDS {
         let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-        match api.create(path, &serde_saphyr::from_str(crd)?) {
-            Err(error) if error.downcast_ref::<Failure>().is_none_or(|it| it.code != Some(409)) => {
-                return Err(error);
-            }
-            _ => {}
-        }
+        api.create_if_absent(path, &serde_saphyr::from_str(crd)?)?;
     }
     process::until_ok(|| crds_served(api)).context("installing the CRDs")
 }
@@ -324,7 +320,7 @@ pub fn install_crds(api: &Api) -> Result<()> {
 /// Discovery comes last, and kubectl needs it.
 fn crds_served(api: &Api) -> Result<()> {
     let group = api.get("/apis/argoproj.io/v1alpha1")?;
-    ensure!(group["resources"].as_array().map(Vec::len) == Some(CRDS.len()), "served so far: {group}");
+    ensure!(group["resources"].as_array().map(Vec::len) >= Some(CRDS.len()), "served so far: {group}");
     api.get("/apis/argoproj.io/v1alpha1/workflows?limit=1").map(drop)
 }
 

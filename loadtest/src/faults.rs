@@ -10,7 +10,8 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::control_plane::{FLOW_SCHEMAS, flow_schema};
+use crate::accounts;
+use crate::control_plane::{CONTENDER, FLOW_SCHEMAS, flow_schema};
 use crate::ports::Port;
 use crate::proxy::Condition;
 use crate::stack::{Link, Server, Stack};
@@ -124,6 +125,9 @@ pub struct Storm<'a> {
     _closed: Option<Port>,
 }
 
+/// The users that a storm strikes: the two servers, and the floor that stands in for them.
+const STRUCK: [&str; 3] = [accounts::USERS[0], accounts::USERS[1], CONTENDER];
+
 impl<'a> Storm<'a> {
     /// 500 for every write of a pod or a Workflow, from an admission webhook on a loopback port where
     /// nothing listens.
@@ -137,7 +141,7 @@ impl<'a> Storm<'a> {
             "failurePolicy": "Fail",
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": stack.namespace()}},
             "matchConditions": [
-                {"name": "tiphys", "expression": format!("request.userInfo.username == {:?}", stack.user())},
+                {"name": "tiphys", "expression": format!("request.userInfo.username in {STRUCK:?}")},
             ],
             "rules": [{
                 "apiGroups": ["", "argoproj.io"], "apiVersions": ["*"], "resources": ["pods", "workflows"],
@@ -157,7 +161,7 @@ impl<'a> Storm<'a> {
         let level = json!({"metadata": {"name": name}, "spec": {"type": "Limited", "limited": limited}});
         let mut storm = Self { stack, causes: Vec::new(), _closed: None };
         storm.cause("/apis/flowcontrol.apiserver.k8s.io/v1/prioritylevelconfigurations", &name, &level)?;
-        storm.cause(FLOW_SCHEMAS, &name, &flow_schema(&name, stack.user(), stack.namespace(), &name, 100))?;
+        storm.cause(FLOW_SCHEMAS, &name, &flow_schema(&name, &STRUCK, stack.namespace(), &name, 100))?;
         Ok(storm)
     }
 

@@ -3,15 +3,21 @@
 //! This crate judges Tiphys from outside, so it depends on no other crate of the workspace.
 //! [`stack::Stack`] puts the parts together for a test, and [`bench`](mod@bench) for the `loadtest` program.
 
+pub mod accounts;
 pub mod api;
+pub mod argo;
 pub mod bench;
 pub mod checker;
 pub mod control_plane;
+mod corpus;
+pub mod examples;
+pub mod experiments;
 pub mod faults;
 pub mod floor;
 pub mod kubelet;
 pub mod metrics;
 pub mod objects;
+pub mod oracle;
 pub mod ports;
 pub mod postgres;
 pub mod process;

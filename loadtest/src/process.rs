@@ -162,7 +162,7 @@ impl Drop for Process {
 }
 
 /// Repeats `attempt` until it succeeds, for as long as a server may take to start.
-pub(crate) fn until_ok<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn until_ok<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + START_TIMEOUT;
     loop {
         match attempt() {

@@ -1,6 +1,8 @@
 //! A TCP proxy on loopback whose link can be broken.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -20,36 +22,50 @@ pub enum Condition {
     Stalled,
     /// A connection stalls when its client sends this text, such as a word of one SQL statement.
     Holding(&'static str),
+    /// Like `Cut`, but the newest connection stays: of those who share the proxy, the last to come.
+    CutButNewest,
 }
 
 /// Stops, with all its connections, when dropped.
 #[derive(Debug)]
 pub struct Proxy {
     condition: watch::Sender<Condition>,
-    port: Port,
+    address: SocketAddr,
+    _port: Port,
     _accept: Task,
 }
 
 impl Proxy {
     pub fn start(target: SocketAddr) -> Result<Self> {
+        Self::start_on(Ipv4Addr::LOCALHOST.into(), target)
+    }
+
+    /// Listens on another address: that of `scripts/real-node`, for its pods.
+    pub fn start_on(host: IpAddr, target: SocketAddr) -> Result<Self> {
         ensure!(target.ip().is_loopback(), "a proxy's target must be on loopback, not {target}");
         let port = Port::reserve()?;
-        let listener = block_on(TcpListener::bind(port.address()))?;
+        let address = SocketAddr::new(host, port.number());
+        let listener = block_on(TcpListener::bind(address))?;
         let (condition, receiver) = watch::channel(Condition::Healthy);
         let _accept = Task::spawn(async move {
             let mut connections = JoinSet::new();
+            let accepted = Arc::new(AtomicU64::new(0));
             loop {
-                if let Ok((client, _)) = listener.accept().await {
-                    connections.spawn(relay(client, target, receiver.clone()));
+                if let Ok((client, _)) = listener.accept().await
+                    && *receiver.borrow() != Condition::CutButNewest
+                {
+                    let (number, accepted) = (accepted.fetch_add(1, Ordering::Relaxed) + 1, accepted.clone());
+                    let is_newest = move || accepted.load(Ordering::Relaxed) == number;
+                    connections.spawn(relay(client, target, receiver.clone(), is_newest));
                 }
                 while connections.try_join_next().is_some() {}
             }
         });
-        Ok(Self { condition, port, _accept })
+        Ok(Self { condition, address, _port: port, _accept })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.port.address()
+        self.address
     }
 
     pub fn set(&self, condition: Condition) {
@@ -57,7 +73,12 @@ impl Proxy {
     }
 }
 
-async fn relay(mut client: TcpStream, target: SocketAddr, mut condition: watch::Receiver<Condition>) {
+async fn relay(
+    mut client: TcpStream,
+    target: SocketAddr,
+    mut condition: watch::Receiver<Condition>,
+    is_newest: impl Fn() -> bool,
+) {
     let mut hold = condition.clone();
     let copy = async {
         let mut server = TcpStream::connect(target).await?;
@@ -83,7 +104,7 @@ async fn relay(mut client: TcpStream, target: SocketAddr, mut condition: watch::
     tokio::pin!(copy);
     loop {
         let now = *condition.borrow_and_update();
-        if now == Condition::Cut {
+        if now == Condition::Cut || now == Condition::CutButNewest && !is_newest() {
             return;
         }
         tokio::select! {

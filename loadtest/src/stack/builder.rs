@@ -10,11 +10,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::Stack;
 use super::server::{Link, Server};
+use super::{DATABASE_PASSWORD, Stack};
+use crate::accounts;
 use crate::api::Api;
 use crate::checker::Checker;
-use crate::control_plane::{ADMIN, CONTENDER, ControlPlane, install_crds};
+use crate::control_plane::{ADMIN, ControlPlane, install_crds};
 use crate::kubelet::{Kubelet, Playwright, Script};
 use crate::objects::Pod;
 use crate::ports::Port;
@@ -56,8 +57,8 @@ pub(super) enum Cluster {
 pub(super) struct Settings {
     pub tiphys: PathBuf,
     pub lease: Duration,
-    pub user: String,
     pub proxies: bool,
+    pub all_namespaces: bool,
     pub coordinator_flags: Vec<String>,
     pub worker_flags: Vec<String>,
     pub environment: Vec<(String, String)>,
@@ -78,8 +79,8 @@ impl Builder {
         let settings = Settings {
             tiphys,
             lease: Duration::from_secs(10),
-            user: CONTENDER.to_owned(),
             proxies: false,
+            all_namespaces: false,
             coordinator_flags: Vec::new(),
             worker_flags: Vec::new(),
             environment: Vec::new(),
@@ -128,12 +129,6 @@ impl Builder {
         self
     }
 
-    /// Runs Tiphys as another user of the control plane, whose rights the test grants.
-    pub fn user(mut self, user: &str) -> Self {
-        user.clone_into(&mut self.settings.user);
-        self
-    }
-
     /// Puts a proxy on every [`Link`], so that [`Server::set_link`] can break it.
     pub fn proxies(mut self) -> Self {
         self.settings.proxies = true;
@@ -148,6 +143,12 @@ impl Builder {
     /// For a test that restarts the API server.
     pub fn own_control_plane(self) -> Self {
         Self { own_control_plane: true, ..self }
+    }
+
+    /// Lets Tiphys manage every namespace, and so of a control plane of its own.
+    pub fn all_namespaces(mut self) -> Self {
+        self.settings.all_namespaces = true;
+        self.own_control_plane()
     }
 
     /// Keeps the servers' logs in this folder, instead of a temporary one.
@@ -227,6 +228,7 @@ impl Builder {
         namespace: String,
         postgres: Held<Postgres>,
     ) -> Result<Stack> {
+        accounts::install(&api, &namespace)?;
         let scratch = Scratch::on_disk("stack")?;
         let logs = self.logs.unwrap_or_else(|| scratch.path().to_owned());
         fs::create_dir_all(&logs).with_context(|| format!("making {}", logs.display()))?;
@@ -296,10 +298,12 @@ impl Stack {
         let mut server = Server::new(format!("{role}-{index}"), &self.settings.tiphys, &self.logs)?;
         server.arguments.push(role.into());
         server.environment.clone_from(&self.settings.environment);
-        server.flag("--namespace", &self.namespace);
+        if !self.settings.all_namespaces {
+            server.flag("--namespace", &self.namespace);
+        }
         server.flag("--metrics", server.metrics_address().to_string());
 
-        let mut database_url = self.database_url.clone();
+        let mut database_url = self.database_url.replacen('@', &format!(":{DATABASE_PASSWORD}@"), 1);
         if self.settings.proxies {
             let direct = self.postgres.address();
             let proxied = proxy(&mut server, Link::Database, direct)?;
@@ -307,21 +311,14 @@ impl Stack {
         }
         server.flag("--database-url", database_url);
 
-        let kubeconfig = match &self.cluster {
-            Cluster::RealNode { kubeconfig, .. } => kubeconfig.clone(),
-            Cluster::Scripted { control_plane, .. } => {
-                let mut address = control_plane.address();
-                if self.settings.proxies {
-                    address = proxy(&mut server, Link::Kubernetes, address)?;
-                }
-                let file = self.scratch.path().join(format!("{}.kubeconfig", server.name()));
-                fs::write(
-                    &file,
-                    control_plane.kubeconfig_text(&self.settings.user, address, &self.namespace),
-                )?;
-                file
-            }
-        };
+        let mut config = self.read_kubeconfig()?;
+        config["users"][0]["user"] = json!({"token": accounts::token(&self.api, role)?});
+        config["contexts"][0]["context"]["namespace"] = self.namespace.as_str().into();
+        if let (Cluster::Scripted { control_plane, .. }, true) = (&self.cluster, self.settings.proxies) {
+            let address = proxy(&mut server, Link::Kubernetes, control_plane.address())?;
+            config["clusters"][0]["cluster"]["server"] = format!("https://{address}").into();
+        }
+        let kubeconfig = self.file(&format!("{}.kubeconfig", server.name()), &config.to_string())?;
         server.flag("--kubeconfig", kubeconfig);
         Ok(server)
     }
@@ -336,8 +333,12 @@ impl Stack {
 
     /// The administrator's bearer token.
     pub fn token(&self) -> Result<String> {
-        let config: Value = serde_saphyr::from_str(&fs::read_to_string(self.kubeconfig())?)?;
+        let config = self.read_kubeconfig()?;
         Ok(config["users"][0]["user"]["token"].as_str().context("the kubeconfig has no token")?.to_owned())
+    }
+
+    fn read_kubeconfig(&self) -> Result<Value> {
+        Ok(serde_saphyr::from_str(&fs::read_to_string(self.kubeconfig())?)?)
     }
 }
 

@@ -48,6 +48,9 @@ use crate::process::{Scratch, tail};
 /// How long a test waits for anything. Only a failing test takes this long, so it can suit a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
+/// In every server's `--database-url`. PostgreSQL does not ask for it: it is there to be searched for.
+pub const DATABASE_PASSWORD: &str = "never-to-be-shown";
+
 /// Stops all that it started when dropped.
 pub struct Stack {
     coordinators: Vec<Server>,
@@ -81,11 +84,6 @@ impl Stack {
 
     pub fn lease(&self) -> Duration {
         self.settings.lease
-    }
-
-    /// The name under which Tiphys calls the API server.
-    pub fn user(&self) -> &str {
-        &self.settings.user
     }
 
     /// The administrator's client.
@@ -163,13 +161,18 @@ impl Stack {
     }
 
     /// Creates one object in this namespace, if its kind has namespaces, and returns its name.
-    pub fn create(&self, mut object: Value) -> Result<String> {
+    pub fn create(&self, object: Value) -> Result<String> {
+        self.create_in(&self.namespace, object)
+    }
+
+    /// The same in another namespace.
+    pub fn create_in(&self, namespace: &str, mut object: Value) -> Result<String> {
         let (Some(version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
             bail!("an object needs an apiVersion and a kind");
         };
         let group = if version == "v1" { "/api/v1".to_owned() } else { format!("/apis/{version}") };
         let collection =
-            if kind == "Workflow" { workflows_path(&self.namespace) } else { self.collection(&group, kind)? };
+            if kind == "Workflow" { workflows_path(namespace) } else { self.collection(namespace, &group, kind)? };
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.remove("namespace");
         }
@@ -177,14 +180,14 @@ impl Stack {
         Ok(made["metadata"]["name"].as_str().context("the new object has no name")?.to_owned())
     }
 
-    fn collection(&self, group: &str, kind: &str) -> Result<String> {
+    fn collection(&self, namespace: &str, group: &str, kind: &str) -> Result<String> {
         let served = self.api.get(group)?;
         let resources = served["resources"].as_array().into_iter().flatten();
         let mut named = resources.filter_map(|resource| Some((resource, resource["name"].as_str()?)));
         let found = named.find(|(resource, plural)| resource["kind"] == kind && !plural.contains('/'));
         let (resource, plural) = found.with_context(|| format!("{group} has no kind {kind}"))?;
         Ok(match resource["namespaced"].as_bool() {
-            Some(true) => format!("{group}/namespaces/{}/{plural}", self.namespace),
+            Some(true) => format!("{group}/namespaces/{namespace}/{plural}"),
             _ => format!("{group}/{plural}"),
         })
     }
@@ -370,6 +373,12 @@ impl Drop for Stack {
 
 /// The objects of a YAML or JSON file.
 pub fn parse_manifest(text: &str) -> Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple(text).context("reading the manifest")?;
+    // As kubectl reads it.
+    let options = serde_saphyr::options! {
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        legacy_octal_numbers: true,
+    };
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text, options).context("reading the manifest")?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }

@@ -20,7 +20,7 @@ use crate::runtime::{block_on, lock};
 pub enum Link {
     Database,
     Kubernetes,
-    /// From all workers to one coordinator. They share one advertised address, so none can be cut off alone.
+    /// From all workers to one coordinator. They share one address: see [`Condition::CutButNewest`].
     Workers,
 }
 
