@@ -1,5 +1,7 @@
 //! Real containers on a real kubelet. These run only under `make test-node`.
 
+mod deploy;
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::mpsc::{self, Receiver};

@@ -1,0 +1,120 @@
+//! The base and every overlay, as a real API server judges them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tiphys_loadtest::accounts::USERS;
+use tiphys_loadtest::api::Api;
+use tiphys_loadtest::control_plane::{ADMIN, ControlPlane};
+use tiphys_loadtest::process::until_ok;
+use tiphys_loadtest::stack::parse_manifest;
+use tiphys_loadtest::tools::{self, repository};
+
+use super::read;
+
+/// The Prometheus Operator's own CRDs are not at hand, so these two kinds get open schemas.
+fn serve_monitoring_kinds(api: &Api) -> Result<()> {
+    for kind in ["PrometheusRule", "ServiceMonitor"] {
+        let (group, plural) = ("monitoring.coreos.com", format!("{}s", kind.to_lowercase()));
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let spec = json!({
+            "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+        });
+        let crd = json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec});
+        api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd)?;
+        until_ok(|| api.get(&format!("/apis/{group}/v1/{plural}")))?;
+    }
+    Ok(())
+}
+
+/// Has the pod of a Deployment or a StatefulSet admitted to Tiphys' namespace, and stores nothing.
+fn admit(api: &Api, workload: &Value) -> Result<Value> {
+    let mut spec = workload["spec"]["template"]["spec"].clone();
+    for claim in workload["spec"]["volumeClaimTemplates"].as_array().into_iter().flatten() {
+        let volume =
+            json!({"name": claim["metadata"]["name"], "persistentVolumeClaim": {"claimName": "any"}});
+        spec["volumes"].as_array_mut().context("no volumes")?.push(volume);
+    }
+    api.create(
+        "/api/v1/namespaces/tiphys/pods?dryRun=All",
+        &json!({"metadata": {"name": "pod"}, "spec": spec}),
+    )
+}
+
+fn may(api: &Api, user: &str, verb: &str, resource: &str, namespace: &str) -> Result<bool> {
+    let attributes = json!({"namespace": namespace, "verb": verb, "resource": resource});
+    let review = json!({"spec": {"user": user, "resourceAttributes": attributes}});
+    Ok(api.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review)?["status"]["allowed"]
+        == true)
+}
+
+fn text(path: &Path) -> &str {
+    path.to_str().expect("the checkout's path is UTF-8")
+}
+
+#[test]
+fn every_overlay_passes_a_dry_run_and_its_pods_are_restricted() -> Result<()> {
+    let Some(cluster) = tools::require("kubectl").and_then(|_| ControlPlane::for_test()) else {
+        return Ok(());
+    };
+    let (api, deploy) = (cluster.api(ADMIN)?, repository().join("deploy"));
+    serve_monitoring_kinds(&api)?;
+    cluster.kubectl(&["apply", "--server-side", "-f", text(&deploy.join("base/namespace.yaml"))])?;
+
+    let mut folders = vec![deploy.clone()];
+    for overlay in deploy.join("overlays").read_dir()? {
+        folders.push(overlay?.path());
+    }
+    let manual = read("docs/install.md")?;
+    for folder in &folders {
+        let name = text(folder.strip_prefix(repository())?);
+        assert!(manual.contains(&format!("`{name}`")), "docs/install.md leaves out {name}");
+        let dry_run =
+            ["apply", "--server-side", "--dry-run=server", "--warnings-as-errors", "-k", text(folder)];
+        cluster.kubectl(&dry_run).context(name.to_owned())?;
+
+        let objects = parse_manifest(&cluster.kubectl(&["kustomize", text(folder)])?)?;
+        let workloads: Vec<_> = objects.iter().filter(|it| it["spec"]["template"].is_object()).collect();
+        assert_eq!(workloads.len(), if *folder == deploy { 3 } else { 2 }, "{name}");
+        for workload in workloads {
+            admit(&api, workload).context(name.to_owned())?;
+            let mut lax = workload.clone();
+            let context = &mut lax["spec"]["template"]["spec"]["containers"][0]["securityContext"];
+            assert_eq!(context["readOnlyRootFilesystem"], true);
+            context["allowPrivilegeEscalation"] = true.into();
+            assert!(admit(&api, &lax).is_err_and(|error| format!("{error:#}").contains("restricted")));
+        }
+    }
+
+    cluster.kubectl(&["apply", "--server-side", "-k", text(&deploy.join("overlays/single-namespace"))])?;
+    let [coordinator, worker] = USERS;
+    until_ok(|| may(&api, worker, "create", "pods", "tiphys")?.then_some(()).context("not granted yet"))?;
+    for (user, verb, resource, namespace) in [
+        (worker, "create", "pods", "default"),
+        (worker, "list", "secrets", "tiphys"),
+        (coordinator, "get", "secrets", "default"),
+        (coordinator, "create", "pods", "tiphys"),
+        (coordinator, "list", "namespaces", ""),
+    ] {
+        assert!(
+            !may(&api, user, verb, resource, namespace)?,
+            "{user} may {verb} {resource} in {namespace:?}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_images_are_tagged_with_this_version() -> Result<()> {
+    let tag = regex::Regex::new(r"\btiphys(?:-executor)?:(\d+\.\d+\.\d+)")?;
+    let base = ["coordinator", "worker", "kustomization"].map(|name| format!("deploy/base/{name}.yaml"));
+    for file in base.iter().map(String::as_str).chain(["deploy/Dockerfile", "docs/install.md"]) {
+        let mut tags: Vec<_> = tag.captures_iter(&read(file)?).map(|found| found[1].to_owned()).collect();
+        tags.dedup();
+        assert_eq!(tags, [env!("CARGO_PKG_VERSION")], "{file}");
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! The alerts and the dashboard, under a real Prometheus and its promtool.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tiphys_loadtest::kubelet::Script;
+use tiphys_loadtest::ports::Port;
+use tiphys_loadtest::process::Process;
+use tiphys_loadtest::stack::{Stack, parse_manifest};
+use tiphys_loadtest::tools;
+use tokio::runtime::Runtime;
+
+use super::read;
+use crate::rig::{builder, fan_out, wait_for_running_pods};
+
+const OWN_METRIC: &str = "metrics: {prometheus: [{name: runs_total, help: Runs, counter: {value: '1'}}]}";
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn alerts() -> Result<Vec<Value>> {
+    let manifest = parse_manifest(&read("deploy/monitoring/alerts.yaml")?)?.remove(0);
+    Ok(items(&manifest["spec"]["groups"]).flat_map(|group| items(&group["rules"])).cloned().collect())
+}
+
+#[test]
+fn each_alert_has_a_unit_test_that_fires_it_and_says_what_to_do() -> Result<()> {
+    let Some(promtool) = tools::require("promtool") else { return Ok(()) };
+    let (folder, tests) = (tempfile::tempdir()?, read("deploy/monitoring/alerts.test.yaml")?);
+    // As the comment at the top of the file has it.
+    let manifest = read("deploy/monitoring/alerts.yaml")?;
+    fs::write(
+        folder.path().join("tiphys.rules.yaml"),
+        manifest.split_once("\nspec:\n").context("no spec")?.1,
+    )?;
+    fs::write(folder.path().join("tests.yaml"), &tests)?;
+    for arguments in [["check", "rules", "tiphys.rules.yaml"], ["test", "rules", "tests.yaml"]] {
+        let ran = Command::new(&promtool).args(arguments).current_dir(&folder).output()?;
+        assert!(ran.status.success(), "{}", String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()));
+    }
+
+    let (tests, manual) = (parse_manifest(&tests)?.remove(0), read("docs/operating.md")?);
+    let cases = items(&tests["tests"]).flat_map(|test| items(&test["alert_rule_test"]));
+    let fired: Vec<_> = cases.filter(|it| it["exp_alerts"] != json!([])).map(|it| &it["alertname"]).collect();
+    for alert in alerts()? {
+        let name = alert["alert"].as_str().context("an alert has no name")?;
+        assert!(fired.contains(&&alert["alert"]), "no unit test fires {name}");
+        assert!(alert["annotations"]["description"].is_string(), "{name} does not say what to do");
+        assert!(manual.contains(name), "docs/operating.md leaves out {name}");
+    }
+    Ok(())
+}
+
+struct Prometheus {
+    port: Port,
+    runtime: Runtime,
+    client: reqwest::Client,
+    _process: Process,
+}
+
+impl Prometheus {
+    fn scrape(program: &Path, stack: &Stack) -> Result<Self> {
+        let targets: Vec<_> = stack.servers().map(|server| server.metrics_address().to_string()).collect();
+        let job =
+            json!({"job_name": "tiphys", "scrape_interval": "1s", "static_configs": [{"targets": targets}]});
+        let config = stack.file("prometheus.yaml", &json!({"scrape_configs": [job]}).to_string())?;
+        let port = Port::reserve()?;
+        let mut command = Command::new(program);
+        command.current_dir(stack.logs()).args(["--config.file", &config, "--storage.tsdb.path", "data"]);
+        command.arg(format!("--web.listen-address={}", port.address()));
+        let _process = Process::spawn(&mut command, &stack.logs().join("prometheus.log"))?;
+        let client = reqwest::Client::builder().no_proxy().build()?;
+        Ok(Self { port, runtime: Runtime::new()?, client, _process })
+    }
+
+    /// The values of a query now, but for NaN.
+    fn values(&self, query: &str) -> Result<Vec<f64>> {
+        let request = self.client.get(format!("http://{}/api/v1/query", self.port.address()));
+        let answer: Value =
+            self.runtime.block_on(async { request.query(&[("query", query)]).send().await?.json().await })?;
+        ensure!(answer["status"] == "success", "{query}: {answer}");
+        let values = items(&answer["data"]["result"]).filter_map(|it| it["value"][1].as_str()?.parse().ok());
+        Ok(values.filter(|value: &f64| !value.is_nan()).collect())
+    }
+
+    fn wait_for(&self, stack: &Stack, query: &str, value: usize) -> Result<()> {
+        stack.wait_for(&format!("{query} is {value}"), || {
+            let values = self.values(query)?;
+            ensure!(values == [value as f64], "it is {values:?}");
+            Ok(Some(()))
+        })
+    }
+
+    /// Leaves the queries that have no data.
+    fn answer(&self, queries: &mut BTreeSet<String>) {
+        queries.retain(|query| self.values(query).unwrap_or_default().is_empty());
+    }
+}
+
+fn dashboard_queries() -> Result<BTreeSet<String>> {
+    let dashboard: Value = serde_json::from_str(&read("deploy/monitoring/dashboard.json")?)?;
+    let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
+    targets.map(|it| Ok(it["expr"].as_str().context("no expr")?.replace("$__rate_interval", "15m"))).collect()
+}
+
+#[test]
+fn prometheus_answers_the_dashboard_and_counts_each_pod_once() -> Result<()> {
+    let Some((program, promtool)) = tools::require("prometheus").zip(tools::require("promtool")) else {
+        return Ok(());
+    };
+    let builder = builder().coordinators(2).workers(2).shard_size(20);
+    let builder =
+        builder.script(|pod| if pod.workflow() == Some("large") { Script::hold() } else { Script::exit(0) });
+    let Some(stack) = builder.start() else { return Ok(()) };
+    let prometheus = Prometheus::scrape(&program, &stack)?;
+    // A rate needs a sample from before the work.
+    prometheus.wait_for(&stack, "count(tiphys_build_info)", 4)?;
+    prometheus.wait_for(&stack, "sum(tiphys_workers)", 2)?;
+
+    stack.submit(&fan_out("small", 60, OWN_METRIC))?;
+    stack.wait_for_phase("small", "Succeeded")?;
+    stack.submit(&fan_out("large", 1000, "parallelism: 10\n  synchronization: {mutexes: [{name: one}]}"))?;
+    wait_for_running_pods(&stack, 10)?;
+    prometheus.wait_for(&stack, r#"sum(tiphys_large_run_pods{workflow="large"})"#, 1000)?;
+    prometheus.wait_for(&stack, r#"sum(argo_workflows_pods_gauge{phase="Running"})"#, 10)?;
+    prometheus.wait_for(&stack, "sum(tiphys_locks_held)", 1)?;
+    prometheus.wait_for(&stack, "count(count by (worker) (tiphys_shards > 0))", 2)?;
+    let mut unanswered = dashboard_queries()?;
+    assert!(unanswered.len() > 20);
+    prometheus.answer(&mut unanswered);
+
+    stack.tiphys(&["terminate", "large"])?;
+    stack.wait_for_phase("large", "Failed")?;
+    stack.wait_for("every query of the dashboard has data", || {
+        stack.tiphys(&["list"])?;
+        prometheus.answer(&mut unanswered);
+        ensure!(unanswered.is_empty(), "{unanswered:#?}");
+        Ok(Some(()))
+    })?;
+
+    let pods = stack.check()?.pods_ran;
+    assert_eq!(pods, 70);
+    for (query, value) in [
+        ("sum(tiphys_pods_started_total)", pods),
+        ("sum(tiphys_pods_ended_total)", pods),
+        ("sum(argo_workflows_pods_total_count)", pods),
+        ("sum(argo_workflows_gauge)", 2),
+        ("sum(argo_workflows_runs_total)", 1),
+        ("count(tiphys_large_run_pods) or vector(0)", 0),
+    ] {
+        prometheus.wait_for(&stack, query, value)?;
+    }
+    let metric = regex::Regex::new(r"tiphys_\w+")?;
+    for alert in alerts()? {
+        for name in metric.find_iter(alert["expr"].as_str().context("no expr")?) {
+            assert_ne!(prometheus.values(name.as_str())?.len(), 0, "nothing serves {}", name.as_str());
+        }
+    }
+
+    for server in stack.servers() {
+        let page = File::open(stack.file("page.txt", &server.metrics()?.text)?)?;
+        let checked = Command::new(&promtool).args(["check", "metrics"]).stdin(page).output()?;
+        // Argo's names break the conventions, as in `argo_workflows_gauge`, and have to stay as they are.
+        let is_argos = |line: &&str| line.starts_with("argo_workflows_") && !line.contains("no help text");
+        let complaints = String::from_utf8(checked.stderr)?;
+        assert_eq!(complaints.lines().find(|line| !is_argos(line)), None, "{}", server.name());
+        assert!(matches!(checked.status.code(), Some(0 | 3)), "{}: {complaints}", server.name());
+    }
+    Ok(())
+}
