@@ -64,6 +64,8 @@ fn a_deleted_workflow_stays_until_its_pods_have_ended() -> Result<()> {
     wait_for_running_pods(&stack, 4)?;
     stack.api().delete(&stack.workflow_path(&name))?;
     wait_for_message(&stack, &name, "Terminating: waiting for 4 pods")?;
+    // A pod that is let go before it is killed succeeds.
+    stack.wait_until("all are killed", || stack.kubelet().pods().iter().all(|pod| pod.is_deleted()))?;
     stack.wait_until("it is gone", || {
         stack.kubelet().release_all();
         stack.workflows().is_ok_and(|workflows| workflows.is_empty())
