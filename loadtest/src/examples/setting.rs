@@ -57,6 +57,10 @@ pub fn prepare(object: &mut Value, s3: &S3) {
                 object["command"] = json!([program]);
             }
             object["image"] = IMAGE.into();
+            // Debian's busybox spells this option of Alpine's differently.
+            if let Some(Value::String(script)) = object.pointer_mut("/args/0") {
+                *script = script.replace("nc -lk ", "nc -ll ");
+            }
         } else if field == "s3" && object["endpoint"].is_string() {
             let key = object["key"].take();
             *object = s3.location();

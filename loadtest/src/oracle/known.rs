@@ -7,11 +7,16 @@ pub const LEFT_OUT: [(&str, &str); 3] = [
     ("fibonacci-seq-conditional-param", "its recursion ends only on computed outputs"),
 ];
 
-/// A case, a part of each of its differences, and the reason. `docs/compatibility.md` explains them.
-const MEANT: [(&str, &[&str], &str); 0] = [];
+/// The beginning of a case's name, a part of each of its differences, and the reason.
+/// `docs/compatibility.md` lists them too.
+const MEANT: [(&str, &[&str], &str); 1] = [(
+    "loops-arbitrary-sequential-steps",
+    &["outboundNodes is [] in Argo"],
+    "Argo gives a Steps node that failFast ends no outbound nodes, which cuts off what follows it",
+)];
 
 /// The reason, if every one of these differences is meant.
 pub fn reason(case: &str, differences: &[String]) -> Option<&'static str> {
-    let (_, parts, reason) = MEANT.iter().find(|(name, ..)| *name == case)?;
+    let (_, parts, reason) = MEANT.iter().find(|(name, ..)| case.starts_with(name))?;
     differences.iter().all(|line| parts.iter().any(|part| line.contains(part))).then_some(reason)
 }
