@@ -19,7 +19,7 @@ pub(super) const INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The fields of `status` that are ours. Others are left as they are.
-const FIELDS: [&str; 12] = [
+const FIELDS: [&str; 13] = [
     "phase",
     "startedAt",
     "finishedAt",
@@ -31,6 +31,7 @@ const FIELDS: [&str; 12] = [
     "synchronization",
     "persistentVolumeClaims",
     "conditions",
+    "storedTemplates",
     "nodes",
 ];
 
@@ -68,6 +69,7 @@ impl Visit<'_> {
             // The object is too large, or a CRD dislikes a node. The phase must get through all the same.
             tracing::warn!(workflow = %self.name, cause, "the status was rejected: leaving its nodes out");
             fields.remove("outputs");
+            fields.remove("storedTemplates");
             result = self.patch(object, patch_for(&status).unwrap_or_else(|| json!({}))).await;
         }
         if let Err(Trouble::Cluster(tiphys_cluster::Error::InDoubt(_))) = &result {

@@ -37,7 +37,16 @@ pub fn status(program: Option<&Program>, picture: &Picture) -> Value {
         }
     }
     let shown = program.map(|program| bounded_nodes(program, picture));
+    // They get the room that the nodes leave, and a part of them would mislead.
+    let stored = program.map(stored_templates).filter(|stored| !stored.is_empty());
+    if let Some(stored) = stored.filter(|stored| size(&json!([stored, shown])) <= NODES_BYTES) {
+        status.insert("storedTemplates".into(), stored.into());
+    }
     with_nodes(status, shown)
+}
+
+fn stored_templates(program: &Program) -> Map<String, Value> {
+    program.plan.stored_templates().map(|(key, template)| (key.to_owned(), template.clone())).collect()
 }
 
 /// The status with every row of the picture, and nothing shortened.

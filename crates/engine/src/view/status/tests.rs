@@ -152,3 +152,21 @@ fn a_node_that_waits_for_a_semaphore_says_how_full_it_is_and_who_holds_it() {
     let waiter = status["nodes"]["w"]["children"][0].as_str().unwrap();
     assert_eq!(status["nodes"][waiter]["message"], "Waiting for n/ConfigMap/c/k lock. Lock status: 0/2");
 }
+
+#[test]
+fn referenced_templates_are_shown_if_they_fit() {
+    let stored = |source: String| {
+        let template = json!({"name": "t", "script": {"image": "i", "command": ["sh"], "source": source}});
+        let object = json!({"metadata": {"name": "lib"}, "spec": {"templates": [template]}});
+        let key =
+            tiphys_model::ObjectRef { kind: tiphys_model::ObjectKind::WorkflowTemplate, name: "lib".into() };
+        let step = json!({"name": "a", "templateRef": {"name": "lib", "template": "t"}});
+        let spec = json!({"entrypoint": "main", "templates": [{"name": "main", "steps": [[step]]}]});
+        let workflow = json!({"metadata": {"name": "w", "namespace": "n"}, "spec": spec});
+        let source = Source { workflow, library: vec![(key, Some(object))], ..Source::default() };
+        let program = Program::new(RunId(1), RunSpec { source, ..RunSpec::default() }).unwrap();
+        status(Some(&program), &running())["storedTemplates"].clone()
+    };
+    assert_eq!(stored("true".into())["namespaced/lib/t"]["script"]["source"], "true");
+    assert_eq!(stored("x".repeat(NODES_BYTES)), Value::Null);
+}
