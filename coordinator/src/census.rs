@@ -173,7 +173,8 @@ mod tests {
     fn a_run_stalls_while_its_pods_stay_the_same_and_it_has_no_excuse() {
         let (mut stalls, start) = (Stalls::default(), Instant::now());
         let mut stalled = |second, unstarted, wait| {
-            let (namespace, name, pods) = ("n".into(), "w".into(), Tally { unstarted, ..Tally::default() });
+            let (namespace, name, mut pods) = ("n".into(), "w".into(), Tally::default());
+            pods.unstarted = unstarted;
             let run = Glance { namespace, name, pods, waits: vec![(wait, 1)], halted_since: None };
             stalls.longest(&[run], start + Duration::from_secs(second)).as_secs()
         };

@@ -33,6 +33,8 @@ pub struct Queue {
     limit: u32,
     namespace_limit: u32,
     own_limits: BTreeMap<String, u32>,
+    /// Nobody is admitted while the namespaces' own limits are still being read, as that cannot be undone.
+    pub awaits_limits: bool,
     tickets: BTreeMap<RunId, Ticket>,
     admitted: BTreeSet<RunId>,
     namespaces: BTreeMap<String, Line>,
@@ -47,6 +49,10 @@ struct Line {
 impl Queue {
     pub fn new(limit: Option<u32>, namespace_limit: Option<u32>) -> Self {
         Self { limit: limit.unwrap_or(0), namespace_limit: namespace_limit.unwrap_or(0), ..Self::default() }
+    }
+
+    pub fn awaiting_limits(self, awaits_limits: bool) -> Self {
+        Self { awaits_limits, ..self }
     }
 
     /// Replaces the default for one namespace. Lowering a limit stops nothing that runs.
@@ -87,7 +93,7 @@ impl Queue {
     pub fn admit(&mut self) -> Vec<RunId> {
         let has_room = |count: usize, limit: u32| limit == 0 || count < limit as usize;
         let mut admitted = Vec::new();
-        while has_room(self.admitted.len(), self.limit) {
+        while !self.awaits_limits && has_room(self.admitted.len(), self.limit) {
             let open = self.namespaces.iter_mut().filter(|(namespace, line)| {
                 let limit = self.own_limits.get(*namespace).unwrap_or(&self.namespace_limit);
                 !line.waiting.is_empty() && has_room(line.admitted as usize, *limit)
@@ -120,6 +126,16 @@ mod tests {
     fn ticket(run: i64, namespace: &str, priority: i32, created: i64) -> Ticket {
         let namespace = namespace.into();
         Ticket { priority: Reverse(priority), created_at: Time(created), run: RunId(run), namespace }
+    }
+
+    #[test]
+    fn nobody_starts_before_the_limits_of_all_namespaces_are_known() {
+        let mut queue = Queue { awaits_limits: true, ..Queue::default() };
+        (1..=2).for_each(|run| queue.enter(ticket(run, "late", 0, run), false));
+        assert_eq!(queue.admit(), []);
+        queue.set_limit("late", Some(1));
+        queue.awaits_limits = false;
+        assert_eq!(queue.admit(), [RunId(1)]);
     }
 
     #[test]

@@ -50,7 +50,10 @@ impl Workflows {
         let workflows = Self {
             agenda: Mutex::new(Agenda::new(config.status_qps, Instant::now())),
             stirred: Notify::new(),
-            queue: Mutex::new(Queue::new(config.parallelism, config.namespace_parallelism)),
+            queue: Mutex::new(
+                Queue::new(config.parallelism, config.namespace_parallelism)
+                    .awaiting_limits(config.namespace.is_none()),
+            ),
             names: unsettled.iter().map(|run| (run.id, Name::from(run))).collect(),
             glances: DashMap::new(),
         };

@@ -82,8 +82,8 @@ impl Visit<'_> {
         Ok(None)
     }
 
-    /// A run that never started is admitted afresh. Otherwise only the parameters may change, since the
-    /// stored nodes refer to the templates as they were.
+    /// A run that never started is admitted afresh. Otherwise only the parameters, the deadline and
+    /// `parallelism` may change, since the stored nodes refer to the templates as they were.
     async fn next_spec(&self, run: &Run, object: &Value) -> Result<(RunSpec, Option<Refusal>)> {
         if run.root.is_none() {
             let (spec, program) = admission::freeze(self.term, object).await?;
@@ -96,6 +96,12 @@ impl Visit<'_> {
         }
         if let Some(frozen) = spec.source.workflow.get_mut("spec").and_then(Value::as_object_mut) {
             frozen.remove("shutdown");
+            for field in ["activeDeadlineSeconds", "parallelism"] {
+                match &object["spec"][field] {
+                    Value::Null => frozen.remove(field),
+                    value => frozen.insert(field.into(), value.clone()),
+                };
+            }
         }
         admission::look_up_references(self.term, &mut spec.source).await?;
         let refusal = admission::compile(run.id, spec.clone()).err().map(|message| (Phase::Failed, message));

@@ -77,7 +77,10 @@ pub(super) async fn namespaces(term: Arc<Term>) {
                 set(name, None);
                 known.remove(name);
             }
-            Watched::ListEnded => std::mem::take(&mut unlisted).iter().for_each(|name| set(name, None)),
+            Watched::ListEnded => {
+                std::mem::take(&mut unlisted).iter().for_each(|name| set(name, None));
+                term.workflows.release(|queue| queue.awaits_limits = false);
+            }
         }
     }
 }

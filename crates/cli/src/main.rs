@@ -89,7 +89,8 @@ mod tests {
         let cli = Cli::command();
         for server in ["coordinator", "worker"] {
             for flag in cli.find_subcommand(server).unwrap().get_arguments() {
-                let expected = format!("TIPHYS_{}", flag.get_long().unwrap().replace('-', "_").to_uppercase());
+                let expected =
+                    format!("TIPHYS_{}", flag.get_long().unwrap().replace('-', "_").to_uppercase());
                 assert_eq!(flag.get_env(), Some(expected.as_ref()));
             }
         }

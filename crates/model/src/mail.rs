@@ -133,6 +133,8 @@ pub struct Reopen {
     pub restart: Vec<Path>,
     /// For a child shard: the variables that its items read, as they are after the retry.
     pub vars: BTreeMap<String, serde_json::Value>,
+    /// For a child shard: when the workflow began to run again.
+    pub started_at: Time,
 }
 
 impl Reopen {

@@ -162,6 +162,8 @@ pub enum RootStage {
 pub struct Fanout {
     /// The number of items in the whole loop.
     pub len: u32,
+    /// A hash of all the items, by which a manual retry sees that they have changed.
+    pub digest: u64,
     /// The indices that this node answers for.
     pub range: Range<u32>,
     /// The indices that have no node yet, in order. Empty once offered.

@@ -2,38 +2,38 @@
 //!
 //! The store decides nothing. It fences writes, and turns rows into the records of `tiphys-model`.
 
-mod chores;
-mod commit;
-mod commands;
 mod archive;
+mod chores;
+mod commands;
+mod commit;
 mod conditions;
 mod connect;
-mod observe;
-mod search;
 mod control;
 mod error;
 mod hosting;
 mod leadership;
 mod mail;
 pub mod metrics;
+mod observe;
 mod parcels;
 mod picture;
 mod pool;
 mod records;
 mod runs;
+mod search;
 pub mod sql;
 mod value;
 
-pub use chores::Chore;
-pub use commit::{Landed, SlotLease};
-pub use commands::PendingCommand;
 pub use archive::{ArchiveFilter, LabelTerm};
-pub use observe::{PodSample, ShardMark};
-pub use search::{Among, NodeBatch, NodeKind, NodeScan};
+pub use chores::Chore;
+pub use commands::PendingCommand;
+pub use commit::{Landed, SlotLease};
 pub use connect::{Backend, Identity, SLOTS, Store};
 pub use error::{Error, Result};
 pub use hosting::{DueDiscard, Loaded, Mailbox};
 pub use leadership::{Leader, SlotOwner};
+pub use observe::{PodSample, ShardMark};
 pub use parcels::Direction;
 pub use pool::Tx;
 pub use runs::Retried;
+pub use search::{Among, NodeBatch, NodeKind, NodeScan};

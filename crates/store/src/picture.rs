@@ -135,7 +135,7 @@ async fn trunk(tx: &mut Tx, run: RunId, limit: usize) -> Result<BTreeMap<Path, N
     Ok(rows)
 }
 
-async fn standings(tx: &mut Tx, locks: BTreeSet<&Lock>) -> Result<Vec<LockStanding>> {
+pub(crate) async fn standings(tx: &mut Tx, locks: BTreeSet<&Lock>) -> Result<Vec<LockStanding>> {
     let vacant = |lock: &Lock| LockStanding {
         lock: lock.clone(),
         size: lock.is_mutex().then_some(1),

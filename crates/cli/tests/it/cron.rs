@@ -101,7 +101,7 @@ fn each_tick_fires_once_across_a_killed_leader_though_its_child_is_deleted() -> 
         names.lines().map(|name| name["beat-".len()..].parse()).collect::<Result<_, _>>()?;
     assert!(ticks.windows(2).all(|pair| pair[1] == pair[0] + 2), "{ticks:?}");
     assert_eq!(succeeded(&status), ticks.len() as u64);
-    assert_eq!(stack.check()?.pods_ran as usize, ticks.len());
+    assert_eq!(stack.check()?.pods_ran, ticks.len());
     Ok(())
 }
 

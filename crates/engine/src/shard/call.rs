@@ -265,10 +265,12 @@ impl Shard {
         (scratch.asked, scratch.answer, scratch.dag) = (false, None, None);
         self.shorten_backlog(path);
         self.release(path, Hold::Unscheduled);
-        self.release(path, Hold::Parallelism);
+        if !remember {
+            self.release(path, Hold::Parallelism);
+        }
         self.permits.unshare(&Key::Template(path.clone()));
         self.export_globals(path);
-        self.emit_metrics(path);
+        self.emit_metrics(path, true);
         if phase.is_failure() {
             self.note_failed_host(path);
             self.fail_fast(path);
@@ -327,7 +329,7 @@ impl Shard {
 
     /// Whether the node is held back by `spec.suspend`.
     pub(super) fn is_held_back(&mut self, path: &Path) -> bool {
-        let paused = self.is_paused();
+        let paused = self.is_paused(path);
         if paused {
             self.waits.set(path, Wait::Paused, 1);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tiphys_model::{FailureGroup, Items, Node, Path, Phase, Role, SiteId, State, Summary, Wait, Waiting};
 
 use super::tree::Tree;
-use crate::{Program, names};
+use crate::Program;
 
 /// Longer messages and names are cut in a summary, which every commit rewrites. The node has them whole.
 const MAX_TEXT: usize = 256;
@@ -90,7 +90,7 @@ fn add_ending(summary: &mut Summary, node: &Node) {
             host: node.pod().and_then(|pod| pod.host.clone()),
             count: 1,
             path: node.path.clone(),
-            name: cut(names::display_name(node)),
+            name: cut(&node.name),
         });
     }
 }
@@ -157,10 +157,5 @@ impl Waits {
 }
 
 pub(super) fn waiting(node: &Node, count: u32) -> Waiting {
-    Waiting {
-        count,
-        path: node.path.clone(),
-        name: cut(names::display_name(node)),
-        message: cut(&node.message),
-    }
+    Waiting { count, path: node.path.clone(), name: cut(&node.name), message: cut(&node.message) }
 }

@@ -18,6 +18,9 @@ const IDLE: [Wait; 7] = [
     Wait::Shards,
 ];
 
+/// A shard with more nodes than this stays in memory while it waits, since each load reads them all.
+const DEAR_TO_LOAD: usize = 1000;
+
 impl Shard {
     pub(super) fn end_turn(&mut self) -> Turn {
         self.settle_permits();
@@ -27,8 +30,10 @@ impl Shard {
         let head = self.current_head();
         let more = !self.starved.is_empty();
         let was_busy = self.busy;
-        self.busy =
-            more || !self.timers.is_empty() || head.summary.waits.keys().any(|wait| !IDLE.contains(wait));
+        self.busy = more
+            || !self.timers.is_empty()
+            || self.tree.len() > DEAR_TO_LOAD
+            || head.summary.waits.keys().any(|wait| !IDLE.contains(wait));
 
         let writes = self.tree.take_writes();
         let mail = &self.commit;
@@ -59,7 +64,8 @@ impl Shard {
             change.limit = self.size_of(&change.key);
         }
         if !changes.is_empty() {
-            self.commit.to_coordinator.push(ToCoordinator::Permits(changes));
+            // First, so that the ledger knows what we hold before an offer asks it for more.
+            self.commit.to_coordinator.insert(0, ToCoordinator::Permits(changes));
         }
     }
 

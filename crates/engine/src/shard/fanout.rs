@@ -14,9 +14,9 @@ use super::steps::start_error;
 use super::{Flow, Shard, Step, halt, items};
 use crate::names;
 
-/// A loop starts no more items while this many of its own wait for locks. Otherwise a semaphore
-/// around 150,000 items would make nodes of them all at once.
-const LOCK_BACKLOG: usize = 64;
+/// A loop starts no more items while this many of its own wait for locks or reads. Otherwise
+/// a semaphore around 150,000 items would make nodes of them all at once.
+const BACKLOG: usize = 64;
 
 pub(super) fn fanout_mut(node: &mut Node) -> &mut Fanout {
     match &mut node.state {
@@ -60,7 +60,8 @@ impl Shard {
     fn start_fanout(&mut self, node: Node, items: Items, len: u32) {
         let offered = items == Items::Single || self.should_offer(&node, len);
         let todo = if offered { Vec::new() } else { std::iter::once(0..len).collect() };
-        let fanout = Fanout { len, range: 0..len, todo, offered, ..Fanout::default() };
+        let fanout =
+            Fanout { len, digest: items::digest(&items), range: 0..len, todo, offered, ..Fanout::default() };
         let mut node =
             Node { state: State::Fanout(fanout.into()), stage: Stage::Body, phase: Phase::Running, ..node };
         let kept =
@@ -109,7 +110,7 @@ impl Shard {
         {
             let (left, place) = (remaining(fanout), path.child(index));
             if !self.may_start(path)
-                || self.has_lock_backlog(path)
+                || self.has_backlog(path)
                 || !self.has_room(&gate, path, &place, left, weight)
             {
                 return false;
@@ -125,8 +126,10 @@ impl Shard {
         over
     }
 
-    fn has_lock_backlog(&mut self, path: &Path) -> bool {
-        let full = self.waits.paths_under(Wait::Lock, path).nth(LOCK_BACKLOG - 1).is_some();
+    fn has_backlog(&mut self, path: &Path) -> bool {
+        let waiting =
+            [Wait::Lock, Wait::Read].into_iter().flat_map(|wait| self.waits.paths_under(wait, path));
+        let full = waiting.take(BACKLOG).count() == BACKLOG;
         if full {
             self.backlogged.insert(path.clone());
         }

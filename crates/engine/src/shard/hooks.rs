@@ -2,7 +2,7 @@
 
 use tiphys_lang::expr;
 use tiphys_lang::plan::{Hook, Site};
-use tiphys_model::{Halt, Node, Path, Phase, Role, Stage, State};
+use tiphys_model::{Halt, Node, Path, Phase, Role, RootStage, Stage, State};
 
 use super::limits::Hold;
 use super::{Flow, Shard, halt};
@@ -58,12 +58,17 @@ impl Shard {
         for (index, hook) in (0..).zip(self.hooks_at(&program, path).0) {
             let suffix = format!(".hooks.{}", program.plan[hook.site].name);
             self.start_hook(path, path.hook(index), &suffix, Role::Hook, hook);
+            let reads_clock = |text: &String| text.contains("workflow.duration") || text.contains("now");
+            if self.tree.get(&path.hook(index)).is_none() && hook.expression.as_ref().is_some_and(reads_clock)
+            {
+                self.step_again_soon(path);
+            }
         }
     }
 
     fn start_hook(&mut self, owner: &Path, path: Path, suffix: &str, role: Role, hook: &Hook) {
         let halted = halt::inherited(self.tree[owner].halt, role).is_some();
-        if halted || self.tree.get(&path).is_some() || self.is_paused() {
+        if halted || self.tree.get(&path).is_some() || self.is_paused(owner) {
             return;
         }
         let node = self.draft(owner, path, suffix, role, Some(hook.site));
@@ -71,10 +76,12 @@ impl Shard {
         let vars = self.caller_vars(&node).with_item(item.as_ref());
         let judge =
             |text: &String| expr::eval_bool(&vars.render(text)?, &vars).map_err(|error| error.to_string());
+        let is_over =
+            self.tree[owner].phase.is_terminal() || self.tree[owner].state == State::Root(RootStage::Exit);
         match hook.expression.as_ref().map_or(Ok(true), judge) {
             Ok(true) => self.spawn(node),
             // Until its owner ends, an expression may just be early for an output.
-            Err(cause) if self.tree[owner].phase.is_terminal() || role == Role::Exit => {
+            Err(cause) if is_over => {
                 self.spawn_ended(node, Phase::Error, format!("the hook's expression failed: {cause}"));
             }
             Ok(false) | Err(_) => {}

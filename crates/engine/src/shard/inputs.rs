@@ -13,15 +13,8 @@ use super::{Shard, refusal};
 impl Shard {
     /// Whether the node's inputs all have their values. Some may have to come from ConfigMaps.
     pub(super) fn resolve_inputs(&mut self, path: &Path, template: &Template) -> Result<bool, String> {
-        let declared = &template.inputs;
-        let node = &self.tree[path];
-        if node.data.inputs.is_empty() && !(declared.parameters.is_empty() && declared.artifacts.is_empty()) {
-            if let Some(retry) = path.parent().filter(|_| node.role == Role::Attempt) {
-                let inputs = self.tree[&retry].data.inputs.clone();
-                self.tree.update_data(path, |data| data.inputs = inputs);
-            } else {
-                self.bind(path, declared)?;
-            }
+        if self.tree[path].data.inputs.is_empty() {
+            self.bind(path, &template.inputs)?;
         }
         while let Some(index) = self.tree[path].data.inputs.parameters.iter().position(|p| p.value.is_none())
         {
@@ -36,10 +29,34 @@ impl Shard {
         Ok(true)
     }
 
+    /// For a node that is reopened. What came from a ConfigMap keeps its `old` value.
+    pub(super) fn bind_again(&mut self, path: &Path, old: &Values) {
+        let program = self.program.clone();
+        let bound = self.bind(path, &program.template_of(&self.tree[path]).inputs);
+        self.tree.update_data(path, |data| match bound {
+            // Its pipeline will try again, and report the error.
+            Err(_) => data.inputs = Values::default(),
+            Ok(()) => {
+                for input in data.inputs.parameters.iter_mut().filter(|input| input.value.is_none()) {
+                    let same = old.parameter(&input.name).filter(|old| old.value_from == input.value_from);
+                    input.value = same.and_then(|old| old.value.clone());
+                }
+            }
+        });
+    }
+
     /// An input takes its argument, else its own `value`, else its `default`.
     fn bind(&mut self, path: &Path, declared: &Declared) -> Result<(), String> {
         let program = self.program.clone();
         let node = &self.tree[path];
+        if declared.parameters.is_empty() && declared.artifacts.is_empty() {
+            return Ok(());
+        }
+        if let Some(retry) = path.parent().filter(|_| node.role == Role::Attempt) {
+            let inputs = self.tree[&retry].data.inputs.clone();
+            self.tree.update_data(path, |data| data.inputs = inputs);
+            return Ok(());
+        }
         let arguments = &program.site_of(node).arguments;
         let item = self.item_of(node);
         let caller = self.caller_vars(node).with_item(item.as_ref());

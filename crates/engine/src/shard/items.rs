@@ -71,6 +71,10 @@ pub(super) fn get(items: &Items, index: u32) -> Option<Value> {
     }
 }
 
+pub(super) fn digest(items: &Items) -> u64 {
+    crate::names::fnv64(serde_json::to_vec(items).unwrap_or_default().into_iter())
+}
+
 pub(super) fn slice(items: &Items, range: &Range<u32>) -> Items {
     match items {
         Items::List { .. } => Items::List {

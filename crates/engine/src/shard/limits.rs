@@ -116,7 +116,7 @@ impl Shard {
         true
     }
 
-    /// A node waits for its locks no more, so the loops above it may start another item.
+    /// A node waits for its locks or its read no more, so the loops above it may start another item.
     pub(super) fn shorten_backlog(&mut self, path: &Path) {
         let loops: Vec<_> = self.backlogged.extract_if(.., |fanout| path.starts_with(fanout)).collect();
         loops.iter().for_each(|fanout| self.wake(fanout));

@@ -3,6 +3,7 @@
 use tiphys_model::{Answer, CacheEntry, Memo, Path, Phase, Query, Stage};
 
 use super::call::body_state;
+use super::limits::Hold;
 use super::{Flow, Shard, Step, refusal};
 use crate::names;
 
@@ -14,13 +15,17 @@ impl Shard {
     pub(super) fn recall(&mut self, path: &Path) -> Result<Option<Flow>, String> {
         let program = self.program.clone();
         let template = program.template_of(&self.tree[path]);
-        // A node that was reopened has begun its body, and goes on with it.
-        let Some(memoize) = template.memoize.as_ref().filter(|_| self.tree.children(path).next().is_none())
-        else {
-            return Ok(None);
-        };
+        let Some(memoize) = &template.memoize else { return Ok(None) };
         let vars = self.vars(path);
         let (cache, key) = (vars.render(&memoize.cache)?, vars.render(&memoize.key)?);
+        // A node that was reopened goes on with its body. If its key has changed, the result is half
+        // of one key's and half of the other's, so it is not saved.
+        if self.tree.children(path).next().is_some() {
+            self.tree.update_data(path, |data| {
+                data.memo.take_if(|memo| memo.key != key || memo.cache_name != cache)
+            });
+            return Ok(None);
+        }
         let max_age = vars.duration("memoize.maxAge", &memoize.max_age)?;
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
         if key.is_empty() || key.len() > MAX_KEY || key.starts_with('-') || !key.bytes().all(is_allowed) {
@@ -28,6 +33,10 @@ impl Shard {
             return Err(format!(
                 "invalid cache key: {key}: use up to {MAX_KEY} letters, digits and inner hyphens"
             ));
+        }
+        // As in Argo, so that calls which `parallelism` lines up find what those before them have saved.
+        if self.tree[path].pod().is_some() && !self.acquire(path, Hold::Parallelism) {
+            return Ok(Some(Flow::Blocked));
         }
         let entry = match self.ask(path, || Query::Recall { cache: cache.clone(), key: key.clone() }) {
             None => return Ok(Some(Flow::Blocked)),
@@ -57,6 +66,7 @@ impl Shard {
             // The work is done, so a cache that cannot take it does not undo it.
             Some(other) => self.set_message(path, &format!("not memoized: {}", refusal(other))),
         }
+        self.release(path, Hold::Parallelism);
         self.tree.update(path, |node| node.stage = Stage::Hooks);
         Ok(Flow::Moved)
     }

@@ -1,15 +1,17 @@
-//! The `metrics` of a workflow and its templates, evaluated when their node ends.
+//! The `metrics` of a workflow and its templates, evaluated when their node ends. A `realtime`
+//! gauge is also evaluated while it runs.
 
-use tiphys_lang::plan::Metric;
+use tiphys_lang::plan::{Metric, MetricKind};
 use tiphys_lang::when;
-use tiphys_model::{Path, Role, State};
+use tiphys_model::{Path, Role, Stage, State};
 
 use super::Shard;
 use super::vars::Vars;
 use crate::{Action, Note};
 
 impl Shard {
-    pub(super) fn emit_metrics(&mut self, path: &Path) {
+    /// `has_ended` is true once for each node, as it gets its phase.
+    pub(super) fn emit_metrics(&mut self, path: &Path, has_ended: bool) {
         let node = &self.tree[path];
         let metrics = match (&node.state, node.template) {
             (State::Root(_), _) => &self.program.plan.metrics,
@@ -17,6 +19,11 @@ impl Shard {
             (State::Skipped | State::Group | State::Fanout(_) | State::Retry(_), _) | (_, None) => return,
             (_, Some(template)) => &self.program.plan[template].metrics,
         };
+        let is_due = |metric: &&Metric| match metric.kind {
+            MetricKind::Gauge { realtime: true, .. } => has_ended || node.stage == Stage::Body,
+            _ => has_ended,
+        };
+        let metrics: Vec<_> = metrics.iter().filter(is_due).collect();
         if metrics.is_empty() || self.head.broken.is_some() {
             return;
         }
@@ -41,6 +48,7 @@ impl Shard {
         }
         let notes: Vec<_> = metrics.iter().filter_map(|metric| note(metric, &vars)).collect();
         self.actions.extend(notes.into_iter().map(Action::Note));
+        self.step_again_soon(path);
     }
 }
 

@@ -30,6 +30,7 @@ mod vars;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tiphys_model::mail::ToShard;
 use tiphys_model::{
@@ -43,6 +44,9 @@ pub use self::pods::expects_pod;
 pub use self::root::root_head;
 use self::tree::Tree;
 use crate::{Action, Input, Program, Turn};
+
+/// How often what follows the clock is looked at. Argo's own pass comes every ten seconds.
+const CLOCK_TICK: Duration = Duration::from_secs(5);
 
 /// Rows that no engine can have written for this plan.
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +74,7 @@ pub struct Shard {
     tree: Tree,
     permits: Permits,
     lock_holders: BTreeSet<Path>,
-    /// The loops that start no more items until fewer of them wait for locks.
+    /// The loops that start no more items until fewer of them wait for locks or reads.
     backlogged: BTreeSet<Path>,
     /// The locks that can never be had, and why, as this turn's mail says.
     denied: BTreeMap<Key, String>,
@@ -166,6 +170,7 @@ impl Shard {
                 if self.tree.get(&path).is_some() && self.tree.scratch(&path).asked {
                     self.tree.scratch(&path).answer = Some(answer);
                     self.wake(&path);
+                    self.shorten_backlog(&path);
                 }
             }
             Input::Broken(cause) if !self.sealed => {
@@ -226,7 +231,10 @@ impl Shard {
         while self.tree.get(path).is_some_and(|node| node.stage != Stage::Done) {
             match self.step_once(path) {
                 Ok(Flow::Moved) => self.stop_waiting(path),
-                Ok(Flow::Blocked) => return self.fire_hooks(path),
+                Ok(Flow::Blocked) => {
+                    self.emit_metrics(path, false);
+                    return self.fire_hooks(path);
+                }
                 Err(message) => {
                     self.stop_waiting(path);
                     self.conclude(path, Phase::Error, message);
@@ -284,6 +292,13 @@ impl Shard {
         time <= self.now
     }
 
+    /// For a node whose hooks or metrics follow the clock.
+    fn step_again_soon(&mut self, path: &Path) {
+        if self.tree[path].stage == Stage::Body {
+            self.has_come(path, self.now + CLOCK_TICK);
+        }
+    }
+
     /// The answer to the node's query, if it has come. If not, the node is stepped again when it does.
     fn ask(&mut self, path: &Path, query: impl FnOnce() -> Query) -> Option<Answer> {
         let scratch = self.tree.scratch(path);
@@ -312,7 +327,7 @@ impl Shard {
 
     /// Whether the node may make a child now. If not, it is stepped again when it may.
     fn may_start(&mut self, path: &Path) -> bool {
-        if self.is_paused() {
+        if self.is_paused(path) {
             self.waits.set(path, Wait::Paused, 1);
         } else if self.fuel == 0 {
             self.starved.push(path.clone());
@@ -322,9 +337,10 @@ impl Shard {
         false
     }
 
-    /// A stop ends a suspension too, or the exit handlers would never run.
-    fn is_paused(&self) -> bool {
-        self.head.paused && self.tree.top().halt.is_none()
+    /// A halt ends a suspension, and an exit handler that has begun is not held back. Otherwise a stop
+    /// could never end a suspended workflow.
+    fn is_paused(&self, path: &Path) -> bool {
+        self.head.paused && self.tree.top().halt.is_none() && !self.tree[path].lineage.on_exit
     }
 
     fn set_message(&mut self, path: &Path, message: &str) {

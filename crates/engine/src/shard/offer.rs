@@ -129,7 +129,8 @@ impl Shard {
             let order = if node.halt.is_some() {
                 Reopen { generation: order.generation, ..Reopen::default() }
             } else {
-                Reopen { vars: self.caller_vars(&node).capture(&self.program.site_of(&node).reads), ..order }
+                let vars = self.caller_vars(&node).capture(&self.program.site_of(&node).reads);
+                Reopen { vars, started_at: self.head.started_at, ..order }
             };
             self.share_limits(&node);
             self.tree.update(path, |node| fanout_mut(node).reopen = None);

@@ -86,6 +86,8 @@ impl Shard {
             globals.artifacts.retain(|old| artifacts.iter().all(|new| new.name != old.name));
             globals.artifacts.extend(artifacts);
         });
+        // The workflow's hooks may be waiting for them.
+        self.wake(&Path::root());
     }
 
     /// Gathers the outputs of a loop's Succeeded items, in their order.

@@ -12,7 +12,7 @@ use tiphys_model::{Due, Node, NodeData, Path, Phase, Query, Retry, Role, RootSta
 
 use super::dag::{dag_of, leaves, visit};
 use super::fanout::{fanout_mut, merge};
-use super::{Flow, Shard, Step};
+use super::{Flow, Shard, Step, items};
 
 /// An order, with its paths ready for range queries.
 struct Redo {
@@ -36,6 +36,8 @@ impl Shard {
             return;
         }
         (self.head.generation, self.head.broken) = (order.generation, None);
+        // The root starts its clock again once it has its locks.
+        self.head.started_at = self.head.started_at.max(order.started_at);
         self.head.reopening = Some(order);
         let top = self.tree.top.clone();
         self.tree.update(&top, |node| {
@@ -66,7 +68,8 @@ impl Shard {
     fn redo(&mut self, path: &Path, redo: &Redo) {
         let node = &self.tree[path];
         let has_parts = match &node.state {
-            State::Steps { .. } | State::Group | State::Dag | State::Fanout(_) => true,
+            State::Steps { .. } | State::Group | State::Dag => true,
+            State::Fanout(_) => !self.has_other_items(node),
             State::Retry(_) => self.tree.children(path).last().is_some_and(|last| {
                 matches!(last.state, State::Steps { .. } | State::Dag) && !redo.restart.contains(&last.path)
             }),
@@ -76,6 +79,7 @@ impl Shard {
     }
 
     fn reopen(&mut self, path: &Path, redo: &Redo) {
+        self.rewind(path, redo);
         let below = self.tree.subtree(path).filter(|node| node.path.depth() == path.depth() + 1);
         let (children, hooks): (Vec<_>, Vec<_>) =
             below.map(|node| node.path.clone()).partition(|p| p.index().is_some());
@@ -93,6 +97,11 @@ impl Shard {
             }
             _ => concerned.iter().for_each(|child| self.redo(child, redo)),
         }
+    }
+
+    /// Puts a node back at the start of its pipeline. Its inputs are bound again, before the nodes under
+    /// it are looked at, so that all see the retry's new parameters.
+    fn rewind(&mut self, path: &Path, redo: &Redo) {
         let (now, is_top) = (self.now, *path == self.tree.top);
         self.tree.update(path, |node| {
             (node.stage, node.phase, node.halt, node.daemoned) = (Stage::Slot, Phase::Running, None, false);
@@ -104,22 +113,40 @@ impl Shard {
                 _ => {}
             }
         });
-        // Inputs are bound again, so that they see the retry's new parameters.
-        let role = self.tree[path].role;
-        self.tree.update_data(path, |data| match role {
-            Role::Root => (data.vars, data.locks) = Default::default(),
-            _ if is_top => data.vars.clone_from(&redo.order.vars),
+        let node = &self.tree[path];
+        let (role, is_call) = (node.role, !matches!(node.state, State::Group | State::Fanout(_)));
+        match role {
+            Role::Root => self.tree.update_data(path, |data| (data.vars, data.locks) = Default::default()),
+            _ if is_top => self.tree.update_data(path, |data| data.vars.clone_from(&redo.order.vars)),
             _ => {
-                let vars =
-                    if role == Role::Attempt { std::mem::take(&mut data.vars) } else { Default::default() };
-                *data = NodeData {
-                    vars,
-                    items: data.items.take(),
-                    memo: data.memo.take(),
-                    ..NodeData::default()
-                };
+                let old = self.tree.update_data(path, |data| {
+                    let vars = if role == Role::Attempt {
+                        std::mem::take(&mut data.vars)
+                    } else {
+                        Default::default()
+                    };
+                    let kept = NodeData {
+                        vars,
+                        items: data.items.take(),
+                        memo: data.memo.take(),
+                        ..NodeData::default()
+                    };
+                    std::mem::replace(data, kept).inputs
+                });
+                if is_call {
+                    self.bind_again(path, &old);
+                }
             }
-        });
+        }
+    }
+
+    /// Whether a loop would now be over other items than it was, so that none of its results stands.
+    fn has_other_items(&self, node: &Node) -> bool {
+        let Some((source, fanout)) = self.program.site_of(node).items.as_ref().zip(node.fanout()) else {
+            return false;
+        };
+        let expanded = items::expand(source, &self.caller_vars(node));
+        !expanded.is_ok_and(|(items, len)| (items::digest(&items), len) == (fanout.digest, fanout.len))
     }
 
     fn reopen_steps(&mut self, path: &Path, groups: &[Path], first: Option<&Path>, redo: &Redo) {

@@ -18,11 +18,14 @@ impl Shard {
         }
         let template = program.template_of(node);
         if node.data.outputs.parameters.is_empty() && !template.outputs.parameters.is_empty() {
-            let unsupplied = template.outputs.parameters.iter().map(|output| Parameter {
-                name: output.name.clone(),
-                value_from: output.value_from.clone(),
-                ..Parameter::default()
-            });
+            let unsupplied =
+                template.outputs.parameters.iter().filter(|output| output.value.is_none()).map(|output| {
+                    Parameter {
+                        name: output.name.clone(),
+                        value_from: output.value_from.clone(),
+                        ..Parameter::default()
+                    }
+                });
             self.set_outputs(path, Values { parameters: unsupplied.collect(), ..Values::default() })?;
         }
         if let (None, Body::Suspend { duration }) = (until, &template.body)

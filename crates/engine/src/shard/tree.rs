@@ -92,6 +92,10 @@ impl Tree {
         self.entries.get(path).map(|entry| &entry.node)
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn top(&self) -> &Node {
         &self[&self.top]
     }

@@ -98,6 +98,11 @@ fn value_in<'a>(values: &'a Values, name: &str) -> Option<Lookup<'a>> {
     }
 }
 
+/// The variables that the tags in a value refer to. A value need not be well formed.
+fn mentioned_in(value: &str) -> Vec<String> {
+    tags::references(value).unwrap_or_default().into_iter().map(|reference| reference.name).collect()
+}
+
 fn names_in(values: &Values, prefix: &str) -> impl Iterator<Item = String> {
     let parameters = values.parameters.iter().map(move |p| format!("{prefix}.parameters.{}", p.name));
     parameters.chain(values.artifacts.iter().map(move |a| format!("{prefix}.artifacts.{}", a.name)))
@@ -135,16 +140,22 @@ impl<'a> Vars<'a> {
 
     /// The variables at and under `names` that a child shard cannot work out for itself.
     pub fn capture(&self, names: &[String]) -> BTreeMap<String, Value> {
-        let is_local = |name: &&String| !matches!(name.split('.').next(), Some("workflow" | "item"));
-        let wanted =
-            names.iter().filter(is_local).flat_map(|name| self.names(name).into_iter().chain([name.clone()]));
-        // An expression may go on past a variable's name, into its value.
-        let whole =
-            names.iter().filter(is_local).filter_map(|name| Some(name.rsplit_once('.')?.0.to_owned()));
+        let is_local = |name: &String| !matches!(name.split('.').next(), Some("workflow" | "item"));
+        let with_members = |name: &String| self.names(name).into_iter().chain([name.clone()]);
+        let mut wanted: Vec<_> = names.iter().flat_map(with_members).collect();
+        // An expression may go on past an artifact's name, into its fields.
+        let wholes = names.iter().filter_map(|name| Some(name.rsplit_once('.')?.0.to_owned()));
+        wanted.extend(wholes.filter(|name| name.contains(".artifacts.")));
+        // A value that holds tags is expanded once more.
+        let mut inner = Vec::new();
+        for name in &wanted {
+            if let Lookup::Text(value) = self.get(name) {
+                inner.extend(mentioned_in(&value).iter().flat_map(with_members));
+            }
+        }
         let mut vars = BTreeMap::new();
-        for name in wanted
-            .chain(whole.filter(|name| name.contains(".artifacts.")))
-            .chain([STATUS, FAILURES].map(String::from))
+        for name in
+            wanted.into_iter().chain(inner).filter(is_local).chain([STATUS, FAILURES].map(String::from))
         {
             match self.get(&name) {
                 Lookup::Text(value) => vars.insert(name, value.into()),

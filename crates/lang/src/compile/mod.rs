@@ -18,6 +18,8 @@ use crate::plan::{Body, Declared, Hook, Plan, Site, Target, Template};
 use crate::world::{self, Unit, World};
 
 const GLOBAL_OUTPUTS: &str = "workflow.outputs";
+/// The fields of a spec whose text goes into no pod, or only by way of a template.
+const NOT_FOR_PODS: [&str; 4] = ["templates", "templateDefaults", "hooks", "metrics"];
 const FAILURES: &str = "workflow.failures";
 
 pub(crate) fn plan(mut world: World<'_>) -> Plan {
@@ -25,8 +27,16 @@ pub(crate) fn plan(mut world: World<'_>) -> Plan {
     let world = &world;
     let graph = Graph::reachable(world);
     let spec = &world.spec;
-    let mut compiler =
-        Compiler { graph: &graph, sites: Vec::new(), widths: Vec::new(), reads_failures: false };
+    let mut for_pods =
+        spec.as_object().into_iter().flatten().filter(|(field, _)| !NOT_FOR_PODS.contains(&field.as_str()));
+    let pods_read_globals = for_pods.any(|(_, value)| Mentions::of(value).touches(GLOBAL_OUTPUTS));
+    let mut compiler = Compiler {
+        graph: &graph,
+        sites: Vec::new(),
+        widths: Vec::new(),
+        reads_failures: false,
+        pods_read_globals,
+    };
     let entry = compiler.entry();
     let templates =
         graph.templates.iter().zip(0..).map(|(one, id)| compiler.template(one, TemplateId(id))).collect();
@@ -60,6 +70,8 @@ struct Compiler<'w> {
     sites: Vec<Site>,
     widths: Vec<u32>,
     reads_failures: bool,
+    /// A field of the spec that reaches every pod, such as `volumes`, mentions a global output.
+    pods_read_globals: bool,
 }
 
 /// The template, or the workflow, in which sites are written.
@@ -132,7 +144,8 @@ impl<'w> Compiler<'w> {
             daemon: raw["daemon"] == true,
             metrics: parts::metrics(&raw["metrics"]),
             weight: 0,
-            uses_globals: mentions.touches(GLOBAL_OUTPUTS)
+            uses_globals: self.pods_read_globals
+                || mentions.touches(GLOBAL_OUTPUTS)
                 || outputs().any(|one| one.get("globalName").is_some()),
             raw,
         }

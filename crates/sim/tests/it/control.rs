@@ -200,3 +200,29 @@ fn daemons_serve_until_their_template_ends() {
         );
     });
 }
+
+#[test]
+fn a_hook_on_the_clock_fires_while_the_workflow_runs_and_a_broken_one_shows() {
+    let text = "
+        hooks:
+          late: {expression: 'asFloat(workflow.duration) > 20', template: pod}
+          broken: {expression: 'asInt(workflow.name) > 2', template: pod}
+        templates:
+        - {name: main, steps: [[{name: a, <<sleep 100>>}]]}";
+    check(text, |sim, run| {
+        sim.pass(seconds(30));
+        assert_phases(sim, run, "a=Running wf.hooks.late=Succeeded");
+        assert_ends(sim, run, Phase::Succeeded, "wf.hooks.broken=Error");
+    });
+}
+
+#[test]
+fn a_suspend_node_gives_its_constant_outputs() {
+    let text = "
+        templates:
+        - {name: main, suspend: {duration: 1s}, outputs: {parameters: [{name: o, value: fixed}]}}";
+    check(text, |sim, run| {
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        assert_eq!(sim.node(run, "wf").data.outputs.parameters[0].value.as_deref(), Some("fixed"));
+    });
+}

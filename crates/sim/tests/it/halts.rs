@@ -19,7 +19,7 @@ fn a_terminated_workflow_stays_running_until_its_last_pod_has_ended() {
         sim.halt(run, Halt::Terminate);
         sim.pass(seconds(20));
         assert_eq!(sim.phase(run), Phase::Running);
-        assert_eq!(sim.summary(run).waits[&Wait::Draining].name, "a(1:serve; linger 25)");
+        assert_eq!(sim.summary(run).waits[&Wait::Draining].name, "wf[0].a(1:serve; linger 25)");
         assert_ends(
             sim,
             run,
@@ -114,5 +114,20 @@ fn a_pod_on_an_unreachable_node_holds_the_barrier_until_it_is_abandoned() {
         sim.halt(run, Halt::Abandon);
         assert_ends(sim, run, Phase::Failed, "a(0:vanish)=Failed");
         assert!(sim.node(run, "a(0:vanish)").message.starts_with("abandoned by terminate --force"));
+    });
+}
+
+#[test]
+fn a_stop_ends_a_suspended_workflow_whose_exit_handler_spans_shards() {
+    let text = "
+        onExit: tidy
+        templates:
+        - {name: main, steps: [[{name: a, <<serve>>}]]}
+        - {name: tidy, steps: [[{name: b, template: pod, withItems: [0, 1]}]]}";
+    check(text, |sim, run| {
+        sim.pass(seconds(5));
+        sim.pause(run, true);
+        sim.halt(run, Halt::Stop);
+        assert_ends(sim, run, Phase::Failed, "b(1:1)=Succeeded");
     });
 }

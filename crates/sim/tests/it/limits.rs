@@ -160,3 +160,13 @@ fn a_cache_hit_runs_no_pod_and_frees_its_lock() {
         assert_eq!(sim.ran(later).len(), 1);
     });
 }
+
+#[test]
+fn calls_that_parallelism_lines_up_find_the_first_ones_result() {
+    let text = "
+        parallelism: 1
+        templates:
+        - {name: main, steps: [[{name: a, template: cached, withItems: [0, 1, 2, 3]}]]}
+        - {name: cached, memoize: {key: k, maxAge: 1h, cache: {configMap: {name: cache}}}, container: {image: none}}";
+    check(text, |sim, run| assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Succeeded, 1)));
+}

@@ -103,3 +103,53 @@ fn a_retry_loads_only_the_shards_with_failures_and_their_ancestors() {
     assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Succeeded, 202));
     assert_eq!(sim.loads.iter().collect::<std::collections::BTreeSet<_>>().len(), 3);
 }
+
+#[test]
+fn the_deadline_counts_from_the_retry() {
+    let text = "
+        activeDeadlineSeconds: 100
+        templates:
+        - {name: main, steps: [[{name: a, withItems: [0, 1], <<flaky>>}]]}";
+    check(text, |sim, run| {
+        sim.finish(run);
+        sim.pass(seconds(500));
+        sim.retry(run, true, &[], &[]);
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        assert!(sim.manifest(run, "a(1:1)")["spec"]["activeDeadlineSeconds"].as_i64() > Some(90));
+    });
+}
+
+#[test]
+fn a_loop_starts_afresh_only_if_a_new_parameter_changes_its_items() {
+    let text = "
+        arguments: {parameters: [{name: list, value: '[0, 1]'}]}
+        templates:
+        - name: main
+          inputs: {parameters: [{name: list}]}
+          steps: [[{name: a, withParam: '{{inputs.parameters.list}}', <<exit {{item}}>>}]]";
+    check(text, |sim, run| {
+        sim.finish(run);
+        sim.retry(run, true, &[], &[("list", "[0,1]")]);
+        assert_eq!((sim.finish(run), ran_since(sim, run, 2)), (Phase::Failed, vec!["wf[0].a(1:1)"]));
+        sim.retry(run, true, &[], &[("list", "[0, 0, 0]")]);
+        assert_ends(sim, run, Phase::Succeeded, "a(1:1)=absent a(2:0)=Succeeded");
+    });
+}
+
+#[test]
+fn a_result_is_not_memoized_under_the_key_from_before_the_retry() {
+    let text = "
+        arguments: {parameters: [{name: code, value: '1'}]}
+        templates:
+        - name: main
+          inputs: {parameters: [{name: code}]}
+          memoize: {key: 'k{{inputs.parameters.code}}', maxAge: 1h, cache: {configMap: {name: cache}}}
+          steps: [[{name: a, <<exit {{inputs.parameters.code}}>>}]]";
+    check(text, |sim, run| {
+        sim.finish(run);
+        sim.retry(run, true, &[], &[("code", "0")]);
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        let fresh = sim.submit(&spec(text));
+        assert_eq!(sim.finish(fresh), Phase::Failed);
+    });
+}

@@ -101,3 +101,32 @@ fn inputs_come_from_config_maps_and_from_each_other() {
         assert_eq!(script(sim, run, "a"), "echo stored fallback");
     });
 }
+
+#[test]
+fn a_tag_inside_a_parameter_is_expanded_in_every_shard() {
+    let text = "
+        arguments: {parameters: [{name: command, value: 'echo {{inputs.parameters.x}}'}]}
+        templates:
+        - name: main
+          inputs: {parameters: [{name: x, value: hi}]}
+          steps: [[{name: a, withItems: [0, 1], <<{{workflow.parameters.command}}>>}]]";
+    check(text, |sim, run| {
+        sim.finish(run);
+        assert_eq!(script(sim, run, "a(1:1)"), "echo hi");
+    });
+}
+
+#[test]
+fn a_global_output_in_the_spec_reaches_every_pod() {
+    let text = "
+        podMetadata: {annotations: {seen: '{{workflow.outputs.parameters.g}}'}}
+        templates:
+        - name: main
+          steps:
+          - [{name: a, template: set, arguments: {parameters: [{name: to, value: far}]}}]
+          - [{name: b, template: pod, withItems: [0, 1]}]";
+    check(&(text.to_owned() + &SET.replace("name: p,", "name: p, globalName: g,")), |sim, run| {
+        sim.finish(run);
+        assert_eq!(sim.manifest(run, "b(1:1)")["metadata"]["annotations"]["seen"], "far");
+    });
+}
