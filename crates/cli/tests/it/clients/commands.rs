@@ -151,7 +151,7 @@ fn why_names_what_holds_a_run() -> Result<()> {
     why(&stack, "narrow", "Paused")?;
 
     tiphys(&stack, "stop holder")?;
-    contains(&why(&stack, "holder", "Draining")?, &["Shard", "has 1 pod, such as only"]);
+    contains(&why(&stack, "holder", "Draining")?, &["Shard", "has 1 pod, such as holder[0].only"]);
     tiphys(&stack, "terminate holder --force")?;
     stack.wait_for_phase("holder", "Failed")?;
     why(&stack, "waiter", "Running")?;
