@@ -171,8 +171,11 @@ impl Stack {
             bail!("an object needs an apiVersion and a kind");
         };
         let group = if version == "v1" { "/api/v1".to_owned() } else { format!("/apis/{version}") };
-        let collection =
-            if kind == "Workflow" { workflows_path(namespace) } else { self.collection(namespace, &group, kind)? };
+        let collection = if kind == "Workflow" {
+            workflows_path(namespace)
+        } else {
+            self.collection(namespace, &group, kind)?
+        };
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.remove("namespace");
         }

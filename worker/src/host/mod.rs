@@ -95,7 +95,10 @@ pub enum Effect {
     Fenced(SlotLease),
     /// Why the shard cannot be loaded, or `None` now that it can, for `tiphys why`.
     Trouble(Ticket, Option<String>),
-    Discarded { uid: String, succeeded: bool },
+    Discarded {
+        uid: String,
+        succeeded: bool,
+    },
 }
 
 pub struct Host {
