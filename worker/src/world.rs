@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use tiphys_cluster::{Error as ClusterError, Objects, Pods};
 use tiphys_engine::pod::Manifest;
+use tiphys_model::exec::Direction;
 use tiphys_model::pod::PodRef;
 use tiphys_model::{Answer, Query, Time};
-use tiphys_store::{Direction, Error as StoreError, Store};
+use tiphys_store::{Error as StoreError, Store};
 use tokio::sync::Semaphore;
 
 use crate::backoff::backoff;

@@ -200,7 +200,7 @@ impl Mailbox {
             self.batch.steered.push((id, None, true));
         }
         self.plant(OpenRun { root: root.id, halt: None, ..run });
-        self.wake(root, first);
+        self.wake(root, Some(first));
         if let Some(halt) = halt {
             self.halt(id, halt);
         }
@@ -261,10 +261,10 @@ impl Mailbox {
                 ..OpenShard::default()
             };
             let child = self.place(layout, child);
-            // The new head has this wish in its accounts already, and will not ask again.
+            // The new head has this wish in its accounts already, so nothing loads it until its first grant.
             let (id, PermitChange { key, limit, wanted, held, .. }) = (child.id, offer.wish(&range));
             self.batch.created.push((child.clone(), tiphys_engine::range_head(offer, range)));
-            self.wake(child, ToShard::Start);
+            self.wake(child, None);
             self.ledger.adjust(id, &key, limit, Account { wanted, held });
         }
     }
@@ -275,7 +275,7 @@ impl Mailbox {
         }
         if order.concerns(fanout, &report) {
             self.batch.unsealed.push(child.id);
-            self.wake(child, ToShard::Reopen(order.narrowed(fanout, &report)));
+            self.wake(child, Some(ToShard::Reopen(order.narrowed(fanout, &report))));
         } else {
             self.batch.letters.push((parent, ToShard::Report { fanout: fanout.clone(), report }));
         }
@@ -296,13 +296,13 @@ impl Mailbox {
     }
 
     /// Opens a new or unsealed shard, and writes its first letters.
-    fn wake(&mut self, shard: OpenShard, first: ToShard) {
+    fn wake(&mut self, shard: OpenShard, first: Option<ToShard>) {
         let Some(tree) = self.runs.get(&shard.run) else { return };
         // A shard that is reopened may have been paused when it sealed.
-        if tree.run.paused || first != ToShard::Start {
+        if tree.run.paused || matches!(first, Some(ToShard::Reopen(_))) {
             self.batch.letters.push((shard.id, ToShard::Pause(tree.run.paused)));
         }
-        self.batch.letters.push((shard.id, first));
+        self.batch.letters.extend(first.map(|letter| (shard.id, letter)));
         self.open(shard);
     }
 

@@ -4,7 +4,7 @@ use axum::response::Response;
 use futures::future::BoxFuture;
 use tiphys_cluster::Kind::{self, ClusterWorkflowTemplate, CronWorkflow, Workflow, WorkflowTemplate};
 use tiphys_model::exec;
-use tiphys_store::Direction;
+use tiphys_model::exec::Direction;
 
 use crate::argo::{actions, archive, info, objects, sync, watch, workflows};
 use crate::call::Call;

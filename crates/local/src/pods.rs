@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 use tiphys_cluster::{
     DeletePod, Error, Kind, LogOptions, Logs, PodFilter, Pods, Preconditions, Result, Selection, Watch,
 };
+use tiphys_model::exec::Direction;
 use tiphys_model::pod::{Attempt, PodRef, PodView};
 use tiphys_model::{Slot, exec, labels};
-use tiphys_store::{Direction, Store};
+use tiphys_store::Store;
 
 use crate::files::{Key, blocking, making_folders, trouble, valid_name};
 use crate::{Files, StateDir, list, logs, text};

@@ -16,7 +16,7 @@ pub struct LetterId(pub i64);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToShard {
-    /// Written with a new shard, so that its worker loads it.
+    /// Written with a new root shard, so that its worker loads it.
     Start,
     Grant {
         key: Key,

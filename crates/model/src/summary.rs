@@ -15,6 +15,9 @@ pub struct Summary {
     /// Pod nodes, failed attempts included. `unstarted` estimates the pods of items not yet started.
     pub pods: Tally,
     /// The calls made at each site. An item is a call, and a retried call counts once.
+    ///
+    /// A stored head has only the sites before [`Summary::FIRST_STEP_APART`]. The store keeps the others
+    /// as rows, and a commit names only those of them that have changed.
     pub steps: BTreeMap<SiteId, Tally>,
     /// Argo's `progress`, as done and total, over the nodes that exist.
     pub progress: (u64, u64),
@@ -31,9 +34,23 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Both keep a shard's head, which every commit rewrites, to a few kilobytes.
+    /// These keep a shard's head, which every commit rewrites, to a few kilobytes.
     pub const FAILURE_GROUPS: usize = 32;
     pub const LOCK_USES: usize = 32;
+    pub const FIRST_STEP_APART: SiteId = SiteId(64);
+
+    /// A copy that takes the same time however many steps the workflow has.
+    pub fn without_steps_apart(&self) -> Self {
+        let steps = self.steps.range(..Self::FIRST_STEP_APART).map(|(site, tally)| (*site, *tally));
+        Self {
+            steps: steps.collect(),
+            resources: self.resources.clone(),
+            waits: self.waits.clone(),
+            failures: self.failures.clone(),
+            locks: self.locks.clone(),
+            ..*self
+        }
+    }
 
     pub fn merge(&mut self, other: &Self) {
         self.nodes = self.nodes.saturating_add(other.nodes);

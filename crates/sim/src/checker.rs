@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::pod::PodPhase;
-use tiphys_model::{Phase, RunId, Tally};
+use tiphys_model::{Phase, Role, RunId, SiteId, Tally};
 
 use crate::db::Db;
 use crate::kube::Pod;
@@ -68,19 +68,22 @@ impl Checker {
         );
 
         let (nodes, summary) = (db.nodes(run), db.summary(run));
-        let mut pods = Tally::default();
+        let (mut pods, mut steps) = (Tally::default(), BTreeMap::<SiteId, Tally>::new());
         for node in &nodes {
             assert!(node.phase.is_terminal(), "P1: {} is {} in a finished workflow", node.name, node.phase);
             if node.pod().is_some() && !node.data.memo.as_ref().is_some_and(|memo| memo.hit) {
                 pods.add(node.phase);
             }
+            if let Some(site) = node.site.filter(|_| node.fanout().is_none() && node.role != Role::Attempt) {
+                steps.entry(site).or_default().add(node.phase);
+            }
         }
         assert_eq!(summary.nodes as usize, nodes.len(), "the summaries miscount the nodes");
-        assert_eq!(
-            Phase::ALL.map(|p| summary.pods.get(p)),
-            Phase::ALL.map(|p| pods.get(p)),
-            "they miscount the pods"
-        );
+        let started = |tally: Option<&Tally>| Phase::ALL.map(|phase| tally.map_or(0, |it| it.get(phase)));
+        assert_eq!(started(Some(&summary.pods)), started(Some(&pods)), "they miscount the pods");
+        for site in steps.keys().chain(summary.steps.keys()) {
+            assert_eq!(started(summary.steps.get(site)), started(steps.get(site)), "they miscount {site:?}");
+        }
         assert!(summary.waits.is_empty(), "a finished run waits for {:?}", summary.waits);
     }
 }

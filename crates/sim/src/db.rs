@@ -10,7 +10,8 @@ use tiphys_engine::Program;
 use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Snapshot, Standing};
 use tiphys_model::mail::{LetterId, ToCoordinator, ToShard};
 use tiphys_model::{
-    Commit, Discard, Due, Head, Key, Node, Path, Phase, RunId, ShardId, ShardRow, Slot, Summary, Time,
+    Commit, Discard, Due, Head, Key, Node, Path, Phase, RunId, ShardId, ShardRow, SiteId, Slot, Summary,
+    Tally, Time,
 };
 use tiphys_store::{Error, Loaded, Mailbox, SlotLease, SlotOwner};
 
@@ -31,6 +32,7 @@ pub struct ShardEntry {
     pub busy: bool,
     head: Vec<u8>,
     data: Vec<u8>,
+    steps: BTreeMap<SiteId, Tally>,
     pub mail: BTreeMap<LetterId, Vec<u8>>,
 }
 
@@ -76,6 +78,7 @@ impl ShardEntry {
     pub fn head(&self) -> Head {
         let mut head: Head = decode(&self.head);
         head.top.data = decode(&self.data);
+        head.summary.steps.extend(&self.steps);
         head
     }
 
@@ -166,7 +169,9 @@ impl Db {
         let current = |shard: &&mut ShardEntry| !fenced || shard.version == commit.version;
         let shard = self.shards.get_mut(&commit.shard).filter(current).ok_or(Error::Conflict)?;
         (shard.version, shard.sealed, shard.busy) = (commit.version + 1, commit.sealed, commit.busy);
-        shard.head = encode(&commit.head);
+        let mut head = commit.head.clone();
+        shard.steps.append(&mut head.summary.steps.split_off(&Summary::FIRST_STEP_APART));
+        shard.head = encode(&head);
         if commit.top_data_changed {
             shard.data = encode(&commit.head.top.data);
         }
@@ -246,12 +251,13 @@ impl Db {
     pub fn apply(&mut self, batch: &Batch) {
         self.inbox.retain(|id, _| !batch.consumed.contains(id));
         for (open, head) in &batch.created {
+            let steps = head.summary.steps.clone().split_off(&Summary::FIRST_STEP_APART);
             let (head, data, open) = (encode(head), encode(&head.top.data), open.clone());
             self.last_shard = self.last_shard.max(open.id);
             let mail = BTreeMap::new();
             self.shards.insert(
                 open.id,
-                ShardEntry { open, version: 0, sealed: false, busy: false, head, data, mail },
+                ShardEntry { open, version: 0, sealed: false, busy: false, head, data, steps, mail },
             );
         }
         for id in &batch.unsealed {

@@ -2,6 +2,7 @@
 //! conditions, retries, limits, locks, exit handlers and outputs.
 
 use serde_json::{Value, json};
+use tiphys_model::Summary;
 
 use crate::rng::Rng;
 
@@ -24,7 +25,10 @@ struct Generator<'a> {
 pub fn spec(rng: &mut Rng) -> String {
     let failures = rng.pick(&[0, 5, 25]);
     let mut generator = Generator { rng, templates: Vec::new(), failures, width: 1 };
-    let entrypoint = generator.composite(2);
+    let mut entrypoint = generator.composite(2);
+    if generator.rng.percent(4) {
+        entrypoint = generator.after_many_steps(&entrypoint);
+    }
     let on_exit = generator.rng.percent(30).then(|| generator.template(1));
     let Generator { rng, templates, .. } = generator;
     let spec = json!({
@@ -50,6 +54,16 @@ impl Generator<'_> {
         }
         self.templates.push(template);
         name
+    }
+
+    /// Puts the template's steps among those whose counts a shard's head leaves out.
+    fn after_many_steps(&mut self, template: &str) -> String {
+        let (pod, arguments) = (self.pod(), json!({"parameters": [{"name": "x", "value": "top"}]}));
+        let skipped = (0..Summary::FIRST_STEP_APART.0).map(|index| {
+            json!({"name": format!("s{index}"), "template": pod, "arguments": arguments, "when": "false"})
+        });
+        let last = json!({"name": "last", "template": template, "arguments": arguments});
+        self.add(json!({"steps": [skipped.collect::<Vec<_>>(), [last]]}))
     }
 
     fn template(&mut self, depth: usize) -> String {

@@ -112,7 +112,7 @@ impl Store {
         }
         let mail = sql("DELETE FROM shard_mail WHERE shard IN (SELECT id FROM shards WHERE run = $1)");
         mail.bind(run.id).run(&mut tx).await?;
-        for table in ["nodes", "shards", "parcels", "run_labels", "samples", "commands", "chores"] {
+        for table in ["nodes", "steps", "shards", "parcels", "run_labels", "samples", "commands", "chores"] {
             let delete = sql(format!("DELETE FROM {table} WHERE run = $1")).timeout(DELETE_TIMEOUT);
             delete.bind(run.id).run(&mut tx).await?;
         }

@@ -12,8 +12,9 @@ use crate::{Error, Leader, Result, Store, values};
 const ESTIMATE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The tables that grow with a run, each with its key. `shard_mail` is reached through `shards`.
-const PURGED: [(&str, &str); 5] = [
+const PURGED: [(&str, &str); 6] = [
     ("nodes", "run, depth, path"),
+    ("steps", "run, site, shard"),
     ("parcels", "run, attempt, direction"),
     ("shards", "id"),
     ("samples", "run, period"),

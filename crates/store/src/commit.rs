@@ -6,7 +6,7 @@ use tiphys_model::{Commit, Due, Epoch, NodeWrite, Path, ShardId, Slot, State};
 
 use crate::records::subtree;
 use crate::sql::{Value, json, sql};
-use crate::{Error, Result, Store, Tx, values};
+use crate::{Error, Result, Store, Tx, steps, values};
 
 /// A worker's claim to a slot. It holds until the slot's row has another epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +61,7 @@ impl Store {
             remove(&mut tx, commit).await?;
         }
         write_nodes(&mut tx, &accepted).await?;
+        steps::write(&mut tx, accepted.iter().map(|(_, it)| (it.run, it.shard, &it.head)).collect()).await?;
         write_discards(&mut tx, &accepted).await?;
         let addressees = write_mail(&mut tx, &accepted).await?;
         tx.commit().await?;
@@ -85,7 +86,7 @@ async fn raise_versions(
     for (lease, commit) in commits {
         let Commit { shard, version, sealed, busy, head, .. } = commit;
         let data = commit.top_data_changed.then(|| json(&head.top.data)).transpose()?;
-        heads.push(values![*shard, lease.slot, *version, *sealed, *busy, json(head)?, data]);
+        heads.push(values![*shard, lease.slot, *version, *sealed, *busy, steps::stored_head(head)?, data]);
     }
     let update = sql("UPDATE shards SET version = item.version + 1, sealed = item.sealed, busy = item.busy,
              head = item.head, data = COALESCE(item.data, shards.data)
@@ -111,6 +112,7 @@ async fn remove(tx: &mut Tx, commit: &Commit) -> Result<()> {
         for delete in [
             "DELETE FROM shards WHERE id {in $1}",
             "DELETE FROM nodes WHERE shard {in $1}",
+            "DELETE FROM steps WHERE shard {in $1}",
             "DELETE FROM shard_mail WHERE shard {in $1}",
         ] {
             sql(delete).ids(shards.iter().copied()).run(&mut *tx).await?;

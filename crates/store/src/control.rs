@@ -6,7 +6,7 @@ use tiphys_model::{Head, Key, Outcome, Path, Phase, RunId, ShardId, Slot, Time};
 
 use crate::runs::{optional, priority};
 use crate::sql::{Row, json, sql};
-use crate::{Error, Leader, Result, Store, Tx, values};
+use crate::{Error, Leader, Result, Store, Tx, steps, values};
 
 /// What [`open_shard`] reads.
 const OPEN_SHARD_COLUMNS: &str = "id, run, parent, slot, top, start, items, load";
@@ -153,13 +153,15 @@ impl Leader {
 async fn write_shards(tx: &mut Tx, batch: &Batch) -> Result<()> {
     let rows = batch.created.iter().map(|(shard, head)| {
         let OpenShard { id, run, parent, slot, ref top, start, items, load } = *shard;
-        Ok(values![id, run, parent, slot, top, start, items, load, json(head)?, json(&head.top.data)?])
+        let (head, data) = (steps::stored_head(head)?, json(&head.top.data)?);
+        Ok(values![id, run, parent, slot, top, start, items, load, head, data])
     });
     sql("INSERT INTO shards (id, run, parent, slot, top, start, items, load, head, data)
          SELECT * FROM {each id, run, parent, slot, top, start, items, load, head, data}")
     .each(rows.collect::<Result<Vec<_>>>()?)
     .run(&mut *tx)
     .await?;
+    steps::write(tx, batch.created.iter().map(|(shard, head)| (shard.run, shard.id, head)).collect()).await?;
     if !batch.unsealed.is_empty() {
         let ids = || batch.unsealed.iter().map(|id| id.0);
         let unseal = sql("UPDATE shards SET sealed = FALSE, version = version + 1 WHERE id {in $1}");

@@ -8,7 +8,7 @@ use tiphys_model::{Epoch, Head, Node, Path, RunId, ShardId, ShardRow, Slot};
 
 use crate::records::{self, SHARD_COLUMNS};
 use crate::sql::{json, sql};
-use crate::{Error, Result, SlotLease, Store, Tx, values};
+use crate::{Error, Result, SlotLease, Store, Tx, steps, values};
 
 /// In the order of their ids.
 pub type Mailbox = Vec<(LetterId, ToShard)>;
@@ -78,8 +78,10 @@ impl Store {
             sql("SELECT node, data FROM nodes WHERE shard = $1 AND live").bind(shard).all(&mut tx).await?;
         let mail = sql("SELECT id, letter FROM shard_mail WHERE shard = $1 ORDER BY id");
         let mail = mail.bind(shard).all(&mut tx).await?;
+        let mut row = records::shard(&head)?;
+        row.head.summary.steps.extend(steps::of_shards(&mut tx, &[shard]).await?.into_values().flatten());
         Ok(Some(Loaded {
-            row: records::shard(&head)?,
+            row,
             live: sorted(live.iter().map(records::node).collect::<Result<_>>()?),
             mail: mail.iter().map(|row| Ok((row.get(0)?, row.json(1)?))).collect::<Result<_>>()?,
             generation,

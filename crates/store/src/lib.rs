@@ -22,6 +22,7 @@ mod records;
 mod runs;
 mod search;
 pub mod sql;
+mod steps;
 mod value;
 
 pub use archive::{ArchiveFilter, LabelTerm};
@@ -33,7 +34,6 @@ pub use error::{Error, Result};
 pub use hosting::{DueDiscard, Loaded, Mailbox};
 pub use leadership::{Leader, SlotOwner};
 pub use observe::{PodSample, ShardMark};
-pub use parcels::Direction;
 pub use pool::Tx;
 pub use runs::Retried;
 pub use search::{Among, NodeBatch, NodeKind, NodeScan};

@@ -6,7 +6,7 @@ use tiphys_model::{Head, Lock, LockStanding, Phase, Picture, RunId, ShardId, Slo
 
 use crate::picture::standings;
 use crate::sql::sql;
-use crate::{Result, Store};
+use crate::{Result, Store, steps};
 
 /// A smaller run has no rate worth a write.
 const SAMPLED_PODS: u32 = 10;
@@ -57,9 +57,15 @@ impl Store {
     pub async fn heads(&self, shards: &[ShardId]) -> Result<Vec<(ShardId, i64, Head)>> {
         let query =
             sql("SELECT id, version, head FROM shards WHERE id {in $1}").ids(shards.iter().map(|id| id.0));
-        let rows = query.all(self).await?;
-        let readable = rows.iter().filter_map(|row| Some((row, row.json(2).ok()?)));
-        readable.map(|(row, head)| Ok((row.get(0)?, row.get(1)?, head))).collect()
+        // The counts are read second, so that they are no older than the version that they are known by.
+        let (rows, mut apart) = (query.all(self).await?, steps::of_shards(self, shards).await?);
+        let mut heads = Vec::new();
+        for row in rows {
+            let (id, Ok(mut head)) = (row.get(0)?, row.json::<Head>(2)) else { continue };
+            head.summary.steps.extend(apart.remove(&id).unwrap_or_default());
+            heads.push((id, row.get(1)?, head));
+        }
+        Ok(heads)
     }
 
     /// Who holds each of these locks.

@@ -1,23 +1,15 @@
 //! What is too large to travel in a pod's spec or in its termination message.
 
+use tiphys_model::exec::Direction;
 use tiphys_model::pod::Attempt;
 
 use crate::sql::sql;
 use crate::{Result, Store};
 
-/// As the executor sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Download,
-    Upload,
-}
-
-impl Direction {
-    fn as_str(self) -> &'static str {
-        match self {
-            Self::Download => "download",
-            Self::Upload => "upload",
-        }
+fn stored(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Download => "download",
+        Direction::Upload => "upload",
     }
 }
 
@@ -28,7 +20,7 @@ impl Store {
              ON CONFLICT (run, attempt, direction) DO UPDATE SET body = excluded.body")
         .bind(attempt.run)
         .bind(attempt.to_string())
-        .bind(direction.as_str())
+        .bind(stored(direction))
         .bind(body)
         .run(self)
         .await
@@ -39,7 +31,7 @@ impl Store {
         let row = sql("SELECT body FROM parcels WHERE run = $1 AND attempt = $2 AND direction = $3")
             .bind(attempt.run)
             .bind(attempt.to_string())
-            .bind(direction.as_str())
+            .bind(stored(direction))
             .optional(self)
             .await?;
         row.map(|row| row.get(0)).transpose()

@@ -9,7 +9,7 @@ use tiphys_model::{Key, Lock, LockStanding, Node, Path, Picture, RunId, ShardId,
 use crate::records::{SHARD_COLUMNS, node, shard, subtree};
 use crate::runs::{RUN_COLUMNS, run};
 use crate::sql::{Row, sql};
-use crate::{Result, Store, Tx, values};
+use crate::{Result, Store, Tx, steps, values};
 
 /// A fan-out's data holds its items, which may be megabytes and which no status shows.
 const NODE_COLUMNS: &str = "node, CASE WHEN kind = 'Fanout' AND length(data) > 16384 THEN NULL ELSE data END";
@@ -23,7 +23,8 @@ const HOLDERS_NAMED: usize = 16;
 
 impl Store {
     /// A run with every row if it has at most `limit`, and otherwise with an excerpt of about that many.
-    /// It reads one head for each shard, and no more rows than it returns.
+    /// It reads one head for each shard, and no more rows than it returns. Of the summary's `steps`, only
+    /// those of the loops among these rows are sure to be there.
     pub async fn picture(&self, id: RunId, limit: usize) -> Result<Option<Picture>> {
         let mut tx = self.snapshot().await?;
         let query = sql(format!("SELECT {RUN_COLUMNS} FROM runs WHERE id = $1")).bind(id);
@@ -39,6 +40,8 @@ impl Store {
             excerpt(&mut tx, &picture, limit).await?
         };
         picture.rows.sort_by(|a, b| a.path.cmp(&b.path));
+        let loops = picture.rows.iter().filter(|row| row.fanout().is_some()).filter_map(|row| row.site);
+        steps::add(&mut tx, id, loops.collect(), &mut picture.summary).await?;
         let waiters = picture.summary.locks.iter().filter(|used| !used.held);
         picture.contended = standings(&mut tx, waiters.flat_map(|used| &used.locks).collect()).await?;
         Ok(Some(picture))

@@ -255,7 +255,7 @@ fn a_halt_only_rises_and_a_pause_reaches_every_shard_old_and_new() {
     bench.order(Order::Pause { run, paused: true });
     let batch = bench.offer(root, 400, (Key::Parallelism, 0));
     let child = created(&batch)[0];
-    assert_eq!(batch.letters, [(child, ToShard::Pause(true)), (child, ToShard::Start)]);
+    assert_eq!(batch.letters, [(child, ToShard::Pause(true))]);
     let resumed = bench.order(Order::Pause { run, paused: false });
     assert_eq!(resumed.letters, [root, child].map(|shard| (shard, ToShard::Pause(false))));
 

@@ -27,7 +27,7 @@ impl Shard {
         if !self.sealed && self.tree.top().stage == Stage::Done && self.unreleased.is_empty() {
             self.seal();
         }
-        let head = self.current_head();
+        let mut head = self.current_head();
         let more = !self.starved.is_empty();
         let was_busy = self.busy;
         self.busy = more
@@ -41,11 +41,13 @@ impl Shard {
             !(mail.consumed.is_empty() && mail.to_coordinator.is_empty() && mail.to_shards.is_empty());
         // The store's `busy` is still right for a fresh load, whose `was_busy` is only a default.
         let went_idle = was_busy && !self.busy;
-        let changed = writes.top || !writes.nodes.is_empty() || has_mail || went_idle || head != self.stored;
+        let has_rows = writes.top || !writes.nodes.is_empty() || !writes.steps.is_empty();
+        let changed = has_rows || has_mail || went_idle || head != self.stored;
         let commit = changed.then(|| {
             let Commit { run, shard, version, .. } = self.commit;
             let next = Commit { run, shard, version: version + 1, ..Commit::default() };
             self.stored = head.clone();
+            head.summary.steps.extend(writes.steps);
             Commit {
                 head: Head { top: self.tree.top().clone(), ..head },
                 top_data_changed: writes.top_data,
@@ -119,7 +121,7 @@ impl Shard {
             paused: self.head.paused,
             reopening: self.head.reopening.clone(),
             broken: self.head.broken.clone(),
-            summary: Summary { waits, locks: self.lock_uses(), ..self.tree.summary.clone() },
+            summary: Summary { waits, locks: self.lock_uses(), ..self.tree.summary.without_steps_apart() },
         }
     }
 }

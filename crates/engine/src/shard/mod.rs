@@ -108,12 +108,14 @@ impl Shard {
     pub fn load(program: Arc<Program>, row: ShardRow, live: Vec<Node>) -> Result<Self, Corrupt> {
         let mut head = row.head;
         let top = std::mem::take(&mut head.top);
+        let summary = std::mem::take(&mut head.summary);
+        head.summary = summary.without_steps_apart();
         let sealed = top.stage == Stage::Done && head.unreleased.is_empty();
         let mut shard = Self {
             parent: row.parent,
             sealed,
             busy: false,
-            tree: Tree::new(program.clone(), top, live, head.summary.clone()),
+            tree: Tree::new(program.clone(), top, live, summary),
             permits: Permits::new(head.shared.clone(), &head.accounts),
             lock_holders: BTreeSet::new(),
             backlogged: BTreeSet::new(),

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 use std::sync::Arc;
 
-use tiphys_model::{Answer, Node, NodeData, NodeWrite, Path, Stage, Summary, Time};
+use tiphys_model::{Answer, Node, NodeData, NodeWrite, Path, SiteId, Stage, Summary, Tally, Time};
 
 use super::census::Mark;
 use super::dag::DagProgress;
@@ -40,7 +40,8 @@ struct Entry {
 pub(super) struct Tree {
     program: Arc<Program>,
     pub top: Path,
-    entries: BTreeMap<Path, Entry>,
+    /// Boxed, since items come in order, and that leaves a B-tree half empty.
+    entries: BTreeMap<Path, Box<Entry>>,
     dirty: BTreeSet<Path>,
     /// The last writes of nodes that have left memory.
     retired: Vec<NodeWrite>,
@@ -48,13 +49,18 @@ pub(super) struct Tree {
     daemons: BTreeSet<Path>,
     /// The counts that follow from rows alone. The shard adds waits and locks.
     pub summary: Summary,
+    /// Every count may differ from the stored one.
+    recounted: bool,
 }
 
 /// What [`Tree::take_writes`] found changed.
+#[derive(Default)]
 pub(super) struct Writes {
     pub nodes: Vec<NodeWrite>,
     pub top: bool,
     pub top_data: bool,
+    /// Of the steps whose counts the head leaves out.
+    pub steps: Vec<(SiteId, Tally)>,
 }
 
 impl Tree {
@@ -67,6 +73,7 @@ impl Tree {
             retired: Vec::new(),
             daemons: BTreeSet::new(),
             summary,
+            recounted: false,
         };
         tree.restore(std::iter::once(top).chain(rows));
         tree
@@ -76,7 +83,7 @@ impl Tree {
     pub fn restore(&mut self, rows: impl IntoIterator<Item = Node>) {
         for node in rows {
             let entry = Entry { node, scratch: Scratch::default(), data_changed: false };
-            self.entries.entry(entry.node.path.clone()).or_insert(entry);
+            self.entries.entry(entry.node.path.clone()).or_insert(entry.into());
         }
         self.entries.values_mut().for_each(|entry| entry.scratch.unfulfilled = 0);
         self.daemons =
@@ -136,7 +143,8 @@ impl Tree {
         Mark::of(&self.program, &node).add_to(&mut self.summary, &node);
         self.count_unfulfilled(&path, 1);
         let data_changed = *node.data != NodeData::default();
-        self.entries.insert(path.clone(), Entry { node, scratch: Scratch::default(), data_changed });
+        self.entries
+            .insert(path.clone(), Box::new(Entry { node, scratch: Scratch::default(), data_changed }));
         self.dirty.insert(path);
     }
 
@@ -187,14 +195,18 @@ impl Tree {
 
     /// Counts the summary afresh, which is right only while every row is in memory.
     pub fn recount(&mut self) {
-        self.summary = Summary { nodes: self.entries.len() as u32 - 1, ..Summary::default() };
+        // A stored count stays until it is overwritten.
+        let apart = self.summary.steps.range(Summary::FIRST_STEP_APART..);
+        let steps = apart.map(|(site, _)| (*site, Tally::default())).collect();
+        self.summary = Summary { nodes: self.entries.len() as u32 - 1, steps, ..Summary::default() };
+        self.recounted = true;
         for entry in self.entries.values() {
             Mark::of(&self.program, &entry.node).add_to(&mut self.summary, &entry.node);
         }
     }
 
     pub fn take_writes(&mut self) -> Writes {
-        let mut writes = Writes { nodes: std::mem::take(&mut self.retired), top: false, top_data: false };
+        let mut writes = Writes { nodes: std::mem::take(&mut self.retired), ..Writes::default() };
         for path in std::mem::take(&mut self.dirty) {
             let is_top = path == self.top;
             let entry = self.entry(&path);
@@ -205,6 +217,13 @@ impl Tree {
                 writes.nodes.push(NodeWrite { node: entry.node.clone(), live: true, data_changed });
             }
         }
+        let written = writes.nodes.iter().map(|write| &write.node).chain(writes.top.then(|| self.top()));
+        let mut sites: BTreeSet<_> = written.filter_map(|node| node.site).collect();
+        if std::mem::take(&mut self.recounted) {
+            sites.extend(self.summary.steps.keys());
+        }
+        let count = |site: &SiteId| Some((*site, *self.summary.steps.get(site)?));
+        writes.steps = sites.range(Summary::FIRST_STEP_APART..).filter_map(count).collect();
         writes
     }
 
@@ -214,7 +233,7 @@ impl Tree {
 
     fn count_unfulfilled(&mut self, child: &Path, change: i32) {
         let parent = child.index().and(child.parent()).and_then(|parent| self.entries.get_mut(&parent));
-        if let Some(Entry { scratch, .. }) = parent {
+        if let Some(Entry { scratch, .. }) = parent.map(Box::as_mut) {
             scratch.unfulfilled = scratch.unfulfilled.saturating_add_signed(change);
         }
     }

@@ -1,6 +1,6 @@
 //! Manual retry: what runs again, and what is kept.
 
-use tiphys_model::{Halt, Phase};
+use tiphys_model::{Halt, Phase, Summary};
 use tiphys_sim::{Options, Sim};
 
 use crate::{assert_ends, check, script, seconds, spec};
@@ -37,6 +37,27 @@ fn only_what_did_not_succeed_runs_again_and_so_does_the_exit_handler() {
         );
         assert_eq!(ran_since(sim, run, 5), ["wf.after", "wf.nested[1].each(1:flaky)", "wf.onExit"]);
         assert_eq!(sim.node(run, "each(1:flaky)").pod().unwrap().suffix, 0, "the pod has its old name");
+    });
+}
+
+#[test]
+fn the_counts_of_a_long_workflows_last_steps_follow_a_retry() {
+    let steps: String = (0..70).map(|index| format!("{{name: s{index}, template: pod}}, ")).collect();
+    let text = format!(
+        "
+        templates:
+        - name: main
+          steps: [[{steps}], [{{name: each, withItems: ['', flaky], <<{{{{item}}}}>>}}]]"
+    );
+    check(&text, |sim, run| {
+        let counts = |sim: &Sim| {
+            let site = sim.node(run, "each(1:flaky)").site.unwrap();
+            assert!(site >= Summary::FIRST_STEP_APART);
+            [Phase::Succeeded, Phase::Failed].map(|phase| sim.summary(run).steps[&site].get(phase))
+        };
+        assert_eq!((sim.finish(run), counts(sim)), (Phase::Failed, [1, 1]));
+        sim.retry(run, true, &[], &[]);
+        assert_eq!((sim.finish(run), counts(sim)), (Phase::Succeeded, [2, 0]));
     });
 }
 

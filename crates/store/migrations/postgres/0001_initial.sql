@@ -92,6 +92,16 @@ CREATE TABLE shards (
 CREATE INDEX shards_by_run ON shards (run, top);
 CREATE INDEX shards_busy ON shards (slot) WHERE busy;
 
+-- The part of a shard's summary that grows with the manifest, so that no commit has to rewrite it all.
+CREATE TABLE steps (
+    run   BIGINT NOT NULL,
+    site  BIGINT NOT NULL,
+    shard BIGINT NOT NULL,
+    tally BYTEA NOT NULL,
+    PRIMARY KEY (run, site, shard)
+);
+CREATE INDEX steps_by_shard ON steps (shard);
+
 -- `live` has no index, so that a pod's updates stay inside their page.
 CREATE TABLE nodes (
     run    BIGINT NOT NULL,

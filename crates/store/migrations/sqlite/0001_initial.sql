@@ -88,6 +88,15 @@ CREATE TABLE shards (
 CREATE INDEX shards_by_run ON shards (run, top);
 CREATE INDEX shards_busy ON shards (slot) WHERE busy;
 
+CREATE TABLE steps (
+    run   INTEGER NOT NULL,
+    site  INTEGER NOT NULL,
+    shard INTEGER NOT NULL,
+    tally BLOB NOT NULL,
+    PRIMARY KEY (run, site, shard)
+);
+CREATE INDEX steps_by_shard ON steps (shard);
+
 CREATE TABLE nodes (
     run    INTEGER NOT NULL,
     depth  INTEGER NOT NULL,

@@ -4,16 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiphys_loadtest::postgres::Postgres;
+use tiphys_model::exec::Direction;
 use tiphys_model::mail::{ToCoordinator, ToShard};
 use tiphys_model::pod::Attempt;
 use tiphys_model::{
-    Commit, Discard, Due, Epoch, Head, Node, NodeData, NodeWrite, Path, Phase, RunId, ShardId, Slot,
+    Commit, Discard, Due, Epoch, Head, Node, NodeData, NodeWrite, Path, Phase, RunId, ShardId, SiteId, Slot,
+    Summary, Tally,
 };
 use tiphys_store::sql::sql;
-use tiphys_store::{Direction, Error, Loaded, SlotLease, Store};
+use tiphys_store::{Error, Loaded, SlotLease, Store};
 
 on_both!(
     a_load_gives_back_what_was_committed,
+    a_commit_names_only_the_late_steps_that_have_changed,
     a_stale_epoch_or_version_is_refused_and_the_rest_lands,
     a_commit_that_cannot_be_stored_poisons_no_other,
     letters_keep_their_order_and_go_with_the_commit_that_consumes_them,
@@ -109,6 +112,25 @@ async fn a_load_gives_back_what_was_committed(url: &str) {
     fixture.land(3, last.clone()).await;
     let row = fixture.load(3, last.shard).await.row;
     assert_eq!((row.sealed, row.head), (true, last.head));
+}
+
+async fn a_commit_names_only_the_late_steps_that_have_changed(url: &str) {
+    let fixture = Fixture::new(url).await;
+    let empty = fixture.shard(0, "").await;
+    let step = |site, unstarted| {
+        let mut tally = Tally::default();
+        tally.unstarted = unstarted;
+        (SiteId(site), tally)
+    };
+    let late = Summary::FIRST_STEP_APART.0;
+    for (version, steps) in [(0, [step(late, 1), step(late + 1, 2)]), (1, [step(0, 3), step(late + 1, 4)])] {
+        let mut commit = Commit { version, ..empty.clone() };
+        commit.head.summary.steps = steps.into();
+        fixture.land(0, commit).await;
+    }
+    let expected = [step(0, 3), step(late, 1), step(late + 1, 4)].into();
+    assert_eq!(fixture.load(0, empty.shard).await.row.head.summary.steps, expected);
+    assert_eq!(fixture.store.heads(&[empty.shard]).await.unwrap()[0].2.summary.steps, expected);
 }
 
 async fn a_stale_epoch_or_version_is_refused_and_the_rest_lands(url: &str) {
