@@ -40,9 +40,9 @@ use std::time::Duration;
 use tiphys_cluster::{Objects, Pods};
 use tiphys_store::Store;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::cache::Mirror;
 use crate::session::Session;
@@ -92,6 +92,9 @@ impl Default for Config {
 }
 
 /// Works until `shutdown`, and then hands its slots back. No outage makes it return.
+///
+/// It is cheapest on a runtime with one thread: each request is a small task, and waking another thread
+/// for it costs more than the task does.
 pub async fn run(
     config: Config,
     store: Store,
@@ -103,9 +106,9 @@ pub async fn run(
         (Mirror::default(), Arc::<AtomicU32>::default(), config.ready.clone());
     let (up, ups) = mpsc::channel(session::BACKLOG);
     let (down, downs) = mpsc::channel(session::BACKLOG);
-    // In a task of its own, so that heartbeats do not wait for engines.
-    let session = Session::new(config.clone(), store.clone(), mirror.cache().clone(), loaded_shards.clone());
-    let session = AbortOnDropHandle::new(tokio::spawn(session.run(ups, down)));
+    let session = Session::new(config.clone(), store.apart(), mirror.cache().clone(), loaded_shards.clone());
+    // Heartbeats must not wait for engines.
+    let (session, _cancel) = on_own_thread(session.run(ups, down));
 
     let mut shell = Shell::new(config, World::new(store, pods, objects), mirror, up, loaded_shards);
     shell.run(downs, &shutdown).await;
@@ -116,4 +119,15 @@ pub async fn run(
         tracing::warn!("the leader has not confirmed our leaving, so our slots may wait for their lease");
     }
     ready.store(false, Ordering::Relaxed);
+}
+
+/// Runs `work` to its end, or until the guard is dropped.
+fn on_own_thread(work: impl Future<Output = ()> + Send + 'static) -> (JoinHandle<()>, DropGuard) {
+    let cancel = CancellationToken::new();
+    let work = cancel.clone().run_until_cancelled_owned(work);
+    let thread = tokio::task::spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime.expect("a process that has just started has descriptors to spare").block_on(work);
+    });
+    (thread, cancel.drop_guard())
 }

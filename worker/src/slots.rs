@@ -98,7 +98,7 @@ impl Slots {
             slots: slots.clone(),
         };
         let (mut watch, (sender, sightings)) = (pods.watch(filter), mpsc::channel(BACKLOG));
-        // In a task of its own, so that decoding pods takes no time from the engines.
+        // In a task of its own, so that events gather while the main loop is busy.
         let task = tokio::spawn(async move {
             while let Some(event) = watch.next().await
                 && sender.send(event).await.is_ok()

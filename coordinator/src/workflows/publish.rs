@@ -16,6 +16,7 @@ use crate::trouble::{Result, Trouble};
 /// A client's own write gives up after a few conflicts, so ours leave it room. Only a generation's first
 /// and final writes do not wait for this.
 pub(super) const INTERVAL: Duration = Duration::from_secs(1);
+const LARGE_INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The fields of `status` that are ours. Others are left as they are.
@@ -49,8 +50,7 @@ impl Visit<'_> {
         if let Some(delay) = self.memory.delay.as_ref().filter(|_| run.phase == Phase::Running) {
             status["message"] = format!("Waiting to start: {delay}").into();
         }
-        // A run whose picture is dear to make is shown less often.
-        let interval = (began.elapsed() * 10).clamp(INTERVAL, LONGEST_INTERVAL);
+        let interval = interval(program.as_deref(), &picture, began.elapsed());
         if !run.settled {
             self.term.workflows.glance_at(&picture);
         }
@@ -106,6 +106,14 @@ impl Visit<'_> {
         }
         Ok(picture)
     }
+}
+
+/// A run that is dear to show is shown less often: every shard is read, and the API server decodes and
+/// stores the whole manifest at each write.
+fn interval(program: Option<&Program>, picture: &Picture, making: Duration) -> Duration {
+    let steps = program.map_or(0, |program| program.plan.sites.len()) as u32;
+    let for_size = Duration::from_millis(1) * (picture.summary.pods.total() / 10).max(steps);
+    for_size.min(LARGE_INTERVAL).max(making * 10).clamp(INTERVAL, LONGEST_INTERVAL)
 }
 
 /// Kubernetes takes no new finalizer on an object that is being deleted.

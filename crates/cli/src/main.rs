@@ -17,6 +17,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tiphys_local::supervisor;
+use tokio::runtime::Builder;
 
 /// Runs Argo Workflows manifests, at any size
 #[derive(Parser)]
@@ -53,7 +54,11 @@ fn main() -> ExitCode {
         _ => {}
     }
     let command = Cli::parse().command;
-    let runtime = match tokio::runtime::Runtime::new() {
+    let mut builder = match command {
+        Command::Worker(_) | Command::LocalWorker(_) => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    let runtime = match builder.enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => return exit::report(Err(error.into())),
     };

@@ -194,12 +194,20 @@ impl From<SlimPod> for PodView {
             message: text(status.message),
             ip: text(status.pod_ip),
             start_time: time(status.start_time),
-            conditions: status.conditions.into_iter().filter_map(condition).collect(),
-            init_containers: status.init_container_statuses.into_iter().map(container).collect(),
-            containers: status.container_statuses.into_iter().map(container).collect(),
+            conditions: tight(status.conditions.into_iter().filter_map(condition)),
+            init_containers: tight(status.init_container_statuses.into_iter().map(container)),
+            containers: tight(status.container_statuses.into_iter().map(container)),
             progress: metadata.annotations.progress,
         }
     }
+}
+
+/// `collect` would keep the decoder's far larger allocation for as long as the pod is cached.
+fn tight<T>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::with_capacity(items.size_hint().1.unwrap_or(0));
+    kept.extend(items);
+    kept.shrink_to_fit();
+    kept
 }
 
 fn condition(condition: PodCondition) -> Option<Condition> {

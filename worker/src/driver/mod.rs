@@ -100,7 +100,8 @@ pub struct Driver {
     database: String,
     cache: Cache,
     queue: Queue<OrderId>,
-    entries: HashMap<OrderId, Entry>,
+    /// Boxed, since a map that has grown is half empty.
+    entries: HashMap<OrderId, Box<Entry>>,
     ids: HashMap<Key, OrderId>,
     /// The attempts' orders by the UID that they follow, since a release names only that.
     following: HashMap<String, OrderId>,
@@ -199,7 +200,11 @@ impl Driver {
         let (Change::Seen(pod) | Change::Left(pod) | Change::Missing(pod)) = change;
         let by_attempt = || self.ids.get(&Key::Attempt(pod.attempt.clone()?));
         let Some(&id) = self.following.get(&pod.uid).or_else(by_attempt) else { return };
-        let Some(Entry { key: Key::Attempt(attempt), order, .. }) = self.entries.get_mut(&id) else { return };
+        let Some(Entry { key: Key::Attempt(attempt), order, .. }) =
+            self.entries.get_mut(&id).map(Box::as_mut)
+        else {
+            return;
+        };
         let mut events = Vec::new();
         let present = matches!(change, Change::Seen(_));
         if present && order.uid().is_none() && pod.name == order.name && is_of(pod, attempt, &self.database) {
@@ -284,6 +289,10 @@ impl Driver {
 
     pub fn queued(&self) -> usize {
         self.queue.waiting()
+    }
+
+    pub fn has_backlog(&self, run: RunId) -> bool {
+        self.queue.has_backlog(run)
     }
 
     pub fn in_flight(&self) -> usize {
@@ -373,7 +382,7 @@ impl Driver {
         }
         self.by_shard.insert((key.shard(), id));
         self.ids.insert(key.clone(), id);
-        self.entries.insert(id, Entry { key, owner: owner.clone(), order, status });
+        self.entries.insert(id, Box::new(Entry { key, owner: owner.clone(), order, status }));
         id
     }
 
@@ -399,7 +408,7 @@ impl Driver {
 
     /// Puts the order where its goal now needs it.
     fn schedule(&mut self, id: OrderId, first: bool, now: Instant) {
-        let Some(Entry { order, status, owner, .. }) = self.entries.get(&id) else { return };
+        let Some(Entry { order, status, owner, .. }) = self.entries.get(&id).map(Box::as_ref) else { return };
         if let Goal::Follow { uid, .. } = &order.goal
             && !self.following.contains_key(uid)
         {

@@ -201,6 +201,13 @@ impl<T> Queue<T> {
         self.waiting
     }
 
+    /// Whether the run has enough waiting to fill every connection twice. A lane in trouble does not count.
+    pub fn has_backlog(&self, run: RunId) -> bool {
+        let lanes = self.runs.get(&run).into_iter().flat_map(|state| &state.lanes);
+        let moving = lanes.filter(|lane| lane.strikes == 0);
+        moving.map(|lane| lane.waiting.len()).sum::<usize>() >= 2 * self.max_in_flight
+    }
+
     pub fn in_flight(&self) -> usize {
         self.in_flight
     }

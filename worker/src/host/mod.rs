@@ -28,6 +28,9 @@ const CONCURRENT_LOADS: usize = 4;
 /// long a small run waits for the transaction before its own.
 const BATCH_ROWS: usize = 2000;
 const BATCH_WORK: Duration = Duration::from_millis(50);
+/// A run whose requests queue up for the API server loses nothing by committing only this often, and a
+/// transaction costs far more than a row. The rest ends early if its queue runs low.
+const REST: Duration = Duration::from_millis(400);
 /// Short, so that work resumes soon after an outage. It costs one connection attempt each time.
 const LONGEST_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_FAULT_PAUSE: Duration = Duration::from_secs(30);
@@ -185,6 +188,7 @@ impl Host {
         });
         match result {
             Ok(Some((mut resident, pods))) => {
+                tracing::debug!(shard = %ticket.shard, "loaded a shard");
                 let owner = resident.owner.clone();
                 resident.inbox.splice(0..0, hosted.broken.clone().map(Input::Broken));
                 hosted.state = State::Resident(Box::new(resident));
@@ -254,6 +258,7 @@ impl Host {
     /// Passes on the driver's answers, and wakes whatever is due.
     pub fn handle_time(&mut self, now: Now) {
         self.collect_outputs();
+        self.turns.rouse(now.instant, |run| self.driver.has_backlog(run));
         while self.timers.first().is_some_and(|(at, _)| *at <= now.time)
             && let Some((_, shard)) = self.timers.pop_first()
         {
@@ -286,6 +291,9 @@ impl Host {
             }
             now = clock();
         }
+        for (_, commit) in batch.commits.iter().filter(|(_, commit)| self.driver.has_backlog(commit.run)) {
+            self.turns.rest(commit.run, now.instant + REST);
+        }
         (!batch.commits.is_empty()).then_some(batch)
     }
 
@@ -314,7 +322,7 @@ impl Host {
         let resume = self.outage.map(|(_, until)| until).filter(|until| *until > now.time);
         let timer = self.timers.first().map(|(at, _)| *at).into_iter().chain(resume).min();
         let timer = timer.and_then(|at| now.instant.checked_add(at.since(now.time)));
-        timer.into_iter().chain(self.driver.next_wake()).min()
+        [timer, self.turns.next_wake(), self.driver.next_wake()].into_iter().flatten().min()
     }
 
     /// How many shards are loaded, and how many wait after a failure.

@@ -38,7 +38,9 @@ impl Kubernetes {
 impl Pods for Kubernetes {
     async fn create(&self, namespace: &str, mut pod: Value, slot: Slot, database: &str) -> Result<PodView> {
         track(&mut pod, slot, database)?;
-        let request = Request::collection(Verb::Create, Kind::Pod, namespace)?.body(&pod);
+        let request = Request::collection(Verb::Create, Kind::Pod, namespace)?;
+        // The default only adds warnings, which nobody would read.
+        let request = request.query("fieldValidation", "Ignore").body(&pod);
         drop(pod);
         self.json::<SlimPod>(request).await.map(PodView::from)
     }
