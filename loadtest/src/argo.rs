@@ -3,6 +3,7 @@
 //! The controller is whatever program the caller names. It listens on every interface and has no flag
 //! against that, so it is only started where there is no network: see [`leave_the_network`].
 
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -32,12 +33,22 @@ pub struct Options {
     pub qps: u32,
     /// Whether it writes an Event for each change of a node.
     pub node_events: bool,
+    /// How many ended pods it labels at once.
+    pub cleanup_workers: u32,
+    /// A PostgreSQL server, for the nodes of a Workflow that is too large for etcd.
+    pub offload: Option<SocketAddr>,
 }
 
 impl Default for Options {
     /// Argo's own.
     fn default() -> Self {
-        Self { requeue: Duration::from_secs(10), qps: 20, node_events: true }
+        Self {
+            requeue: Duration::from_secs(10),
+            qps: 20,
+            node_events: true,
+            cleanup_workers: 4,
+            offload: None,
+        }
     }
 }
 
@@ -68,6 +79,18 @@ impl Controller {
         let named = |name: &str| json!({"metadata": {"name": name}});
         let mut config = named("workflow-controller-configmap");
         config["data"] = json!({"nodeEvents": format!("enabled: {}\n", options.node_events)});
+        if let Some(server) = options.offload {
+            let mut secret = named("database");
+            secret["stringData"] = json!({"user": "postgres", "password": "unasked"});
+            api.create(&format!("{core}/secrets"), &secret)?;
+            let postgresql = json!({
+                "host": server.ip(), "port": server.port(), "database": "postgres", "tableName": "argo_workflows",
+                "userNameSecret": {"name": "database", "key": "user"},
+                "passwordSecret": {"name": "database", "key": "password"},
+            });
+            let persistence = json!({"nodeStatusOffLoad": true, "postgresql": postgresql});
+            config["data"]["persistence"] = persistence.to_string().into();
+        }
         api.create(&format!("{core}/configmaps"), &config)?;
         // The agent, which makes the requests of `http` steps, is not started without these.
         api.create(&format!("{core}/serviceaccounts"), &named("default"))?;
@@ -79,6 +102,7 @@ impl Controller {
         command.env_clear().arg("--kubeconfig").arg(kubeconfig);
         command.args(["--namespaced", "--namespace", namespace, "--loglevel", "warn"]);
         command.args([format!("--qps={}", options.qps), format!("--burst={}", options.qps * 3 / 2)]);
+        command.arg(format!("--pod-cleanup-workers={}", options.cleanup_workers));
         command.env("LEADER_ELECTION_DISABLE", "true");
         command.env("DEFAULT_REQUEUE_TIME", format!("{}ms", options.requeue.as_millis()));
         let log = folder.join("argo.log");

@@ -210,8 +210,8 @@ impl ControlPlane {
         command.args([
             "--leader-elect=false",
             "--secure-port=0",
-            "--kube-api-qps=1000",
-            "--kube-api-burst=1000",
+            "--kube-api-qps=100000",
+            "--kube-api-burst=100000",
         ]);
         command.arg(format!("--controllers={}", controllers.join(",")));
         command.arg("--kubeconfig").arg(self.kubeconfig(ADMIN));

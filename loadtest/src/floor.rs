@@ -11,6 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, oneshot};
+use tokio_util::sync::CancellationToken;
 
 use crate::api::{Api, Failure, pods_path, workflows_path};
 use crate::objects::{COMPLETED_LABEL, FINALIZER, GATE, NODE_NAME_ANNOTATION, Object, Pod, WORKFLOW_LABEL};
@@ -19,7 +20,7 @@ use crate::watch::{Event, Source, follow};
 
 const WRITES_IN_FLIGHT: usize = 64;
 /// As Tiphys' default cap on a run's unscheduled pods.
-const DEFAULT_PARALLELISM: usize = 5000;
+pub(crate) const DEFAULT_PARALLELISM: usize = 5000;
 const WORKFLOWS_AT_ONCE: usize = 500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -46,6 +47,7 @@ pub struct Plan {
 /// Works in the background until it has finished or is dropped.
 pub struct Floor {
     failure: Arc<Mutex<Option<String>>>,
+    terminated: CancellationToken,
     _tasks: [Task; 2],
 }
 
@@ -60,6 +62,7 @@ struct Client {
     creates: Semaphore,
     updates: Semaphore,
     waiting: Waiting,
+    terminated: CancellationToken,
 }
 
 impl Floor {
@@ -79,7 +82,9 @@ impl Floor {
         }));
         let (creates, updates) =
             (Semaphore::new(WRITES_IN_FLIGHT / 4), Semaphore::new(WRITES_IN_FLIGHT * 3 / 4));
-        let client = Client { api, namespace: namespace.to_owned(), plan, creates, updates, waiting };
+        let (namespace, terminated) = (namespace.to_owned(), CancellationToken::new());
+        let client =
+            Client { api, namespace, plan, creates, updates, waiting, terminated: terminated.clone() };
         let work = Task::spawn({
             let failure = Arc::clone(&failure);
             async move {
@@ -89,7 +94,12 @@ impl Floor {
                 *lock(&failure) = done.err().map(|error| format!("{error:#}"));
             }
         });
-        Self { failure, _tasks: [watch, work] }
+        Self { failure, terminated, _tasks: [watch, work] }
+    }
+
+    /// Makes no more pods, and deletes and releases those that there are.
+    pub fn terminate(&self) {
+        self.terminated.cancel();
     }
 
     /// Fails if the API server has refused one of its writes.
@@ -117,7 +127,7 @@ impl Client {
         if *flaw == Some(Flaw::RunTwice) {
             self.run_pod(&workflow, format!("{workflow}-again"), 0, 0).await?;
         }
-        self.set_phase(&workflow, "Succeeded").await
+        self.set_phase(&workflow, if self.terminated.is_cancelled() { "Failed" } else { "Succeeded" }).await
     }
 
     async fn set_phase(&self, workflow: &str, phase: &str) -> Result<()> {
@@ -127,30 +137,46 @@ impl Client {
     }
 
     async fn run_pod(&self, workflow: &str, name: String, stage: usize, item: usize) -> Result<()> {
-        let (waiter, ended) = oneshot::channel();
+        let (waiter, mut ended) = oneshot::channel();
         lock(&self.waiting).insert(name.clone(), waiter);
         let path = format!("{}/{name}", pods_path(&self.namespace));
         let step = format!("{workflow}[{stage}].item({item}:{item})");
-        let uid = self.create(workflow, &name, &step).await.with_context(|| format!("creating {name}"))?;
+        let made = self.create(workflow, &name, &step).await.with_context(|| format!("creating {name}"))?;
+        let Some(uid) = made else { return Ok(()) };
 
-        let start = json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": null}});
-        self.update(Method::PATCH, &path, &start).await.with_context(|| format!("starting {name}"))?;
-        ended.await?;
+        // Without `managedFields`, as Tiphys does it, every later write of the pod is cheaper.
+        let start =
+            json!({"metadata": {"uid": uid, "managedFields": [{}]}, "spec": {"schedulingGates": null}});
+        let run = async {
+            self.update(Method::PATCH, &path, &start).await.with_context(|| format!("starting {name}"))?;
+            anyhow::Ok((&mut ended).await?)
+        };
+        match self.terminated.run_until_cancelled(run).await {
+            Some(ran) => ran?,
+            None => {
+                self.delete(&path, &uid).await?;
+                ended.await?;
+            }
+        }
         let release =
             json!({"metadata": {"uid": uid, "finalizers": null, "labels": {COMPLETED_LABEL: "true"}}});
         self.update(Method::PATCH, &path, &release).await.with_context(|| format!("releasing {name}"))?;
-        if self.plan.delete_pods {
-            match self.update(Method::DELETE, &path, &json!({"preconditions": {"uid": uid}})).await {
-                Err(failure) if !failure.is_outdated() => bail!("deleting {name}: {failure}"),
-                _ => {}
-            }
-        }
-        Ok(())
+        if self.plan.delete_pods { self.delete(&path, &uid).await } else { Ok(()) }
     }
 
-    /// Returns the pod's UID.
-    async fn create(&self, workflow: &str, name: &str, step: &str) -> Result<String> {
+    async fn delete(&self, path: &str, uid: &str) -> Result<()> {
+        match self.update(Method::DELETE, path, &json!({"preconditions": {"uid": uid}})).await {
+            Err(failure) if !failure.is_outdated() => bail!("deleting {path}: {failure}"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the pod's UID, unless the run was terminated before its turn came.
+    async fn create(&self, workflow: &str, name: &str, step: &str) -> Result<Option<String>> {
         let _permit = self.creates.acquire().await?;
+        if self.terminated.is_cancelled() {
+            return Ok(None);
+        }
         let pod = json!({
             "metadata": {
                 "name": name,
@@ -172,7 +198,7 @@ impl Client {
             }
             other => other,
         };
-        Ok(serde_json::from_str::<Object>(&reply?)?.metadata.uid)
+        Ok(Some(serde_json::from_str::<Object>(&reply?)?.metadata.uid))
     }
 
     async fn update(&self, method: Method, path: &str, body: &Value) -> Result<(), Failure> {

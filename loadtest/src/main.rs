@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use tiphys_loadtest::{bench, examples, experiments, oracle};
+use tiphys_loadtest::bench::{self, Contender};
+use tiphys_loadtest::{examples, experiments, oracle, table};
 
 #[derive(Parser)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -22,6 +23,8 @@ enum Command {
     Compare(oracle::Options),
     /// Lints examples, and runs them with real containers. It runs inside scripts/real-node.
     Examples(examples::Options),
+    /// Measures Tiphys beside a bare client, the Job controller and Argo, and prints the table.
+    Table(table::Options),
     #[command(flatten)]
     Experiment(experiments::Experiment),
 }
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
         None => measure(&arguments.bench),
         Some(Command::Compare(options)) => oracle::run(options),
         Some(Command::Examples(options)) => examples::run(options),
+        Some(Command::Table(options)) => table::run(options),
         Some(Command::Experiment(experiment)) => experiment.run(),
     };
     match passed {
@@ -51,7 +55,17 @@ fn measure(options: &bench::Options) -> Result<bool> {
     if cfg!(debug_assertions) {
         eprintln!("This is a debug build, so its figures say little. `make loadtest` builds a release.");
     }
-    let report = bench::run(options)?;
-    print!("{report}");
-    Ok(report.failures().is_empty())
+    let (passed, figures) = if options.contender == Contender::Simulated {
+        let figures = bench::simulated::run(options)?;
+        print!("{}\n\n{figures}", options.title());
+        (true, figures)
+    } else {
+        let report = bench::run(options)?;
+        print!("{report}");
+        (report.failures().is_empty(), report.figures)
+    };
+    if let Some(file) = &options.figures {
+        std::fs::write(file, serde_json::to_vec(&figures)?).with_context(|| file.display().to_string())?;
+    }
+    Ok(passed)
 }

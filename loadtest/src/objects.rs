@@ -10,6 +10,7 @@ pub const WORKFLOW_LABEL: &str = "workflows.argoproj.io/workflow";
 pub const COMPLETED_LABEL: &str = "workflows.argoproj.io/completed";
 pub const INSTANCE_LABEL: &str = "workflows.argoproj.io/controller-instanceid";
 pub const NODE_NAME_ANNOTATION: &str = "workflows.argoproj.io/node-name";
+const JOB_INDEX_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
 
 /// A `resourceVersion`. It is etcd's revision, so with one etcd it orders the writes of all kinds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -142,9 +143,13 @@ impl Pod {
         &self.metadata.name
     }
 
-    /// The name of its node in the workflow, such as `wf[0].item(3:3)`. Empty if it has none.
+    /// The name of its node in the workflow, such as `wf[0].item(3:3)`, or its index in a Job. Empty if it has none.
     pub fn step(&self) -> &str {
-        self.metadata.annotations.get(NODE_NAME_ANNOTATION).map_or("", String::as_str)
+        let annotations = &self.metadata.annotations;
+        annotations
+            .get(NODE_NAME_ANNOTATION)
+            .or(annotations.get(JOB_INDEX_ANNOTATION))
+            .map_or("", String::as_str)
     }
 
     pub fn workflow(&self) -> Option<&str> {

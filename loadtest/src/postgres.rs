@@ -11,7 +11,7 @@
 
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock};
@@ -130,6 +130,23 @@ impl Postgres {
         let mut psql = Command::new(self.bin.join("psql"));
         psql.args(["--no-psqlrc", "--no-align", "--tuples-only", "--dbname", url, "--command", statement]);
         Ok(tools::output(&mut psql)?.trim_end().to_owned())
+    }
+
+    /// The database as a script for [`Self::restore`].
+    pub fn dump(&self, url: &str) -> Result<String> {
+        let script = tools::output(Command::new(self.bin.join("pg_dump")).args(["--no-owner", url]))?;
+        // Older servers and clients do not know these.
+        let is_new = |line: &&str| {
+            ["SET transaction_", "\\restrict", "\\unrestrict"].iter().any(|it| line.starts_with(it))
+        };
+        Ok(script.split_inclusive('\n').filter(|line| !is_new(line)).collect())
+    }
+
+    /// Makes a new database from a script, and returns its URL.
+    pub fn restore(&self, script: &Path) -> Result<String> {
+        let (url, mut psql) = (self.create_database()?, Command::new(self.bin.join("psql")));
+        psql.args(["--no-psqlrc", "--set=ON_ERROR_STOP=1", "--dbname", &url, "--file"]).arg(script);
+        tools::output(&mut psql).map(|_| url)
     }
 
     /// `kill -9` of the server and all its sessions.

@@ -39,6 +39,13 @@ pub fn locate(program: &str) -> Result<PathBuf> {
     find(program).with_context(|| format!("{program} is not on PATH: `make tools` installs it"))
 }
 
+/// The binary under test: the one that was named, or else the `tiphys` beside this program.
+pub(crate) fn tiphys(named: Option<&Path>) -> Result<PathBuf> {
+    let tiphys = named.map_or(env::current_exe()?.with_file_name("tiphys"), Path::to_owned);
+    ensure!(tiphys.is_file(), "{} does not exist: build it, or name it with --tiphys", tiphys.display());
+    Ok(tiphys)
+}
+
 /// Like [`find`], for tests: a missing program is a [`skip`].
 pub fn require(program: &str) -> Option<PathBuf> {
     let found = find(program);

@@ -13,6 +13,20 @@ pub enum Contender {
     Tiphys,
     /// A bare client that makes three writes a pod and keeps no records.
     Floor,
+    /// Kubernetes' own controller, with an Indexed Job.
+    Job,
+    /// The controller that --argo names, at its defaults.
+    Argo,
+    /// The same with its rate limit lifted, a short requeue, no node events, and nodes in PostgreSQL.
+    TunedArgo,
+    /// Tiphys with simulated pods, and no API server.
+    Simulated,
+}
+
+impl Contender {
+    pub fn is_argo(self) -> bool {
+        matches!(self, Self::Argo | Self::TunedArgo)
+    }
 }
 
 /// Runs workflows on a real kube-apiserver and PostgreSQL, with a scripted kubelet, all on loopback.
@@ -44,6 +58,9 @@ pub struct Options {
     /// Keep every pod running until all have started.
     #[arg(long, conflicts_with_all = ["manifest", "parallelism", "pod_time"])]
     pub all_at_once: bool,
+    /// Keep every pod running, and terminate the workflow once this many run.
+    #[arg(long, value_name = "PODS", conflicts_with_all = ["manifest", "parallelism", "pod_time", "all_at_once"])]
+    pub terminate_at: Option<NonZeroUsize>,
 
     /// The binary under test [default: `tiphys` beside this program].
     #[arg(long, value_name = "FILE", help_heading = "Tiphys")]
@@ -68,6 +85,14 @@ pub struct Options {
     /// Keep the logs of the coordinators and workers in this folder.
     #[arg(long, value_name = "DIR", help_heading = "Tiphys")]
     pub logs: Option<PathBuf>,
+
+    /// Argo's workflow-controller.
+    #[arg(long, value_name = "FILE", required_if_eq_any = [("contender", "argo"), ("contender", "tuned-argo")],
+          help_heading = "Argo")]
+    pub argo: Option<PathBuf>,
+    /// How long the tuned controller waits between two looks at a workflow.
+    #[arg(long, value_name = "MILLISECONDS", default_value_t = 1000, help_heading = "Argo")]
+    pub argo_requeue: u64,
 
     /// Kill PostgreSQL once this share of the pods has ended.
     #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(..100),
@@ -96,6 +121,12 @@ pub struct Options {
     /// Give up after this long without progress.
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     pub patience: u32,
+    /// Give up after this long in all, and report how far the run got.
+    #[arg(long, value_name = "SECONDS")]
+    pub time_limit: Option<u32>,
+    /// Also write the figures to this file, as JSON.
+    #[arg(long, value_name = "FILE")]
+    pub figures: Option<PathBuf>,
     /// The API server's `GOMEMLIMIT`.
     #[arg(long, value_name = "SIZE", default_value = "11GiB")]
     pub api_server_memory: String,
@@ -104,15 +135,49 @@ pub struct Options {
 impl Options {
     /// What is wrong with a combination of values, which clap cannot express.
     pub fn conflict(&self) -> Option<&'static str> {
-        let floor = self.contender == Contender::Floor;
-        if floor && self.manifest.is_some() {
-            Some("the floor cannot read a --manifest")
-        } else if !floor && self.flaw.is_some() {
-            Some("--flaw needs --contender floor")
-        } else if self.all_at_once && (floor || matches!(self.shape, Shape::Chain | Shape::Dag)) {
-            Some("--all-at-once needs Tiphys, and a shape whose pods do not wait for each other")
-        } else {
-            None
-        }
+        use Contender::{Floor, Job, Simulated, Tiphys};
+        let Self { contender, shape, .. } = *self;
+        let has_faults = self.faults.is_some() || self.outage_at.is_some();
+        let conflicts = [
+            (
+                matches!(contender, Floor | Job) && self.manifest.is_some(),
+                "this contender cannot read a --manifest",
+            ),
+            (contender != Floor && self.flaw.is_some(), "--flaw needs --contender floor"),
+            (contender == Job && shape != Shape::Flat, "a Job has no graph, so it needs --shape flat"),
+            (contender == Simulated && shape == Shape::Many, "a simulated run is one workflow"),
+            (
+                contender == Simulated && (has_faults || self.pod_time > 0 || self.time_limit.is_some()),
+                "a simulated run takes no faults, --pod-time or --time-limit",
+            ),
+            (
+                self.holds_pods()
+                    && !(matches!(contender, Tiphys | Floor) && matches!(shape, Shape::Flat | Shape::Nested)),
+                "--all-at-once and --terminate-at need Tiphys or the floor, and --shape flat or nested",
+            ),
+            (self.terminate_at > Some(self.pods), "--terminate-at cannot be more than --pods"),
+        ];
+        conflicts.into_iter().find_map(|(conflicts, reason)| conflicts.then_some(reason))
+    }
+
+    /// Whether pods run until they are told to end.
+    pub(super) fn holds_pods(&self) -> bool {
+        self.all_at_once || self.terminate_at.is_some()
+    }
+
+    pub fn title(&self) -> String {
+        let work = match &self.manifest {
+            Some(file) => file.display().to_string(),
+            None => format!("{} pods, {:?}", self.pods, self.shape).to_lowercase(),
+        };
+        let who = match self.contender {
+            Contender::Tiphys | Contender::Simulated => &format!("Tiphys with {} workers", self.workers),
+            Contender::Floor => "The floor",
+            Contender::Job => "The Job controller",
+            Contender::Argo => "Argo at its defaults",
+            Contender::TunedArgo => "Argo, tuned",
+        };
+        let pods = if self.contender == Contender::Simulated { "simulated pods" } else { "scripted kubelet" };
+        format!("{who}: {work} ({pods})")
     }
 }

@@ -2,25 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
-use super::meter::Usage;
+use super::Figures;
 use crate::checker::{Leftovers, Verdict};
 use crate::stack::Writes;
 
 #[derive(Debug)]
 pub struct Report {
     pub title: String,
-    /// From the first submission until the last final phase.
-    pub time: Duration,
+    pub figures: Figures,
     /// How many workflows ended in each phase.
     pub phases: BTreeMap<String, usize>,
-    /// Unknown for a manifest.
+    /// Unknown for a manifest, and for a run that is terminated.
     pub expected_pods: Option<usize>,
     pub pod_gc: bool,
     pub writes: Writes,
-    pub usage: Vec<Usage>,
-    pub pods_by_worker: Vec<(String, u64)>,
+    pub pods_by_worker: Vec<u64>,
     pub faults: usize,
     pub verdict: Verdict,
 }
@@ -33,8 +30,13 @@ impl Report {
         if !violations.is_empty() {
             failures.push("a promise was broken".to_owned());
         }
-        if self.phases.keys().any(|phase| phase != "Succeeded") {
-            failures.push("not every workflow Succeeded".to_owned());
+        if !self.figures.finished {
+            failures.push("it did not end within the time limit".to_owned());
+            return failures;
+        }
+        let expected = if self.figures.drain.is_some() { "Failed" } else { "Succeeded" };
+        if self.phases.keys().any(|phase| phase != expected) {
+            failures.push(format!("not every workflow {expected}"));
         }
         if let Some(expected) =
             self.expected_pods.filter(|expected| (expected, expected) != (pods_ran, steps_ran))
@@ -55,15 +57,13 @@ pub(super) fn is_tidy(left: &Leftovers, pod_gc: bool) -> bool {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { verdict, writes, .. } = self;
-        let (pods, seconds) = (verdict.pods_ran.max(1) as f64, self.time.as_secs_f64());
+        let pods = verdict.pods_ran.max(1) as f64;
         let phases: Vec<_> = self.phases.iter().map(|(phase, count)| format!("{count} {phase}")).collect();
         let Leftovers { pods: pods_left, gated_pods, pod_finalizers, workflow_finalizers } =
             verdict.leftovers;
 
-        writeln!(f, "{} (scripted kubelet)\n", self.title)?;
+        writeln!(f, "{}\n", self.title)?;
         writeln!(f, "Workflows         {}", phases.join(", "))?;
-        writeln!(f, "Time              {seconds:.1} s")?;
-        writeln!(f, "Pods a second     {:.1}", verdict.pods_ran as f64 / seconds)?;
         let Verdict { pods_ran, steps_ran, pods_created, peak_pods, .. } = verdict;
         writeln!(
             f,
@@ -72,8 +72,8 @@ impl fmt::Display for Report {
         write!(f, "API writes a pod  {:.3}", writes.total() as f64 / pods)?;
         writeln!(
             f,
-            " ({} of pods, {} of Workflows, {} of events)",
-            writes.pods, writes.workflows, writes.events
+            " ({} of pods, {} of Workflows, {} of task results, {} of events)",
+            writes.pods, writes.workflows, writes.task_results, writes.events
         )?;
         writeln!(f, "Largest Workflow  {:.1} KiB", verdict.largest_workflow_bytes as f64 / 1024.0)?;
         write!(f, "Left behind       {pods_left} pods ({gated_pods} gated),")?;
@@ -84,17 +84,12 @@ impl fmt::Display for Report {
             self.faults, verdict.gaps
         )?;
 
-        writeln!(f, "\nProcess              CPU   CPU a pod  Peak memory  Pods started")?;
-        for usage in &self.usage {
-            let (cpu, mebibytes) = (usage.cpu_seconds(), usage.peak_bytes >> 20);
-            write!(f, "{:14} {cpu:7.1} s {:8.2} ms {mebibytes:8} MiB", usage.name, 1000.0 * cpu / pods)?;
-            if let Some((_, started)) = self.pods_by_worker.iter().find(|(name, _)| *name == usage.name) {
-                write!(f, "  {started} ({:.1}%)", 100.0 * *started as f64 / pods)?;
-            }
-            writeln!(f)?;
+        if !self.pods_by_worker.is_empty() {
+            let shares =
+                self.pods_by_worker.iter().map(|&started| format!("{:.1}%", 100.0 * started as f64 / pods));
+            writeln!(f, "Workers' shares   {}", shares.collect::<Vec<_>>().join(", "))?;
         }
-
-        writeln!(f, "\n{verdict}")?;
+        writeln!(f, "{}\n{verdict}", self.figures)?;
         match self.failures().as_slice() {
             [] => writeln!(f, "PASSED"),
             failures => writeln!(f, "FAILED: {}", failures.join("; ")),

@@ -1,6 +1,5 @@
 //! `loadtest examples`: lints the examples that cannot run as local processes, and runs them in containers.
 
-mod s3;
 mod setting;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -11,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use self::s3::S3;
 use crate::corpus::{self, Example, has_ended, nodes};
+use crate::s3::S3;
 use crate::stack::Stack;
 use crate::tools;
 

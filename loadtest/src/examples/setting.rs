@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::s3::S3;
 use crate::corpus::{edit_objects, is_container};
+use crate::s3::S3;
 use crate::stack::{Mode, Stack};
 
 /// `scripts/example-images` makes it.

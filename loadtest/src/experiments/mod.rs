@@ -1,5 +1,6 @@
 //! Measurements that take more than one run, each against a target: `loadtest recovery` and its kin.
 
+mod clients;
 mod fairness;
 mod recovery;
 mod scaling;
@@ -15,6 +16,7 @@ use crate::bench::Shape;
 use crate::control_plane::ControlPlane;
 use crate::postgres::{Durability, Postgres};
 use crate::stack::{Builder, PATIENCE, Stack};
+use crate::tools;
 
 /// The resolution of the measured times.
 const TICK: Duration = Duration::from_millis(5);
@@ -27,6 +29,8 @@ pub enum Experiment {
     Scaling(scaling::Options),
     /// A one-pod workflow's time on an idle Tiphys, beside a large run, and beside an unschedulable one.
     Fairness(fairness::Options),
+    /// The time that each client takes on a large run against a small one, and what a retry touches.
+    Clients(clients::Options),
 }
 
 impl Experiment {
@@ -36,6 +40,7 @@ impl Experiment {
             Self::Recovery(options) => recovery::run(options)?,
             Self::Scaling(options) => scaling::run(options)?,
             Self::Fairness(options) => fairness::run(options)?,
+            Self::Clients(options) => return clients::run(options),
         };
         stack.health()?;
         let verdict = stack.checker().verdict()?;
@@ -58,12 +63,7 @@ struct Subject {
 impl Subject {
     /// Tiphys has its default settings, but for those that `configure` changes.
     fn start(&self, configure: impl FnOnce(Builder) -> Builder) -> Result<Stack> {
-        let tiphys = match &self.tiphys {
-            Some(path) => path.clone(),
-            None => std::env::current_exe()?.with_file_name("tiphys"),
-        };
-        ensure!(tiphys.is_file(), "{} does not exist: build it, or name it with --tiphys", tiphys.display());
-        let mut builder = configure(Stack::builder(tiphys));
+        let mut builder = configure(Stack::builder(tools::tiphys(self.tiphys.as_deref())?));
         if let Some(folder) = &self.logs {
             builder = builder.logs(folder.clone());
         }

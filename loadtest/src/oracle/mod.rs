@@ -217,7 +217,12 @@ impl Rig {
         let kubelet = Kubelet::start(stack.api().clone(), &namespace, move |pod| {
             argo::with_sidecar(pod, theirs.script(pod), |output| outcomes::value(pod.step(), output))
         });
-        let tuning = argo::Options { requeue: Duration::from_secs(1), qps: 1000, node_events: false };
+        let tuning = argo::Options {
+            requeue: Duration::from_secs(1),
+            qps: 1000,
+            node_events: false,
+            ..Default::default()
+        };
         let controller =
             Controller::start(&options.controller, stack.control_plane(), &namespace, stack.logs(), &tuning)?;
         stack.wait_until_ready()?;

@@ -95,7 +95,7 @@ impl Stack {
 }
 
 /// The developer's own settings would point a test at their real cluster, or through their proxy.
-pub(super) fn clear_settings(command: &mut Command) {
+pub(crate) fn clear_settings(command: &mut Command) {
     for (name, _) in std::env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
         let ours = ["ARGO_", "TIPHYS_", "KUBE"].iter().any(|prefix| upper.starts_with(prefix));

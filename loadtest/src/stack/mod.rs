@@ -34,6 +34,7 @@ use serde_json::Value;
 
 pub use self::builder::Builder;
 use self::builder::{Cluster, Held, Settings};
+pub(crate) use self::clients::clear_settings;
 pub use self::clients::{Mode, Ran};
 pub use self::server::{Link, Server};
 pub use self::writes::Writes;

@@ -1,4 +1,4 @@
-//! Counts Tiphys' writes, from the API server's own metrics.
+//! Counts the contender's writes, from the API server's own metrics.
 
 use std::ops::{Add, Sub};
 
@@ -14,13 +14,16 @@ use crate::runtime::lock;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Writes {
     pub pods: i64,
+    /// Or of Jobs.
     pub workflows: i64,
+    /// By Argo's sidecar, which the kubelet plays, and by its controller.
+    pub task_results: i64,
     pub events: i64,
 }
 
 impl Writes {
     pub fn total(self) -> i64 {
-        self.pods + self.workflows + self.events
+        self.pods + self.workflows + self.task_results + self.events
     }
 }
 
@@ -31,6 +34,7 @@ impl Add for Writes {
         Self {
             pods: self.pods + other.pods,
             workflows: self.workflows + other.workflows,
+            task_results: self.task_results + other.task_results,
             events: self.events + other.events,
         }
     }
@@ -43,6 +47,7 @@ impl Sub for Writes {
         Self {
             pods: self.pods - other.pods,
             workflows: self.workflows - other.workflows,
+            task_results: self.task_results - other.task_results,
             events: self.events - other.events,
         }
     }
@@ -53,7 +58,8 @@ impl Stack {
     /// It counts all namespaces, so the stack should have its own control plane.
     pub fn writes(&self) -> Result<Writes> {
         let (pods, workflows) = self.api.written();
-        let own = Writes { pods: pods.cast_signed(), workflows: workflows.cast_signed(), events: 0 };
+        let own =
+            Writes { pods: pods.cast_signed(), workflows: workflows.cast_signed(), ..Writes::default() };
         Ok(served_writes(&self.api)? + *lock(&self.carried_writes) - own)
     }
 
@@ -74,7 +80,8 @@ fn served_writes(api: &Api) -> Result<Writes> {
             // Only the kubelet writes a pod's status and binding.
             ("GET" | "LIST" | "WATCH" | "CONNECT", ..) | (_, "pods", "status" | "binding") => continue,
             (_, "pods", _) => &mut writes.pods,
-            (_, "workflows", _) => &mut writes.workflows,
+            (_, "workflows" | "jobs", _) => &mut writes.workflows,
+            (_, "workflowtaskresults", _) => &mut writes.task_results,
             (_, "events", _) => &mut writes.events,
             _ => continue,
         };

@@ -26,6 +26,26 @@ fn the_floor_passes_with_three_writes_a_pod() {
 }
 
 #[test]
+fn the_floor_drains_a_run_that_is_terminated() {
+    if !installed() {
+        return;
+    }
+    let (code, text) = loadtest("--contender floor --pods 20 --terminate-at 20");
+    assert_eq!(code, Some(0), "{text}");
+    assert!(text.contains("1 Failed") && text.contains("with 20 live pods"), "{text}");
+}
+
+#[test]
+fn the_job_controller_runs_each_index_once() {
+    if !installed() || tools::require("kube-controller-manager").is_none() {
+        return;
+    }
+    let (code, text) = loadtest("--contender job --pods 20");
+    assert_eq!(code, Some(0), "{text}");
+    assert!(text.contains("20 ran for 20 steps"), "{text}");
+}
+
+#[test]
 fn a_broken_promise_exits_1() {
     if !installed() {
         return;

@@ -6,7 +6,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::mpsc::{self, Receiver};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde_json::json;
+use tiphys_loadtest::s3::S3;
 use tiphys_loadtest::stack::Mode;
 use tiphys_loadtest::tools;
 
@@ -71,6 +73,67 @@ fn real_containers_pass_outputs_under_argo_submit_wait_get_and_logs() -> Result<
         }
     }
     assert_eq!(stack.check()?.pods_ran, 4);
+    Ok(())
+}
+
+/// Each item takes its own file of one artifact, and the last step takes all their files as a folder.
+const MAP_REDUCE: &str = r#"
+  templates:
+  - name: main
+    steps:
+    - - {name: split, template: split}
+    - - name: double
+        template: double
+        withParam: '{{steps.split.outputs.result}}'
+        arguments:
+          parameters: [{name: part, value: '{{item}}'}]
+          artifacts: [{name: number, from: '{{steps.split.outputs.artifacts.parts}}', subPath: '{{item}}'}]
+    - - {name: sum, template: sum}
+  - name: split
+    script:
+      image: busybox:local
+      command: [sh]
+      source: |
+        mkdir /tmp/parts
+        for number in $(seq 50); do echo $number > /tmp/parts/$number; done
+        echo "[$(seq -s , 50)]"
+    outputs: {artifacts: [{name: parts, path: /tmp/parts, archive: {none: {}}}]}
+  - name: double
+    inputs: {parameters: [{name: part}], artifacts: [{name: number, path: /tmp/number}]}
+    container: {image: 'busybox:local', command: [sh, -c, 'expr $(cat /tmp/number) \* 2 > /tmp/twice']}
+    outputs:
+      artifacts:
+      - {name: twice, path: /tmp/twice, archive: {none: {}}, s3: {key: 'doubles/{{inputs.parameters.part}}'}}
+  - name: sum
+    inputs: {artifacts: [{name: doubles, path: /tmp/doubles, s3: {key: doubles}}]}
+    container:
+      image: busybox:local
+      command: [sh, -c, 'cat /tmp/doubles/* | awk "{sum += \$1} END {print sum}" > /tmp/sum']
+    outputs: {parameters: [{name: sum, valueFrom: {path: /tmp/sum}}]}"#;
+
+#[test]
+fn fifty_containers_split_map_and_reduce_through_s3() -> Result<()> {
+    let Some(address) = tools::real_node() else { return Ok(()) };
+    let Some(stack) = builder().shard_size(20).start_on_real_node() else { return Ok(()) };
+    let s3 = S3::start(address)?;
+    stack.create(s3.secret())?;
+    let annotations = json!({"workflows.argoproj.io/default-artifact-repository": "ours"});
+    stack.create(json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "artifact-repositories", "annotations": annotations},
+        "data": {"ours": json!({"s3": s3.location()}).to_string()},
+    }))?;
+    let name = stack.submit(&workflow("sum", MAP_REDUCE))?;
+
+    for pods in (10..=50).step_by(10) {
+        stack.wait_until("ten more pods have ended", || stack.checker().progress().pods_ended >= pods)?;
+    }
+    let ended = stack.wait_for_phase(&name, "Succeeded")?;
+    let mut steps = ended.status.nodes.values();
+    let sum = steps.find(|node| node.name == "sum[2].sum").context("there is no last step")?;
+    assert_eq!(sum.outputs["parameters"][0]["value"], "2550");
+    assert_eq!(stack.check()?.pods_ran, 52);
     Ok(())
 }
 

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use tiphys_loadtest::ports::Port;
-use tiphys_loadtest::process::{Process, Scratch};
-use tiphys_loadtest::tools;
-use tokio::runtime::{Builder, Runtime};
 
-use crate::local::PATIENCE;
+use crate::ports::Port;
+use crate::process::{Process, Scratch};
+use crate::runtime::block_on;
+use crate::stack::PATIENCE;
+use crate::tools;
 
 pub const TAB: &str = "\u{E004}";
 pub const ENTER: &str = "\u{E007}";
@@ -36,7 +36,6 @@ pub struct Browser {
     /// The session's, once there is one.
     url: String,
     client: reqwest::Client,
-    runtime: Runtime,
     _held: (Process, Port, Scratch),
 }
 
@@ -57,7 +56,6 @@ impl Browser {
         let mut browser = Self {
             url: format!("http://{}/session", port.address()),
             client: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
-            runtime: Builder::new_current_thread().enable_all().build().unwrap(),
             _held: (driver, port, scratch),
         };
         let wanted = json!({
@@ -73,7 +71,7 @@ impl Browser {
     }
 
     fn try_post(&self, path: &str, body: Value) -> Result<Value> {
-        self.runtime.block_on(async {
+        block_on(async {
             let response = self.client.post(format!("{}{path}", self.url)).json(&body).send().await?;
             let (status, mut answer) = (response.status(), response.json::<Value>().await?);
             ensure!(status.is_success(), "{path} {body}: {}", answer["value"]["message"]);
@@ -175,6 +173,6 @@ impl Browser {
 
 impl Drop for Browser {
     fn drop(&mut self) {
-        let _ = self.runtime.block_on(async { self.client.delete(&self.url).timeout(PATIENCE).send().await });
+        let _ = block_on(async { self.client.delete(&self.url).timeout(PATIENCE).send().await });
     }
 }

@@ -1,15 +1,13 @@
 //! The web page, in a real browser.
 
-mod browser;
-
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use serde_json::json;
+use tiphys_loadtest::browser::{Browser, ENTER, ESCAPE, RIGHT};
 use tiphys_loadtest::kubelet::{Lasts, Script};
 use tiphys_loadtest::objects::Pod;
 use tiphys_loadtest::stack::Stack;
 
-use self::browser::{Browser, ENTER, ESCAPE, RIGHT};
 use crate::local::{Bench, TIPHYS, eventually};
 
 const NO_ERRORS: [&str; 0] = [];
