@@ -20,6 +20,7 @@ mod host;
 mod leases;
 pub mod metrics;
 mod programs;
+mod runtime;
 mod session;
 mod shell;
 mod slots;
@@ -45,6 +46,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::cache::Mirror;
+pub use crate::runtime::runtime;
 use crate::session::Session;
 use crate::shell::Shell;
 use crate::world::World;
@@ -62,7 +64,8 @@ pub struct Config {
     pub namespace: Option<String>,
     /// Requests about pods a second. 0 is no limit.
     pub qps: u32,
-    /// Each request in flight takes a connection to the API server.
+    /// Each request in flight takes a connection to the API server. When that is saturated, more of them
+    /// only lengthen the queue in which every other client waits.
     pub max_in_flight: usize,
     /// The PEM certificates that sign the leader's, if it advertises an `https` URL.
     pub leader_authority: Option<Vec<u8>>,
@@ -82,7 +85,7 @@ impl Default for Config {
             id: format!("{host}-{:012x}", rand::random::<u64>() >> 16),
             namespace: None,
             qps: 200,
-            max_in_flight: 32,
+            max_in_flight: 16,
             leader_authority: None,
             poll_interval: Duration::from_secs(1),
             sweep_interval: Duration::from_secs(5),
@@ -92,9 +95,6 @@ impl Default for Config {
 }
 
 /// Works until `shutdown`, and then hands its slots back. No outage makes it return.
-///
-/// It is cheapest on a runtime with one thread: each request is a small task, and waking another thread
-/// for it costs more than the task does.
 pub async fn run(
     config: Config,
     store: Store,

@@ -19,6 +19,7 @@ use crate::discards::Discards;
 use crate::driver::{Driver, Owner, Reply, Request};
 use crate::host::{Batch, Effect, Host, LoadResult, Now, Ticket};
 use crate::leases::Offered;
+use crate::runtime::Latency;
 use crate::slots::Slots;
 use crate::sweeper::Sweeper;
 use crate::world::World;
@@ -34,7 +35,7 @@ enum Done {
     Load(Ticket, Box<LoadResult>),
     Mail(Vec<Ticket>, Result<BTreeMap<ShardId, Result<Mailbox>>>),
     Commit(Batch, Landed),
-    Request(Request, Box<Reply>),
+    Request(Request, Box<Reply>, Duration),
     Ask(Ticket, Path, Option<Answer>),
     Poll(Result<Polled>),
     Discards(Result<Vec<DueDiscard>>),
@@ -67,6 +68,7 @@ pub struct Shell {
     reading_mail: bool,
     polling: bool,
     poll_wanted: bool,
+    latency: Latency,
     last_commit: Instant,
     next_tick: Instant,
     next_sweep: Instant,
@@ -102,6 +104,7 @@ impl Shell {
             reading_mail: false,
             polling: false,
             poll_wanted: false,
+            latency: Latency::default(),
             last_commit: now,
             next_tick: now,
             next_sweep: now,
@@ -112,6 +115,9 @@ impl Shell {
         while !shutdown.is_cancelled() {
             self.start_jobs();
             let wake = self.next_wake();
+            // Not while the database is at work: a transaction is many quick round trips.
+            let driver = &self.host.driver;
+            self.latency.allow_naps(driver.queued() > 0 && self.jobs.len() == driver.in_flight());
             // Turns that had no commit leave nothing to wait for, and other tasks must still get to run.
             tokio::task::yield_now().await;
             tokio::select! {
@@ -131,6 +137,7 @@ impl Shell {
             let events = self.slots.arrived();
             self.handle_sightings(events);
         }
+        self.latency.allow_naps(false);
     }
 
     /// Starts nothing more, and waits for the commit in flight so that its hints still go out.
@@ -225,8 +232,9 @@ impl Shell {
             self.spawn(|world| async move {
                 let began = Instant::now();
                 let reply = world.send(&request).await;
-                metrics::requested(&request.call, &reply, began.elapsed());
-                Done::Request(request, Box::new(reply))
+                let took = began.elapsed();
+                metrics::requested(&request.call, &reply, took);
+                Done::Request(request, Box::new(reply), took)
             });
         }
     }
@@ -298,7 +306,10 @@ impl Shell {
                 self.announce(&batch, &landed);
                 self.host.handle_landed(batch, landed.results, now);
             }
-            Done::Request(request, reply) => self.host.driver.handle_reply(&request, *reply, now.instant),
+            Done::Request(request, reply, took) => {
+                self.latency.observe(took);
+                self.host.driver.handle_reply(&request, *reply, now.instant);
+            }
             Done::Ask(ticket, path, Some(answer)) => self.host.handle_answer(ticket, path, answer),
             Done::Ask(_, _, None) | Done::Noted => {}
             Done::Poll(polled) => {

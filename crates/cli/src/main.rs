@@ -17,7 +17,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tiphys_local::supervisor;
-use tokio::runtime::Builder;
+
+/// With the system's allocator, a worker's engines take 40% more CPU.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs Argo Workflows manifests, at any size
 #[derive(Parser)]
@@ -54,11 +57,11 @@ fn main() -> ExitCode {
         _ => {}
     }
     let command = Cli::parse().command;
-    let mut builder = match command {
-        Command::Worker(_) | Command::LocalWorker(_) => Builder::new_current_thread(),
-        _ => Builder::new_multi_thread(),
+    let runtime = match command {
+        Command::Worker(_) | Command::LocalWorker(_) => tiphys_worker::runtime(),
+        _ => tokio::runtime::Runtime::new(),
     };
-    let runtime = match builder.enable_all().build() {
+    let runtime = match runtime {
         Ok(runtime) => runtime,
         Err(error) => return exit::report(Err(error.into())),
     };

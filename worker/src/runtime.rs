@@ -1,0 +1,56 @@
+//! The runtime that a worker is cheapest on.
+//!
+//! Waking a thread for one answer of the API server costs more than handling that answer. So a worker has
+//! one thread, and while its requests queue up, that thread lets a few answers gather before it looks.
+
+use std::cell::Cell;
+use std::io;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Runtime};
+
+const LONGEST_NAP: Duration = Duration::from_millis(20);
+
+thread_local! {
+    static NAP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// For [`run`](crate::run), which also works on any other.
+pub fn runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread().on_thread_park(|| std::thread::sleep(NAP.get())).enable_all().build()
+}
+
+/// How long the API server has lately taken to answer.
+#[derive(Debug, Default)]
+pub(crate) struct Latency(Duration);
+
+impl Latency {
+    pub fn observe(&mut self, took: Duration) {
+        self.0 = (self.0 * 15 + took) / 16;
+    }
+
+    /// Sets what this thread sleeps each time that it runs out of work.
+    pub fn allow_naps(&self, allowed: bool) {
+        NAP.set(if allowed { self.nap() } else { Duration::ZERO });
+    }
+
+    /// Too small a part of a request's time to slow the queue down much, and none beside a quick server.
+    fn nap(&self) -> Duration {
+        Some(LONGEST_NAP.min(self.0 / 6)).filter(|nap| nap.as_millis() > 1).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nap_follows_the_latency_within_its_bounds() {
+        let mut latency = Latency::default();
+        let mut nap_at = |millis| {
+            (0..200).for_each(|_| latency.observe(Duration::from_millis(millis)));
+            latency.nap().as_millis()
+        };
+        assert_eq!([35_000, 63, 5].map(&mut nap_at), [20, 10, 0]);
+    }
+}
