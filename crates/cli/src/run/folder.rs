@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -103,7 +103,8 @@ impl Folder {
         }
         match self.files.dry_run(Kind::Workflow, namespace, &workflow).await {
             Ok(_) | Err(Error::AlreadyExists(_)) => {}
-            Err(error) => return Err(refusal(error)),
+            Err(Error::Rejected(cause)) => return Err(usage(anyhow!("{}: {cause}", manifests.place))),
+            Err(error) => return Err(error.into()),
         }
         for kind in [Kind::Workflow, Kind::Pod] {
             self.clear(kind).await?;

@@ -7,6 +7,7 @@ use serde_json::Value;
 use tiphys_api::submission::SubmitOptions;
 use tiphys_cluster::Kind;
 use tiphys_lang::yaml::Document;
+use tiphys_lang::{Field, Position};
 use tiphys_model::{Source, labels};
 
 use crate::exit::{Failure, Outcome, remark, usage};
@@ -26,6 +27,8 @@ pub struct Manifests {
     pub parameters: Vec<(String, String)>,
     /// With the parameters in.
     pub workflow: Value,
+    /// Of its `metadata`, which is judged only when the object is made.
+    pub place: Position,
     pub library: Vec<(Kind, Value)>,
 }
 
@@ -38,6 +41,10 @@ impl Manifests {
             match Kind::parse(kind) {
                 Some(Kind::Workflow) => workflows.push(document),
                 Some(kind) if LIBRARY.contains(&kind) => library.push((kind, document.value.clone())),
+                None if tiphys_lang::is_lintable(&document.value) => {
+                    let problems = tiphys_lang::lint(&document.value, &[]);
+                    return Err(Failure::Told(lint::report(&documents, document, &problems)));
+                }
                 _ => remark(&format!("{}: warning: a {kind} has no effect in `tiphys run`", document.file)),
             }
         }
@@ -64,7 +71,14 @@ impl Manifests {
         if let Some(own) = workflow.pointer_mut("/metadata/labels").and_then(Value::as_object_mut) {
             own.remove(labels::INSTANCE_ID);
         }
-        Ok(Self { original: document.value.clone(), parameters: parameters.to_vec(), workflow, library })
+        let place = document.locate(&Field::default().key("metadata"));
+        Ok(Self {
+            original: document.value.clone(),
+            parameters: parameters.to_vec(),
+            workflow,
+            place,
+            library,
+        })
     }
 }
 

@@ -66,6 +66,17 @@ fn bad_input_exits_2_names_its_place_and_starts_nothing() {
     );
     assert!(finished.stdout.is_empty() && !bench.path("state").exists());
 
+    for (right, wrong, complaint) in [
+        ("kind: Workflow", "kind: workflow", "workflow.yaml:2:1: error: kind: unknown kind"),
+        ("name: wf", "name: Zoë", "workflow.yaml:3:1: \"Zoë\" is not a valid name"),
+    ] {
+        let bench = Bench::with(GREETING);
+        let manifest = fs::read_to_string(bench.path("workflow.yaml")).unwrap();
+        bench.write("workflow.yaml", &manifest.replace(right, wrong));
+        let finished = bench.run("").exits(2);
+        assert!(finished.stderr.contains(complaint), "{finished:?}");
+    }
+
     let bench = Bench::with(GREETING);
     for (arguments, complaint) in [
         ("absent.yaml", "absent.yaml"),
