@@ -1,5 +1,6 @@
 //! The faults. None of them may change what a workflow comes to.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use tiphys_cluster::{DeletePod, Error};
@@ -43,16 +44,23 @@ impl Sim {
         }
     }
 
-    pub(crate) fn serve_unreliably(&mut self, request: &Request) -> Reply {
+    pub(crate) fn serve_unreliably(&mut self, request: &Rc<Request>) -> Reply {
         if !self.chance(8) {
             return self.serve(request);
         }
         match (self.rng.below(4), &request.call) {
             (0, _) | (_, Call::Get) => Err(Error::Unavailable("too many requests".into())),
             (1, Call::Create(..)) => Err(Error::Quota("exceeded quota".into())),
-            (lands, _) => {
-                if lands == 2 {
-                    _ = self.serve(request);
+            (1, _) => Err(Error::InDoubt("timed out".into())),
+            (2, _) => {
+                _ = self.serve(request);
+                Err(Error::InDoubt("timed out".into()))
+            }
+            // It lands long after its sender has given up on it, if at all.
+            _ => {
+                let (request, delay) = (request.clone(), self.rng.millis(LONGEST_FAULT_MS));
+                if self.rng.percent(70) {
+                    self.after(delay, move |sim| _ = sim.serve(&request));
                 }
                 Err(Error::InDoubt("timed out".into()))
             }

@@ -4,6 +4,7 @@
 //! pause can fall before either, and a crash loses the result but not the effect.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use tiphys_cluster::Watched;
@@ -245,6 +246,7 @@ impl Sim {
             self.start_commit(worker, batch);
         }
         while let Some(request) = self.workers[worker].host.driver.poll_request(now.instant) {
+            let request = Rc::new(request);
             self.job(
                 worker,
                 move |sim| (sim.serve_unreliably(&request), request),
