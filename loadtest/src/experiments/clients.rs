@@ -160,7 +160,7 @@ impl Held {
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
         let request = client.get(url).bearer_auth(&self.token);
         let page: Value = block_on(async { request.send().await?.error_for_status()?.json().await })?;
-        Ok(page["nodes"].as_array().into_iter().flatten().filter(|node| node["type"] == "Pod").count())
+        Ok(page["items"].as_array().into_iter().flatten().filter(|item| item["exitCode"] == 3).count())
     }
 
     /// Lets the run fail, and retries it with the fault mended.

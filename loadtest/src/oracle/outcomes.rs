@@ -11,7 +11,8 @@ use crate::objects::Pod;
 use crate::runtime::lock;
 
 /// A part of a node's name, an output, and its value. The first match counts, and any other output is `1`.
-const VALUES: [(&str, &str, &str); 16] = [
+const VALUES: [(&str, &str, &str); 17] = [
+    (".safe-to-retry", "result", "true"),
     (".tails[0].flip-coin", "result", "heads"),
     ("conditional-", "result", "heads"),
     ("].flip-", "result", "tails"),
@@ -104,6 +105,11 @@ pub fn prepare(object: &mut Value) {
             "hold"
         } else if watches_running && object["container"].is_object() {
             HOOKED_SECONDS
+        } else if text.contains(".hostNodeName")
+            && ["container", "script"].iter().any(|it| object[it].is_object())
+        {
+            // An instant pod gets no node.
+            "1"
         } else {
             return;
         };

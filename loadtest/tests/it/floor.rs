@@ -63,7 +63,7 @@ fn history_stays_whole_through_a_restart_of_the_api_server() -> Result<()> {
     let verdict = stack.check()?;
     assert_eq!((verdict.pods_ran, verdict.steps_ran, verdict.peak_pods), (6, 6, 2));
     assert_eq!(verdict.leftovers, Leftovers::default());
-    assert_eq!(stack.writes()?, Writes { pods: 6 * 4, workflows: 2, events: 0 });
+    assert_eq!(stack.writes()?, Writes { pods: 6 * 4, workflows: 2, ..Writes::default() });
     Ok(())
 }
 

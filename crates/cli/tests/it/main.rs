@@ -16,4 +16,5 @@ mod reports;
 mod rig;
 mod run;
 mod runtime;
+mod stored;
 mod web;

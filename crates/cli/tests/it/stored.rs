@@ -1,0 +1,148 @@
+//! What each release stored must open whole. `tests/stored` has an archive for each release and kind of
+//! database: a manifest and its `--state` folder, with one finished run and one that was killed.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use tiphys_loadtest::postgres::Postgres;
+use tiphys_loadtest::tools;
+use tiphys_model::{Phase, RunId};
+use tiphys_store::Store;
+
+use crate::local::{Bench, eventually, has_ended, repository};
+
+const FOLDER: &str = "crates/cli/tests/stored";
+const DUMP: &str = "state/database.sql";
+
+/// No two runs of an item print the same. The run is killed while it holds a lock and permits, with one
+/// shard sealed, one whose pods end unseen, and one that has not begun.
+const MANIFEST: &str = r#"
+apiVersion: argoproj.io/v1alpha1
+kind: Workflow
+metadata: {generateName: stored-}
+spec:
+  entrypoint: main
+  onExit: handler
+  parallelism: 2
+  synchronization: {mutexes: [{name: only}]}
+  templates:
+  - name: main
+    dag:
+      tasks:
+      - {name: each, template: item, withSequence: {count: "6"}}
+      - name: join
+        template: join
+        depends: each
+        arguments: {parameters: [{name: all, value: "{{tasks.each.outputs.result}}"}]}
+  - name: item
+    retryStrategy: {limit: "1"}
+    script: {image: busybox, command: [sh], source: "echo item-$(cat /proc/sys/kernel/random/uuid); sleep 2"}
+  - name: join
+    inputs: {parameters: [{name: all}]}
+    container: {image: busybox, command: [echo, "{{inputs.parameters.all}}"]}
+  - {name: handler, container: {image: busybox, command: ["true"]}}
+"#;
+
+fn archives(kind: &str) -> Vec<PathBuf> {
+    let files = fs::read_dir(repository(FOLDER)).unwrap().map(|entry| entry.unwrap().path());
+    let archives: Vec<_> = files.filter(|file| file.to_string_lossy().contains(kind)).collect();
+    assert!(!archives.is_empty(), "{FOLDER} has no archive of {kind}");
+    archives
+}
+
+fn tar(bench: &Bench) -> Command {
+    let mut tar = Command::new("tar");
+    tar.current_dir(bench.path("")).arg("--gzip");
+    tar
+}
+
+fn arguments(database_url: Option<&str>) -> String {
+    let database = database_url.map(|url| format!("--database-url {url}")).unwrap_or_default();
+    format!("--state state --shard-size 2 -o json {database}")
+}
+
+/// What the items of the folder's latest run have printed so far.
+fn printed(bench: &Bench) -> Vec<String> {
+    let record = fs::read(bench.path("state/run.json")).unwrap();
+    let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
+    let prefix = format!("{}-item-", record["name"].as_str().unwrap());
+    let pods = fs::read_dir(bench.path("state/logs/default")).unwrap().flatten();
+    let pods = pods.filter(|pod| pod.file_name().to_string_lossy().starts_with(&prefix));
+    let logs = pods.filter_map(|pod| fs::read_to_string(pod.path().join("main.log")).ok());
+    logs.filter_map(|log| Some(log.lines().next()?.to_owned())).collect()
+}
+
+fn resumes_whole(bench: &Bench, database_url: Option<&str>) -> Result<()> {
+    let before = printed(bench);
+    assert_eq!(before.len(), 4);
+    let finished = bench.run(&arguments(database_url)).exits(0);
+    assert!(finished.stderr.contains("Resuming"), "{}", finished.stderr);
+    let workflow = finished.workflow();
+    assert_eq!(workflow.pods().count(), 8, "{:#?}", workflow.outline());
+    let joined = workflow.node("join")["inputs"]["parameters"][0]["value"].as_str().unwrap();
+    let joined: Vec<String> = serde_json::from_str(joined)?;
+    assert!(joined.len() == 6 && before.iter().all(|it| joined.contains(it)), "{before:?}: {joined:?}");
+
+    let sqlite = format!("sqlite://{}", bench.path("state/tiphys.db").display());
+    let first = tokio::runtime::Runtime::new()?.block_on(async {
+        Store::connect(database_url.unwrap_or(&sqlite)).await?.picture(RunId(1), 100).await
+    })?;
+    let first = first.expect("the finished run is in the archive");
+    assert_eq!((first.run.phase, first.run.object_exists), (Phase::Succeeded, false));
+    assert_eq!(first.rows.iter().filter(|row| row.pod().is_some()).count(), 8);
+    Ok(())
+}
+
+#[test]
+fn every_stored_sqlite_folder_opens_and_resumes() -> Result<()> {
+    for archive in archives("sqlite") {
+        let bench = Bench::new();
+        tools::output(tar(&bench).args(["--extract", "--file"]).arg(archive))?;
+        resumes_whole(&bench, None)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_stored_postgres_database_opens_and_resumes() -> Result<()> {
+    let Some(postgres) = Postgres::shared() else { return Ok(()) };
+    for archive in archives("postgres") {
+        let bench = Bench::new();
+        tools::output(tar(&bench).args(["--extract", "--file"]).arg(archive))?;
+        resumes_whole(&bench, Some(&postgres.restore(&bench.path(DUMP))?))?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "writes the archives of a new release"]
+fn record() -> Result<()> {
+    let postgres = Postgres::start()?;
+    for (kind, url) in [("sqlite", None), ("postgres", Some(postgres.create_database()?))] {
+        let (bench, arguments) = (Bench::new(), arguments(url.as_deref()));
+        bench.write("workflow.yaml", MANIFEST);
+        bench.run(&arguments).exits(0);
+
+        let running = bench.start(&arguments);
+        eventually("the second run begins", || running.stderr().contains("Running"));
+        eventually("four items have started", || printed(&bench).len() == 4);
+        let children = running.children("local-");
+        running.signal(Signal::SIGKILL);
+        running.finish();
+        eventually("the workers and the pods end", || children.iter().all(has_ended));
+
+        if let Some(url) = url {
+            // So that no clock can find the lease still running.
+            postgres.sql(&url, "UPDATE leader SET expires_at = 0")?;
+            fs::write(bench.path(DUMP), postgres.dump(&url)?)?;
+        }
+        let archive = repository(&format!("{FOLDER}/{}-{kind}.tar.gz", env!("CARGO_PKG_VERSION")));
+        anyhow::ensure!(!archive.exists(), "{} is released, and must not change", archive.display());
+        let flags = ["--create", "--numeric-owner", "--owner=0", "--group=0", "--file"];
+        tools::output(tar(&bench).args(flags).arg(archive).args(["workflow.yaml", "state"]))?;
+    }
+    Ok(())
+}
