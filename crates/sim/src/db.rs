@@ -54,6 +54,8 @@ pub struct Db {
     closed: BTreeSet<(RunId, Key)>,
     /// By UID, with the time at which each falls due if that is known.
     pub discards: BTreeMap<String, (RunId, Slot, Discard, Option<Time>)>,
+    /// Its commits are refused as bad data, until it has given itself up as broken.
+    pub unstorable: Option<ShardId>,
     last_letter: i64,
     last_shard: ShardId,
     /// Rows written, to show what an event costs.
@@ -165,6 +167,9 @@ impl Db {
     ) -> Result<(), Error> {
         if fenced && !self.holds(lease) {
             return Err(Error::Fenced);
+        }
+        if self.unstorable == Some(commit.shard) && commit.head.broken.is_none() {
+            return Err(Error::Data("a row is too large".into()));
         }
         let current = |shard: &&mut ShardEntry| !fenced || shard.version == commit.version;
         let shard = self.shards.get_mut(&commit.shard).filter(current).ok_or(Error::Conflict)?;

@@ -61,7 +61,7 @@ impl Sim {
 
     fn named(&self, name: &str, uid: &str) -> Result<&PodView, Error> {
         match self.kube.pods.get(name) {
-            Some(pod) if pod.view.uid == uid => Ok(&pod.view),
+            Some(pod) if pod.view.uid == uid || self.options.sabotage == Some(Sabotage::Uid) => Ok(&pod.view),
             Some(_) => Err(Error::Conflict("the pod has another UID".into())),
             None => Err(Error::NotFound("no such pod".into())),
         }

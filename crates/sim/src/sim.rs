@@ -59,6 +59,8 @@ pub enum Sabotage {
     Gate,
     /// The store checks neither epoch nor version.
     Fencing,
+    /// A write reaches whichever pod has the name.
+    Uid,
 }
 
 /// A finished run as a user sees it, less what only the clock and the scheduler decide.
@@ -200,6 +202,11 @@ impl Sim {
     pub fn halt(&mut self, run: RunId, halt: Halt) {
         self.checker.forced.extend((halt == Halt::Abandon).then_some(run));
         self.order(Order::Halt { run, halt, command: None });
+    }
+
+    /// The run's root shard can store nothing more.
+    pub fn spoil_root(&mut self, run: RunId) {
+        self.db.unstorable = Some(self.db.runs[&run].open.root);
     }
 
     pub fn pause(&mut self, run: RunId, paused: bool) {

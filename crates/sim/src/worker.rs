@@ -306,7 +306,8 @@ impl Sim {
         };
         self.job(worker, commit, |sim, worker, (batch, mut results, is_known)| {
             for (_, commit) in &batch.commits {
-                assert_eq!(commit.head.broken, None, "an engine has panicked");
+                let broken = commit.head.broken.as_ref().filter(|_| sim.db.unstorable != Some(commit.shard));
+                assert_eq!(broken, None, "an engine has panicked");
                 commit.to_shards.iter().for_each(|(shard, _)| sim.hint_shard(*shard));
                 if !commit.to_coordinator.is_empty() {
                     sim.hint_leader();

@@ -1,8 +1,11 @@
-//! Generated workflows, from a fixed set of seeds. `tiphys-sim` runs any number more.
+//! The promises, mostly on generated workflows from a fixed set of seeds. `tiphys-sim` runs any number more.
 
 use std::panic::catch_unwind;
 
-use tiphys_sim::{Sabotage, scenario};
+use tiphys_model::Phase;
+use tiphys_sim::{Options, Sabotage, Sim, scenario};
+
+use crate::{seconds, spec};
 
 fn each_seed(seeds: std::ops::Range<u64>, check: fn(u64)) {
     let failed: Vec<_> = seeds.filter(|&seed| catch_unwind(|| check(seed)).is_err()).collect();
@@ -27,10 +30,27 @@ fn a_seed_replays_its_run() {
 }
 
 #[test]
-fn the_checks_fail_without_the_gate_or_without_fencing() {
-    for sabotage in [Sabotage::Gate, Sabotage::Fencing] {
+fn the_checks_fail_without_the_gate_or_fencing_or_the_uid_precondition() {
+    for sabotage in [Sabotage::Gate, Sabotage::Fencing, Sabotage::Uid] {
         let is_caught =
             |seed| catch_unwind(|| scenario::faults_change_nothing(seed, Some(sabotage))).is_err();
         assert!((0..500).any(is_caught), "nothing noticed {sabotage:?}");
     }
+}
+
+/// A root seals after its children, unless it is broken. Then only the barrier's check holds the run.
+#[test]
+fn a_broken_root_ends_its_run_only_once_the_other_shards_pods_have_ended() {
+    let mut sim = Sim::new(Options { shard_size: 1, ..Options::default() });
+    let run = sim.submit(&spec(
+        "
+        templates:
+        - {name: main, steps: [[{name: a, withItems: [sleep 10, serve; linger 25], <<{{item}}>>}]]}",
+    ));
+    sim.pass(seconds(5));
+    sim.spoil_root(run);
+    sim.pass(seconds(20));
+    assert_eq!(sim.phase(run), Phase::Running);
+    assert_eq!(sim.finish(run), Phase::Error);
+    sim.settle();
 }

@@ -7,7 +7,7 @@ use tiphys_loadtest::proxy::Condition;
 use tiphys_loadtest::stack::{Link, Stack};
 
 use super::{ends_tidy, wait_for_metric, wait_for_started_pods, why};
-use crate::rig::{builder, fan_out, wait_for_running_pods};
+use crate::rig::{argo, builder, fan_out, wait_for_running_pods};
 
 /// Worker 0 alone has started the first 8 of the 16 pods of `wf`, and they run until told.
 fn half_way() -> Result<Option<Stack>> {
@@ -75,8 +75,43 @@ fn sigstop_past_the_lease_between_deciding_on_a_create_and_sending_it() -> Resul
     stack.wait_until("a late create has landed", || stack.checker().progress().pods_created > made)?;
     stack.worker(0).resume();
     wait_for_owners(&stack, 2)?;
+    stack.check()?;
     no_pods(&stack)?;
     ends_tidy(&stack, 8)
+}
+
+#[test]
+fn a_paused_workers_late_delete_spares_the_pod_of_a_retry() -> Result<()> {
+    let builder = builder().proxies().lease_seconds(3).script(|_| Script::hold());
+    let Some(mut stack) = builder.start() else { return Ok(()) };
+    stack.submit(&fan_out("wf", 1, ""))?;
+    wait_for_running_pods(&stack, 1)?;
+    let first = stack.pods()?.remove(0);
+
+    // Every request so far has been answered, so the one that is then in flight is the delete.
+    let in_flight = "tiphys_pod_requests_in_flight";
+    stack.wait_for("the worker is idle", || {
+        Ok(stack.worker(0).metrics()?.sum(in_flight, &[]).filter(|sum| *sum == 0.0))
+    })?;
+    stack.worker(0).set_link(Link::Kubernetes, Condition::Stalled)?;
+    argo(&stack, "stop wf")?;
+    wait_for_metric(&stack, stack.worker(0), in_flight, &[])?;
+    stack.worker(0).pause();
+
+    stack.add_worker()?;
+    stack.wait_for_phase("wf", "Failed")?;
+    argo(&stack, "retry wf")?;
+    wait_for_started_pods(&stack, 2)?;
+
+    stack.worker(0).set_link(Link::Kubernetes, Condition::Healthy)?;
+    stack.worker(0).resume();
+    wait_for_metric(&stack, stack.worker(0), "tiphys_kubernetes_requests_total", &[("verb", "delete")])?;
+    let second = stack.pods()?;
+    assert_eq!(second.iter().map(|pod| pod.name()).collect::<Vec<_>>(), [first.name()]);
+    assert!(second[0].metadata.deletion_timestamp.is_none(), "the late delete took the retry's pod");
+    stack.kubelet().release_all();
+    stack.wait_for_phase("wf", "Succeeded")?;
+    ends_tidy(&stack, 2)
 }
 
 #[test]
