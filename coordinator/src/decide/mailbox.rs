@@ -327,7 +327,7 @@ impl Mailbox {
             return self.ledger.void(shard.id);
         }
         self.ending.insert(shard.run);
-        // Only a broken root leaves shards behind. Nobody else would ever end them.
+        // Only a root that has sealed by mistake leaves shards behind. Nobody else would ever end them.
         self.batch.letters.extend(tree.open.iter().map(|orphan| (*orphan, ToShard::Halt(Halt::Terminate))));
     }
 

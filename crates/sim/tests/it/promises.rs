@@ -38,7 +38,6 @@ fn the_checks_fail_without_the_gate_or_fencing_or_the_uid_precondition() {
     }
 }
 
-/// A root seals after its children, unless it is broken. Then only the barrier's check holds the run.
 #[test]
 fn a_broken_root_ends_its_run_only_once_the_other_shards_pods_have_ended() {
     let mut sim = Sim::new(Options { shard_size: 1, ..Options::default() });

@@ -86,6 +86,25 @@ fn a_workflow_recreated_under_the_same_name_while_its_old_pods_still_run() -> Re
     ends_tidy(&stack, 8)
 }
 
+/// A root seals after its children. Should it ever not, only the barrier's own check holds the run.
+#[test]
+fn a_root_that_is_sealed_too_early_does_not_pass_the_barrier() -> Result<()> {
+    let Some(stack) = builder().shard_size(1).script(|_| slow_to_die()).start() else { return Ok(()) };
+    stack.submit(&fan_out("wf", 2, ""))?;
+    wait_for_running_pods(&stack, 2)?;
+    stack.sql(
+        r#"WITH root AS (UPDATE shards SET sealed = TRUE, version = version + 1 WHERE parent IS NULL RETURNING *)
+           INSERT INTO coordinator_mail (run, shard, letter) SELECT run, id, '"Sealed"' FROM root"#,
+    )?;
+
+    stack.wait_for("the pods are being killed", || {
+        Ok(stack.pods()?.iter().all(|pod| pod.metadata.deletion_timestamp.is_some()).then_some(()))
+    })?;
+    assert_eq!(stack.sql("SELECT phase FROM runs")?, "Running");
+    stack.kubelet().release_all();
+    stack.wait_for_workflow("wf", "has ended", |workflow| workflow.is_finished()).map(drop)
+}
+
 #[test]
 fn terminate_force_gives_up_on_a_pod_that_never_ends_and_its_node_says_so() -> Result<()> {
     let Some(stack) = builder().shard_size(1).script(|_| slow_to_die()).start() else { return Ok(()) };
