@@ -39,7 +39,9 @@ pub struct Finished {
 
 impl Bench {
     pub fn new() -> Self {
-        Self { folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), runs: AtomicU32::new(0) }
+        let target = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let parent = if target.starts_with("/tmp") { Path::new("/var/tmp") } else { target };
+        Self { folder: tempfile::tempdir_in(parent).unwrap(), runs: AtomicU32::new(0) }
     }
 
     /// With `workflow.yaml`: a Workflow whose entrypoint is `main`, and whose spec goes on as given.
