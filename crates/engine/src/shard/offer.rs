@@ -62,9 +62,10 @@ impl Shard {
         let pods = u64::from(len) * u64::from(site.weight);
         // Many loops that each fit a shard, such as those inside the items of another, add up.
         let crowded = pods > size / 8 && pods + self.booked_pods() > 2 * size;
-        // One at a time, siblings run in the order written, which the ledger does not know.
-        let in_turn = self.limit(node, Hold::Slot).is_some_and(|slots| slots.size == Some(1))
-            && self.has_siblings(node);
+        // One at a time, steps and items run in the order written. The ledger does not know that of
+        // siblings, and after a pause or a retry it serves whichever shard asks again first.
+        let limits = [Hold::Slot, Hold::Parallelism].map(|hold| self.limit(node, hold));
+        let in_turn = limits.iter().flatten().any(|limit| limit.size == Some(1));
         (pods > size || crowded) && !site.pinned && !in_turn
     }
 

@@ -73,7 +73,7 @@ fn a_stopped_loop_goes_on_where_it_was() {
         assert_ends(sim, run, Phase::Failed, "a(0:0)=Succeeded a(1:1)=Failed a(2:2)=absent");
         sim.retry(run, true, &[], &[]);
         assert_eq!(sim.finish(run), Phase::Succeeded);
-        assert_eq!(ran_since(sim, run, 2), ["wf[0].a(1:1)", "wf[0].a(2:2)", "wf[0].a(3:3)"]);
+        assert_eq!(sim.ran(run)[2..], ["wf[0].a(1:1)", "wf[0].a(2:2)", "wf[0].a(3:3)"]);
     });
 }
 

@@ -23,6 +23,24 @@ fn the_promises_hold_through_faults_and_commands() {
 }
 
 #[test]
+fn a_loop_that_runs_one_item_at_a_time_keeps_its_order_through_a_pause() {
+    for seed in 0..20 {
+        let mut sim = Sim::new(Options { seed, shard_size: 1, ..Options::default() });
+        let run = sim.submit(&spec(
+            "
+            templates:
+            - {name: main, parallelism: 1, steps: [[{name: a, withSequence: {count: 6}, <<sleep 10>>}]]}",
+        ));
+        for paused in [true, false] {
+            sim.pass(seconds(15));
+            sim.pause(run, paused);
+        }
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        assert!(sim.ran(run).is_sorted(), "{:?}", sim.ran(run));
+    }
+}
+
+#[test]
 fn a_seed_replays_its_run() {
     each_seed(0..8, |seed| {
         assert_eq!(scenario::faults_change_nothing(seed, None), scenario::faults_change_nothing(seed, None))
