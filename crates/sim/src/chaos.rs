@@ -51,16 +51,15 @@ impl Sim {
         match (self.rng.below(4), &request.call) {
             (0, _) | (_, Call::Get) => Err(Error::Unavailable("too many requests".into())),
             (1, Call::Create(..)) => Err(Error::Quota("exceeded quota".into())),
-            (1, _) => Err(Error::InDoubt("timed out".into())),
-            (2, _) => {
-                _ = self.serve(request);
-                Err(Error::InDoubt("timed out".into()))
-            }
-            // It lands long after its sender has given up on it, if at all.
-            _ => {
-                let (request, delay) = (request.clone(), self.rng.millis(LONGEST_FAULT_MS));
-                if self.rng.percent(70) {
-                    self.after(delay, move |sim| _ = sim.serve(&request));
+            (lands, _) => {
+                if lands == 2 {
+                    _ = self.serve(request);
+                } else if lands == 3 {
+                    // Long after its sender has given up on it, if at all.
+                    let (request, delay) = (request.clone(), self.rng.millis(LONGEST_FAULT_MS));
+                    if self.rng.percent(70) {
+                        self.after(delay, move |sim| _ = sim.serve(&request));
+                    }
                 }
                 Err(Error::InDoubt("timed out".into()))
             }
