@@ -27,13 +27,20 @@ pub(super) fn capture(template: &mut Value) {
         };
         // The owner's inputs keep their names, so that expressions find them too.
         let mentions = Mentions::of(&inline);
-        let inherited = inputs.difference(&input_names(&inline)).cloned().collect::<Vec<_>>();
+        let own_inputs = input_names(&inline);
+        let inherited = inputs.difference(&own_inputs).cloned().collect::<Vec<_>>();
         let inherited = inherited.into_iter().map(|name| (format!("inputs.parameters.{name}"), name));
-        let mut captured: BTreeMap<_, _> =
+        let mut captured: BTreeMap<String, String> =
             inherited.filter(|(variable, _)| mentions.touches(variable)).collect();
         rename_tags(&mut inline, &mut |name| {
-            let input = format!("outer-{}", captured.len());
-            is_outer(name).then(|| captured.entry(name.to_owned()).or_insert(input).clone())
+            if !is_outer(name) {
+                return None;
+            }
+            // An inline template inside another inherits inputs that have such names already.
+            let is_free =
+                |input: &String| !own_inputs.contains(input) && captured.values().all(|taken| taken != input);
+            let input = (captured.len()..).map(|index| format!("outer-{index}")).find(is_free)?;
+            Some(captured.entry(name.to_owned()).or_insert(input).clone())
         });
         for (variable, name) in captured {
             push(&mut inline["inputs"]["parameters"], json!({"name": name}));

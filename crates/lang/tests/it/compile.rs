@@ -289,6 +289,25 @@ fn an_inline_template_gets_its_steps_variables_as_arguments() {
     assert_eq!(leaf.raw["container"], expected);
 }
 
+#[test]
+fn a_nested_inline_template_keeps_the_variables_of_two_steps_apart() {
+    let plan = with_main(
+        "inputs: {parameters: [{name: p, value: v}]},
+         steps: [[{name: a, template: pod}], [{name: b, inline: {steps: [[
+            {name: c, withItems: [1], when: '{{inputs.parameters.p}} == v',
+             inline: {container: {image: '{{steps.a.id}}:{{item}}'}}}]]}}]]",
+        "",
+    );
+    let arguments = &site(&plan, "c").arguments.parameters;
+    let arguments: Vec<_> = arguments.iter().map(|one| (&one.name, &one.value)).collect();
+    assert_eq!(
+        json!(arguments),
+        json!([["outer-1", "{{inputs.parameters.outer-1}}"], ["outer-2", "{{item}}"]])
+    );
+    let image = &plan.templates.last().unwrap().raw["container"]["image"];
+    assert_eq!(image, "{{inputs.parameters.outer-1}}:{{inputs.parameters.outer-2}}");
+}
+
 fn generated(templates: Vec<Value>) -> Source {
     let templates: Vec<_> = templates.into_iter().chain([value(POD)]).collect();
     look_up(json!({"spec": {"entrypoint": "main", "templates": templates}}), &[])
