@@ -71,6 +71,7 @@ pub fn lint(object: &Value, library: &[(ObjectRef, Option<Value>)]) -> Vec<Diagn
         problems.push(Diagnostic::error(&root.key("apiVersion"), format!("expected {API_VERSION}")));
     }
     let whole = At { value: &object, field: root.clone() };
+    validate::name_characters(&whole, &mut problems);
     let world = if purpose == Purpose::Schedule {
         validate::cron(&whole, &mut problems);
         let spec = object["spec"]["workflowSpec"].take();

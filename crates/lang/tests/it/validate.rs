@@ -129,6 +129,30 @@ fn names_and_depends_have_limits() {
     assert!(texts(&found).concat().contains("nested deeper than the limit of 64"));
 }
 
+#[test]
+fn lint_refuses_a_name_that_kubernetes_would() {
+    for (key, name, valid) in [
+        ("name", "1st.a-b", true),
+        ("name", "{{ .Release.Name }}", true),
+        ("name", "My_Workflow", false),
+        ("name", "zoë", false),
+        ("name", "wf-", false),
+        ("name", "a..b", false),
+        ("generateName", "wf-", true),
+        ("generateName", "wf", true),
+        ("generateName", "Wf-", false),
+        ("generateName", "-", false),
+    ] {
+        for mut object in [value(WORKFLOW), manifest("cron", "suspend: true")] {
+            object["metadata"][key] = name.into();
+            let found = texts(&lint(&object, &[]));
+            let expected = format!("Error metadata.{key}: {name:?} is not a valid name");
+            assert_eq!(found.len(), usize::from(!valid), "{name}: {found:?}");
+            assert!(found.iter().all(|one| one.starts_with(&expected)), "{found:?}");
+        }
+    }
+}
+
 /// Puts each kind of value in the place of each value of a manifest that uses much of the language.
 #[test]
 fn no_value_in_any_place_panics() {
