@@ -39,6 +39,7 @@ impl<'w> Checker<'w> {
         self.inputs(&at.get("inputs"), body);
         self.outputs(&at.get("outputs"), body);
         self.policies(at);
+        self.annotations(at);
         self.budget(at, body);
         self.require(&at.get("archiveLocation").get("git"), &["repo"]);
         if matches!(body, "steps" | "dag") {
@@ -133,7 +134,8 @@ impl<'w> Checker<'w> {
         }
     }
 
-    fn budget(&mut self, template: &At<'_>, body: &str) {
+    /// A misspelt annotation of ours would otherwise be ignored.
+    fn annotations(&mut self, template: &At<'_>) {
         let annotations = template.get("annotations").entries();
         for (name, at) in annotations.chain(template.get("metadata").get("annotations").entries()) {
             let known = || labels::SIMULATED.into_iter().chain([labels::FAILURE_BUDGET]);
@@ -141,6 +143,9 @@ impl<'w> Checker<'w> {
                 self.error(&at.field, format!("unknown annotation{}", self.suggest(name, known())));
             }
         }
+    }
+
+    fn budget(&mut self, template: &At<'_>, body: &str) {
         let Some(at) = compile::failure_budget(template) else { return };
         let text = self.graph.fill(at.value.as_str().unwrap_or_default());
         let given_later = self.purpose != Purpose::Run && text.contains("{{workflow.parameters.");
