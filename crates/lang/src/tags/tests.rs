@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::testing::check_mutations;
-use crate::{MapScope, when};
+use crate::{MapScope, when, yaml};
 
 fn scope() -> MapScope {
     MapScope::from_iter([
@@ -165,11 +165,9 @@ fn every_tag_expression_and_condition_in_argos_examples_parses() {
         if path.is_dir() {
             paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
         } else if path.extension().is_some_and(|extension| extension == "yaml") {
-            let text = std::fs::read_to_string(&path).unwrap();
-            let options =
-                serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-            let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).unwrap();
-            checked += documents.iter().map(|document| check_example(&path, "", document)).sum::<usize>();
+            for document in yaml::parse(&path.to_string_lossy(), &std::fs::read(&path).unwrap()).unwrap() {
+                checked += check_example(&path, "", &document.value);
+            }
         }
     }
     assert!(checked > 60, "only {checked} expressions and conditions were found");
