@@ -33,16 +33,11 @@ pub trait Scope {
 }
 
 /// A scope over a fixed set of variables. Strings answer as text, and `null` as absent.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct MapScope {
     pub vars: BTreeMap<String, Value>,
+    /// Also the seed.
     pub now: Time,
-}
-
-impl Default for MapScope {
-    fn default() -> Self {
-        Self { vars: BTreeMap::new(), now: Time(0) }
-    }
 }
 
 impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for MapScope {

@@ -60,7 +60,7 @@ impl Schedule {
     /// A tick is any instant at which the wall clock matches. So a time that daylight saving
     /// removes is skipped, and one that it repeats fires twice.
     pub fn next_after(&self, t: Time) -> Option<Time> {
-        let second = t.0.div_euclid(1000);
+        let second = t.as_secs();
         let next = match &self.0 {
             Kind::Every { seconds } => second + seconds,
             Kind::Calendar(calendar, zone) => {

@@ -23,13 +23,13 @@ pub fn rfc3339(t: Time) -> String {
 /// Reads a time with any offset, and drops the fraction of a second.
 pub fn parse_rfc3339(text: &str) -> Option<Time> {
     let parsed = layout::parse(text, layout::RFC3339, &TimeZone::UTC)?;
-    Some(Time(layout::unix_seconds(&parsed) * 1000))
+    Some(Time::from_secs(layout::unix_seconds(&parsed)))
 }
 
 /// The value of `workflow.creationTimestamp.<letter>`, or `None` if Argo has no such variable.
 pub fn strftime(letter: char, t: Time) -> Option<String> {
     let layout = match letter {
-        's' => return Some(t.0.div_euclid(1000).to_string()),
+        's' => return Some(t.as_secs().to_string()),
         'A' => "Monday",
         'a' => "Mon",
         'B' => "January",
