@@ -8,7 +8,7 @@ use tiphys_model::{Time, exec, labels};
 use super::{Manifest, Request, containers, placement, task, wrap};
 
 /// The fields of a template that reach its pod. The others are never copied or substituted.
-const TEMPLATE_FIELDS: [&str; 26] = [
+const TEMPLATE_FIELDS: [&str; 25] = [
     "activeDeadlineSeconds",
     "affinity",
     "archiveLocation",
@@ -24,7 +24,6 @@ const TEMPLATE_FIELDS: [&str; 26] = [
     "nodeSelector",
     "podResources",
     "podSpecPatch",
-    "priority",
     "priorityClassName",
     "resource",
     "resourceClaims",
@@ -38,13 +37,12 @@ const TEMPLATE_FIELDS: [&str; 26] = [
 ];
 
 /// A pod's field, the template's field that gives it, and the workflow's if the template has none.
-const INHERITED: [(&str, &str, &str); 12] = [
+const INHERITED: [(&str, &str, &str); 11] = [
     ("automountServiceAccountToken", "automountServiceAccountToken", "automountServiceAccountToken"),
     ("dnsConfig", "", "dnsConfig"),
     ("dnsPolicy", "", "dnsPolicy"),
     ("hostNetwork", "", "hostNetwork"),
     ("imagePullSecrets", "", "imagePullSecrets"),
-    ("priority", "priority", "podPriority"),
     ("priorityClassName", "priorityClassName", "podPriorityClassName"),
     ("resourceClaims", "resourceClaims", "resourceClaims"),
     ("resources", "podResources", "podResources"),
