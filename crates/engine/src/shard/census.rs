@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use tiphys_model::{FailureGroup, Items, Node, Path, Phase, Role, SiteId, State, Summary, Wait, Waiting};
 
+use super::fanout::remaining;
 use super::tree::Tree;
 use crate::Program;
 
@@ -26,7 +27,7 @@ impl Mark {
         let mut mark = Self { ended: node.phase.is_terminal(), progress: progress(node), ..Self::default() };
         match (&node.state, node.site) {
             (State::Fanout(fanout), Some(site)) => {
-                let items = fanout.todo.iter().map(|range| range.end - range.start).sum::<u32>();
+                let items = remaining(fanout);
                 mark.unstarted = Some((site, items, items.saturating_mul(program.plan[site].weight)));
             }
             (_, Some(site)) if node.role != Role::Attempt => mark.call = Some((site, node.phase)),

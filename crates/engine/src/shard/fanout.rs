@@ -25,7 +25,8 @@ pub(super) fn fanout_mut(node: &mut Node) -> &mut Fanout {
     }
 }
 
-fn remaining(fanout: &Fanout) -> u32 {
+/// How many items are still to be made into nodes.
+pub(super) fn remaining(fanout: &Fanout) -> u32 {
     fanout.todo.iter().map(|range| range.end - range.start).sum()
 }
 

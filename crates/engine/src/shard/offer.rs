@@ -9,7 +9,7 @@ use tiphys_model::mail::{Offer, Reopen, Report, ToCoordinator};
 use tiphys_model::{Account, Head, Items, Key, Node, NodeData, Path, Role, Stage, Summary, Tally, Wait};
 
 use super::census::waiting;
-use super::fanout::{fanout_mut, merge};
+use super::fanout::{fanout_mut, merge, remaining};
 use super::limits::{Hold, boundary_path};
 use super::permits::Limit;
 use super::{Shard, items};
@@ -83,8 +83,7 @@ impl Shard {
     fn booked_pods(&self) -> u64 {
         let pods = &self.tree.summary.pods;
         // The estimate for a child shard's own items includes the loops inside them.
-        let own =
-            self.tree.top().fanout().map_or(0, |fanout| fanout.todo.iter().map(|r| r.end - r.start).sum());
+        let own = self.tree.top().fanout().map_or(0, remaining);
         let weight = self.tree.top().site.map_or(0, |site| self.program.plan[site].weight);
         u64::from(pods.active()) + u64::from(pods.unstarted.saturating_sub(own.saturating_mul(weight)))
     }
