@@ -5,7 +5,7 @@ use serde_json::Value;
 use tiphys_lang::plan::{Body, Site, Target, Template};
 use tiphys_lang::when;
 use tiphys_model::{
-    Boundary, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId, Wait,
+    Boundary, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId,
 };
 
 use super::limits::{Hold, boundary_path};
@@ -325,15 +325,6 @@ impl Shard {
             self.halt(daemon, tiphys_model::Halt::Dismiss);
         }
         daemons.is_empty()
-    }
-
-    /// Whether the node is held back by `spec.suspend`.
-    pub(super) fn is_held_back(&mut self, path: &Path) -> bool {
-        let paused = self.is_paused(path);
-        if paused {
-            self.waits.set(path, Wait::Paused, 1);
-        }
-        paused
     }
 }
 

@@ -329,14 +329,22 @@ impl Shard {
 
     /// Whether the node may make a child now. If not, it is stepped again when it may.
     fn may_start(&mut self, path: &Path) -> bool {
-        if self.is_paused(path) {
-            self.waits.set(path, Wait::Paused, 1);
-        } else if self.fuel == 0 {
-            self.starved.push(path.clone());
-        } else {
-            return true;
+        if self.is_held_back(path) {
+            return false;
         }
-        false
+        if self.fuel == 0 {
+            self.starved.push(path.clone());
+        }
+        self.fuel > 0
+    }
+
+    /// Whether `spec.suspend` holds the node back. If so, that is what it waits for.
+    fn is_held_back(&mut self, path: &Path) -> bool {
+        let paused = self.is_paused(path);
+        if paused {
+            self.waits.set(path, Wait::Paused, 1);
+        }
+        paused
     }
 
     /// A halt ends a suspension, and an exit handler that has begun is not held back. Otherwise a stop
