@@ -6,7 +6,8 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
-use tiphys_model::{Halt, Lock, LockStanding, Node, Path, Phase, Picture, State, Time, Wait};
+use tiphys_lang::gofmt;
+use tiphys_model::{Halt, Lock, LockStanding, Node, Path, Phase, Picture, State, Wait};
 
 use super::nodes;
 use crate::Program;
@@ -97,8 +98,8 @@ fn header(program: Option<&Program>, picture: &Picture) -> Map<String, Value> {
         }
     };
     set("phase", phase.as_str().into());
-    set("startedAt", started_at.map(timestamp).into());
-    set("finishedAt", run.finished_at.map(timestamp).into());
+    set("startedAt", started_at.map(gofmt::rfc3339).into());
+    set("finishedAt", run.finished_at.map(gofmt::rfc3339).into());
     set("message", message(picture, phase).into());
     set("progress", format!("{}/{}", summary.progress.0, summary.progress.1).into());
     set("estimatedDuration", run.estimated_duration.into());
@@ -114,11 +115,6 @@ fn header(program: Option<&Program>, picture: &Picture) -> Map<String, Value> {
 
 fn condition(kind: &str, holds: bool) -> Value {
     json!({"type": kind, "status": if holds { "True" } else { "False" }})
-}
-
-/// Whole seconds, as Kubernetes writes times.
-fn timestamp(time: Time) -> String {
-    jiff::Timestamp::from_second(time.as_secs()).unwrap_or(jiff::Timestamp::MAX).to_string()
 }
 
 fn message(picture: &Picture, phase: Phase) -> String {

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tiphys_lang::plan::{Body, Target};
 use tiphys_model::{
-    Head, LockUse, NodeData, Parameter, Role, Run, RunId, RunSpec, SiteId, Source, Values, Waiting,
+    Head, LockUse, NodeData, Parameter, Role, Run, RunId, RunSpec, SiteId, Source, Time, Values, Waiting,
 };
 
 use super::*;
