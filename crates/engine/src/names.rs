@@ -5,8 +5,8 @@ use tiphys_model::{Node, labels};
 
 use crate::Program;
 
-/// Up to this many nodes, two of Argo's 32-bit hashes clash in one run of 10,000. At 150,000 they do
-/// in every run, so wider fan-outs get 64 bits.
+/// The widest fan-out that keeps Argo's 32-bit hashes. At this width two of them clash about once in
+/// 10,000 runs, and at 150,000 in nearly every run, so wider ones get 64 bits.
 const NARROW: u32 = 1000;
 
 /// What Argo leaves of a pod's name for the workflow and the template, beside a 32-bit hash.

@@ -47,7 +47,7 @@ impl Sim {
         }
     }
 
-    /// Users' orders are kept until a batch that has them is known to have landed, as their objects are.
+    /// Users' orders are kept until a batch that has them has landed, as their objects are.
     pub(crate) fn order(&mut self, order: Order) {
         self.orders.push(order);
         self.hint_leader();

@@ -102,7 +102,7 @@ pub fn faults_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> (Duration
             if meddle(&mut sim) == 0 {
                 sim.halt(runs[0], Halt::Terminate);
             }
-            // Only a first try fails, so whatever the halt cut short succeeds when it is retried.
+            // Timing decides what a halt cuts short, so there is no tree to compare with.
             let trees = trees(&mut sim, &runs);
             assert!(trees.iter().all(|tree| tree.phase != Phase::Error), "P3: a halted run ended in Error");
         }

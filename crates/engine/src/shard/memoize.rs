@@ -7,7 +7,7 @@ use super::limits::Hold;
 use super::{Flow, Shard, Step, refusal};
 use crate::names;
 
-/// What a ConfigMap's key may be long.
+/// The longest key that a ConfigMap takes.
 const MAX_KEY: usize = 253;
 
 impl Shard {

@@ -36,7 +36,7 @@ fn spec(text: &str) -> String {
     format!("entrypoint: main\n{text}{POD}")
 }
 
-/// Checks a workflow with every step in a shard of its own, and again with all in one.
+/// Checks a workflow cut into shards as finely as the engine will, and again with all in one.
 fn check(text: &str, test: impl Fn(&mut Sim, RunId)) {
     for shard_size in [1, 500] {
         println!("shard size {shard_size}");
