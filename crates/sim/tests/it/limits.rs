@@ -50,6 +50,17 @@ fn fail_fast_starts_nothing_after_a_failure() {
     });
 }
 
+#[test]
+fn fail_fast_in_one_shard_starts_nothing_in_another() {
+    let text = "
+        templates:
+        - name: main
+          parallelism: 2
+          failFast: true
+          steps: [[{name: a, withItems: [sleep 10; exit 1, sleep 60, sleep 60, sleep 60], <<{{item}}>>}]]";
+    check(text, |sim, run| assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Failed, 2)));
+}
+
 const BUDGET: &str = "
     templates:
     - name: main
@@ -74,6 +85,19 @@ fn a_spent_budget_halts_its_loop() {
     check(&BUDGET.replace("BUDGET", "25%"), |sim, run| {
         assert_ends(sim, run, Phase::Failed, "a(3:flaky)=Failed next=absent");
         assert!(sim.ran(run).len() <= 5, "{:?}", sim.ran(run));
+    });
+}
+
+#[test]
+fn a_budget_counts_the_failures_of_every_shard() {
+    // Under `parallelism: 1` the loop would stay in one shard.
+    let text = BUDGET.replace("parallelism: 1", "parallelism: 2");
+    check(&text.replace("BUDGET", "'3'"), |sim, run| {
+        assert_ends(sim, run, Phase::Succeeded, "a(3:flaky)=Failed next=Succeeded");
+    });
+    check(&text.replace("BUDGET", "'2'"), |sim, run| {
+        assert_ends(sim, run, Phase::Failed, "a(3:flaky)=Failed next=absent");
+        assert!(sim.ran(run).len() < 8, "{:?}", sim.ran(run));
     });
 }
 
