@@ -24,7 +24,13 @@ pub(super) fn has_any(program: &Program) -> bool {
 fn wanted(run: &Run, program: &Program) -> Result<Vec<(Kind, String, Value)>, String> {
     let mut wanted = Vec::new();
     for (index, claim) in claims::of(program)?.into_iter().enumerate() {
-        let metadata = &claim.template["metadata"];
+        let (metadata, field) = (&claim.template["metadata"], format!("spec.volumeClaimTemplates[{index}]"));
+        // Validation leaves a claim to Kubernetes, but our own marks go into these two first.
+        for map in ["labels", "annotations"] {
+            if !metadata[map].is_null() && !metadata[map].is_object() {
+                return Err(format!("{field}.metadata.{map}: must be a map"));
+            }
+        }
         let metadata = json!({
             "name": claim.name,
             "labels": metadata["labels"],
@@ -32,7 +38,7 @@ fn wanted(run: &Run, program: &Program) -> Result<Vec<(Kind, String, Value)>, St
             "finalizers": metadata["finalizers"],
         });
         let object = json!({"metadata": metadata, "spec": claim.template["spec"]});
-        wanted.push((Kind::PersistentVolumeClaim, format!("spec.volumeClaimTemplates[{index}]"), object));
+        wanted.push((Kind::PersistentVolumeClaim, field, object));
     }
     if let Some(mut spec) = claims::disruption_budget(program)? {
         if spec["selector"].is_null() {
@@ -133,4 +139,30 @@ async fn delete(term: &Term, run: &Run, kind: Kind, object: &Value) -> Result<()
         found(term.objects.patch(kind, &run.namespace, name, &patch).await)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tiphys_model::{RunId, RunSpec, Source};
+
+    use super::*;
+
+    fn refusal(metadata: Value) -> Option<String> {
+        let workflow = json!({"metadata": {"name": "w", "namespace": "n"}, "spec": {
+            "entrypoint": "main",
+            "volumeClaimTemplates": [{"metadata": metadata}],
+            "templates": [{"name": "main", "container": {"image": "busybox", "command": ["true"]}}],
+        }});
+        let spec = RunSpec { source: Source { workflow, ..Source::default() }, ..RunSpec::default() };
+        wanted(&Run::default(), &Program::new(RunId(1), spec).unwrap()).err()
+    }
+
+    #[test]
+    fn a_claim_whose_labels_or_annotations_are_no_map_is_refused() {
+        assert_eq!(refusal(json!({"name": "work", "labels": {"a": "b"}})), None);
+        for (map, value) in [("labels", json!(["a"])), ("annotations", json!("a=b"))] {
+            let expected = format!("spec.volumeClaimTemplates[0].metadata.{map}: must be a map");
+            assert_eq!(refusal(json!({"name": "work", map: value})), Some(expected));
+        }
+    }
 }
