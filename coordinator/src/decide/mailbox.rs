@@ -133,14 +133,6 @@ impl Mailbox {
         &self.loads
     }
 
-    pub fn open_shards(&self) -> impl Iterator<Item = &OpenShard> {
-        self.shards.values()
-    }
-
-    pub fn is_under_way(&self, run: RunId) -> bool {
-        self.runs.contains_key(&run)
-    }
-
     /// The semaphores that are held or wanted, with their sizes as far as they are known.
     pub fn semaphores(&self) -> impl Iterator<Item = (&Lock, Option<u32>)> {
         self.ledger.locks.semaphores()
