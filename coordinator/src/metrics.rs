@@ -166,7 +166,7 @@ pub(crate) fn set(name: &'static str, labels: &Labels, value: f64) {
     gauge!(name, to_labels(labels)).set(value);
 }
 
-fn to_labels(labels: &Labels) -> Vec<Label> {
+pub(crate) fn to_labels(labels: &Labels) -> Vec<Label> {
     labels.iter().map(|(key, value)| Label::new(*key, value.clone())).collect()
 }
 

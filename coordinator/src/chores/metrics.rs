@@ -1,11 +1,11 @@
 //! The metrics of crons, clean-up and events.
 
-use metrics::{Label, counter, describe_counter};
+use metrics::{counter, describe_counter};
 use serde_json::Value;
 use tiphys_store::Chore;
 
 use crate::cron::Tally;
-use crate::metrics::{Labels, bounded};
+use crate::metrics::{Labels, bounded, to_labels};
 use crate::workflows::Name;
 
 const TICKS: &str = "tiphys_cron_ticks_total";
@@ -49,8 +49,7 @@ fn count_cron_errors(invalid: u64, refused: u64) {
 
 fn count_for_cron(metric: &'static str, cron: &Name, mut labels: Labels, count: u64) {
     labels.extend([("name", cron.name.clone()), ("namespace", cron.namespace.clone())]);
-    let labels: Vec<_> =
-        bounded(metric, labels).into_iter().map(|(key, value)| Label::new(key, value)).collect();
+    let labels = to_labels(&bounded(metric, labels));
     counter!(metric, labels).increment(count);
 }
 
