@@ -6,13 +6,11 @@ use serde::Deserialize;
 use tiphys_model::control::Standing;
 use tiphys_model::{Key, Lock, LockStanding, Node, Path, Picture, RunId, ShardId, State, Summary, Wait};
 
-use crate::records::{SHARD_COLUMNS, node, shard, subtree};
+use crate::records::{NODE_COLUMNS, SHARD_COLUMNS, node, shard, subtree};
 use crate::runs::{RUN_COLUMNS, run};
 use crate::sql::{Row, sql};
 use crate::{Result, Store, Tx, steps, values};
 
-/// A fan-out's data holds its items, which may be megabytes and which no status shows.
-const NODE_COLUMNS: &str = "node, CASE WHEN kind = 'Fanout' AND length(data) > 16384 THEN NULL ELSE data END";
 /// A few items show what a loop is like, and leave room for what follows it.
 const ITEMS_SHOWN: usize = 5;
 const CHILDREN_SHOWN: usize = 50;

@@ -24,6 +24,11 @@ pub(crate) fn shard(row: &Row) -> Result<ShardRow> {
     })
 }
 
+/// For [`node`], in what users are shown. A fan-out's data holds its items, which may be megabytes and which
+/// no status or page shows.
+pub(crate) const NODE_COLUMNS: &str =
+    "node, CASE WHEN kind = 'Fanout' AND length(data) > 16384 THEN NULL ELSE data END";
+
 /// Reads a row that starts with `node, data`. Select NULL for data that is not needed.
 pub(crate) fn node(row: &Row) -> Result<Node> {
     let mut node: Node = row.json(0)?;

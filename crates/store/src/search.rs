@@ -3,14 +3,12 @@
 use tiphys_model::{Node, Path, Phase, RunId, SiteId};
 
 use crate::conditions::Conditions;
-use crate::records::{node, subtree};
+use crate::records::{NODE_COLUMNS, node, subtree};
 use crate::sql::sql;
 use crate::{Result, Store, values};
 
 /// The most rows that one page looks at: a few tens of milliseconds.
 const WINDOW: usize = 20_000;
-/// A fan-out's data holds its items, which may be megabytes and which no page shows.
-const COLUMNS: &str = "node, CASE WHEN kind = 'Fanout' AND length(data) > 16384 THEN NULL ELSE data END";
 
 /// Which index a scan follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +117,7 @@ impl Store {
             let range = scan.range(depth, after, &mut only);
             let (most, room) = (only.param(window), only.param(limit - nodes.len()));
             let query = only.within(|only| {
-                format!("SELECT {COLUMNS} FROM (SELECT * {range} LIMIT {most}) AS seen WHERE {only} ORDER BY path LIMIT {room}")
+                format!("SELECT {NODE_COLUMNS} FROM (SELECT * {range} LIMIT {most}) AS seen WHERE {only} ORDER BY path LIMIT {room}")
             });
             for row in query.all(self).await? {
                 nodes.push(node(&row)?);
@@ -152,7 +150,7 @@ impl Store {
     /// Those of the nodes that exist, with their data, in any order.
     pub async fn nodes_at(&self, run: RunId, paths: impl IntoIterator<Item = &Path>) -> Result<Vec<Node>> {
         let query = sql(format!(
-            "SELECT {COLUMNS} FROM {{each run, depth, path}}
+            "SELECT {NODE_COLUMNS} FROM {{each run, depth, path}}
              CROSS JOIN nodes WHERE nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path"
         ));
         let query = query.each(paths.into_iter().map(|path| values![run, path.depth(), path]));
