@@ -120,18 +120,4 @@ impl Store {
         sql("DELETE FROM discards WHERE run = $1 AND due_at IS NULL").bind(run.id).run(&mut tx).await?;
         tx.commit().await.map(|()| true)
     }
-
-    /// `None` removes the size of the database semaphore.
-    pub async fn set_semaphore_size(&self, namespace: &str, name: &str, size: Option<u32>) -> Result<()> {
-        let named = |text| sql(text).bind(namespace).bind(name);
-        let change = match size {
-            None => named("DELETE FROM semaphores WHERE namespace = $1 AND name = $2"),
-            Some(size) => named(
-                "INSERT INTO semaphores (namespace, name, size) VALUES ($1, $2, $3)
-                 ON CONFLICT (namespace, name) DO UPDATE SET size = excluded.size",
-            )
-            .bind(size),
-        };
-        change.run(self).await.map(drop)
-    }
 }

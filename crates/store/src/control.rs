@@ -78,12 +78,6 @@ impl Store {
              WHERE run IN (SELECT id FROM runs WHERE NOT settled) AND NOT sealed GROUP BY slot, busy");
         query.all(self).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.get(2)?))).collect()
     }
-
-    /// The size of a database semaphore, which operators set in the table `semaphores`.
-    pub async fn semaphore_size(&self, namespace: &str, name: &str) -> Result<Option<i64>> {
-        let query = sql("SELECT size FROM semaphores WHERE namespace = $1 AND name = $2");
-        query.bind(namespace).bind(name).optional(self).await?.map(|row| row.get(0)).transpose()
-    }
 }
 
 impl Leader {

@@ -21,6 +21,7 @@ mod pool;
 mod records;
 mod runs;
 mod search;
+mod semaphores;
 pub mod sql;
 mod steps;
 mod value;
