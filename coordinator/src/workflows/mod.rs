@@ -93,6 +93,7 @@ impl Workflows {
         queue.admit()
     }
 
+    /// Changes the queue, and asks for a visit to each run whose turn has come.
     fn release(&self, change: impl FnOnce(&mut Queue)) {
         self.requeue(change).into_iter().for_each(|run| self.nudge_run(run, Urgency::Change));
     }

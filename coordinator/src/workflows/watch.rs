@@ -99,6 +99,7 @@ pub(super) async fn commands(term: Arc<Term>) {
     }
 }
 
+/// Finds the commits and barriers whose hints were lost.
 pub(super) async fn versions(term: Arc<Term>) {
     let mut known = BTreeMap::new();
     loop {

@@ -1,4 +1,4 @@
-//! What a worker reads: its slots, their shards and mail, the answers to engines' queries, and chores.
+//! What a worker reads: its slots, their shards and mail, the answers to engines' queries, and due discards.
 
 use std::collections::{BTreeMap, BTreeSet};
 

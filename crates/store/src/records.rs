@@ -51,6 +51,7 @@ impl Store {
         row.map(|row| row.json(0)).transpose()
     }
 
+    /// For tests. Its summary lacks the steps that are stored apart, which [`Self::load_shard`] adds.
     pub async fn shard(&self, id: ShardId) -> Result<Option<ShardRow>> {
         let row =
             sql(format!("SELECT {SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id).optional(self).await?;
@@ -80,7 +81,8 @@ impl Store {
 }
 
 impl Tx {
-    /// Makes a shard. Its worker loads it once it has mail, so post it `ToShard::Start`.
+    /// Makes a shard, for tests that have no leader: a real one comes in a batch. Its worker loads it once
+    /// it has mail, so post it `ToShard::Start`.
     pub async fn insert_shard(
         &mut self,
         run: RunId,

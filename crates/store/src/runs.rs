@@ -86,7 +86,7 @@ impl Store {
     }
 
     /// For each run that has started and is not settled, a number that changes with every commit of its
-    /// shards, and at the barrier.
+    /// shards. It is -1 once the run has finished.
     pub async fn run_versions(&self) -> Result<BTreeMap<RunId, i64>> {
         let query = sql("SELECT id, CASE WHEN phase <> 'Running' THEN -1
                  ELSE (SELECT CAST(SUM(version) AS BIGINT) FROM shards WHERE shards.run = runs.id) END
