@@ -57,6 +57,10 @@ impl Code {
     }
 }
 
+pub fn invalid(message: String) -> Error {
+    Code::Invalid.because(message)
+}
+
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let (code, status) = self.code.numbers();

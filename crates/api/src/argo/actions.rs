@@ -14,9 +14,8 @@ use tiphys_model::mail::Edit;
 use tiphys_model::{Command, Node, Phase};
 use tiphys_store::{Among, NodeKind, NodeScan};
 
-use super::objects::invalid;
 use crate::call::{Call, reply};
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::runs::{nodes, retry as retrying};
 use crate::subject::{PATIENCE, Planned, late, metadata};
 use crate::submission::{label_value, split};

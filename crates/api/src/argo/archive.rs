@@ -5,9 +5,8 @@ use axum::response::Response;
 use serde_json::json;
 use tiphys_cluster::{Kind, found};
 
-use super::objects::invalid;
 use crate::call::{Call, reply};
-use crate::error::{Code, Result};
+use crate::error::{Code, Result, invalid};
 use crate::listing::{Request, label_terms};
 use crate::subject::{metadata, outline};
 

@@ -7,17 +7,13 @@ use tiphys_lang::Diagnostic;
 use tiphys_model::{ObjectKind, ObjectRef, Source, labels};
 
 use crate::call::{Call, reply};
-use crate::error::{Code, Error, Result};
+use crate::error::{Result, invalid};
 use crate::subject::{blocking, metadata};
 use crate::submission::{CREATOR, label_value, object};
 
 /// So that one request cannot make us ask Kubernetes without end.
 const MAX_LOOKUPS: usize = 1000;
 const MAX_PROBLEMS: usize = 20;
-
-pub fn invalid(message: String) -> Error {
-    Code::Invalid.because(message)
-}
 
 /// The object in the request's body, and whether this is a dry run.
 fn submitted(call: &Call) -> Result<(Value, bool)> {

@@ -7,9 +7,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tiphys_cluster::{Kind, found};
 
-use super::objects::invalid;
 use crate::call::{Call, reply};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, invalid};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::json;
 use tiphys_cluster::{Kind, Preconditions, found};
 
-use super::objects::{create_object, invalid};
+use super::objects::create_object;
 use crate::call::{Call, reply};
-use crate::error::{Code, Result};
+use crate::error::{Code, Result, invalid};
 use crate::listing;
 use crate::subject::metadata;
 use crate::submission::{self, SubmitOptions};

@@ -17,9 +17,8 @@ use tokio::task::JoinSet;
 
 use super::archived_logs;
 use super::nodes::{Search, path};
-use crate::argo::objects::invalid;
 use crate::call::Call;
-use crate::error::{Code, Result};
+use crate::error::{Code, Result, invalid};
 use crate::listing::label_terms;
 use crate::stream::{Framing, LineBuffer};
 use crate::subject::metadata;

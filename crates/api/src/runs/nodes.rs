@@ -10,9 +10,8 @@ use tiphys_model::{Node, Path, Phase, SiteId, State};
 use tiphys_store::{Among, NodeBatch, NodeScan, Store};
 
 use super::steps::{closure, hooks, members, targets};
-use crate::argo::objects::invalid;
 use crate::call::{Call, reply};
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::subject::Planned;
 use crate::types::{NodeItem, NodePage, NodeQuery};
 

@@ -14,9 +14,8 @@ use tiphys_store::{Among, NodeScan, Store};
 use super::nodes;
 use super::overview::Overview;
 use super::steps::{members, targets};
-use crate::argo::objects::invalid;
 use crate::call::{Call, reply};
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::subject::Planned;
 use crate::types::{NodeRef, RetryOutcome, RetryRequest, RunBrief};
 
