@@ -35,7 +35,7 @@ pub(crate) struct Call {
     pub rights: Vec<Access>,
     /// The namespace that those rights are in, or empty for all. Handlers touch no other.
     pub namespace: String,
-    /// Empty if the path has none.
+    /// The path's `{name}` or `{key}`, or the name of the archived run. Empty if there is none.
     pub name: String,
     /// The run that an archive route is about.
     pub archived: Option<Run>,

@@ -91,7 +91,7 @@ impl From<tiphys_cluster::Error> for Error {
     }
 }
 
-/// The cause names hosts and users of the database, so it goes to the log and not to the caller.
+/// The cause of an outage names hosts and users of the database, so it goes to the log and not to the caller.
 impl From<tiphys_store::Error> for Error {
     fn from(error: tiphys_store::Error) -> Self {
         tracing::warn!(%error, "a request could not use the database");

@@ -7,8 +7,7 @@ use serde_json::json;
 use tiphys_cluster::Kind;
 use tiphys_engine::names;
 use tiphys_engine::pod::verify_token;
-use tiphys_model::exec::Direction;
-use tiphys_model::exec::{MAX_PARCEL_BYTES, claimed_attempt, parse_progress};
+use tiphys_model::exec::{Direction, MAX_PARCEL_BYTES, claimed_attempt, parse_progress};
 use tiphys_model::pod::Attempt;
 use tiphys_model::{Node, labels};
 

@@ -43,7 +43,7 @@ pub(crate) struct Guard {
 /// Where the namespace of the rights comes from.
 #[derive(Clone, Copy)]
 pub(crate) enum Scope {
-    /// The path, else the query, else it is all namespaces.
+    /// The path, else the query, else the one namespace that is managed, else it is all namespaces.
     Path,
     /// The archived run with the path's `{uid}`.
     Archived,

@@ -142,7 +142,6 @@ export type LogFrame = { result: LogLine } | { notice: string };
 
 export type ArgoNode = {
   name: string;
-  displayName: string;
   type: string;
   phase: string;
   message?: string;

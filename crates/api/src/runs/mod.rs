@@ -1,4 +1,5 @@
-//! Tiphys's own routes. They read shards' heads and ranges of indexes, and never all of a run's nodes.
+//! Tiphys's own routes. They read shards' heads and ranges of indexes. Only a retry that may restart
+//! successful nodes reads all of a run's nodes.
 
 mod archived_logs;
 pub mod logs;
