@@ -200,8 +200,8 @@ fn manifests_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// One byte past the limit is enough for the parser to refuse the file.
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// A file, or standard input for `-`. One byte past the limit is enough for the parser to refuse it.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let source: Box<dyn Read> =
         if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();

@@ -1,7 +1,6 @@
 //! `tiphys submit`: manifests or a template in, workflows out.
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
@@ -12,6 +11,7 @@ use tiphys_api::types::RunBrief;
 use super::connection::Session;
 use super::text::plain;
 use super::{Failure, Outcome, Submit, watch};
+use crate::lint;
 
 pub async fn submit(flags: Submit) -> Outcome {
     let pairs = |pairs: &[(String, String)]| {
@@ -73,7 +73,7 @@ fn read(files: &[PathBuf], options: &SubmitOptions) -> Result<Vec<Value>> {
     let mut workflows = Vec::new();
     for file in files {
         let name = file.display().to_string();
-        let bytes = contents(file).with_context(|| format!("cannot read {name}"))?;
+        let bytes = lint::read(file).with_context(|| format!("cannot read {name}"))?;
         let documents =
             tiphys_lang::yaml::parse(&name, &bytes).map_err(|problem| anyhow!("{name}: {problem}"))?;
         ensure!(!documents.is_empty(), "{name} holds no workflow");
@@ -93,12 +93,4 @@ fn read(files: &[PathBuf], options: &SubmitOptions) -> Result<Vec<Value>> {
         workflows.len()
     );
     Ok(workflows)
-}
-
-fn contents(file: &Path) -> std::io::Result<Vec<u8>> {
-    if file != Path::new("-") {
-        return std::fs::read(file);
-    }
-    let mut bytes = Vec::new();
-    std::io::stdin().read_to_end(&mut bytes).map(|_| bytes)
 }
