@@ -4,11 +4,9 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::Script;
-use tiphys_loadtest::stack::{Builder, Stack};
+use tiphys_loadtest::stack::Stack;
 
-pub fn stack() -> Builder {
-    Stack::builder(env!("CARGO_BIN_EXE_tiphys"))
-}
+use crate::rig::builder;
 
 /// A workflow of one pod, with more fields in its spec.
 pub fn workflow(name: &str, mut spec: Value) -> Value {
@@ -38,7 +36,7 @@ fn wait_for_sql(stack: &Stack, query: &str, expected: &str) -> Result<()> {
 
 #[test]
 fn claim_is_kept_for_a_retry_and_the_budget_is_made_again() -> Result<()> {
-    let Some(stack) = stack().lease_seconds(2).script(|_| Script::exit(1)).start() else { return Ok(()) };
+    let Some(stack) = builder().lease_seconds(2).script(|_| Script::exit(1)).start() else { return Ok(()) };
     let claim_uids = || fields(&stack, "/api/v1", "persistentvolumeclaims", "/metadata/uid");
     let budgets = || fields(&stack, "/apis/policy/v1", "poddisruptionbudgets", "/metadata/name");
     let listed =
@@ -78,7 +76,7 @@ fn claim_is_kept_for_a_retry_and_the_budget_is_made_again() -> Result<()> {
 
 #[test]
 fn rejected_claim_fails_its_workflow_and_a_full_quota_only_delays() -> Result<()> {
-    let Some(stack) = stack().start() else { return Ok(()) };
+    let Some(stack) = builder().start() else { return Ok(()) };
     stack.create(workflow("bad", json!({"volumeClaimTemplates": claims("0")})))?;
     let message = stack.wait_for_phase("bad", "Error")?.status.message;
     assert!(
@@ -105,7 +103,9 @@ fn rejected_claim_fails_its_workflow_and_a_full_quota_only_delays() -> Result<()
 
 #[test]
 fn ttl_deletes_the_object_and_no_retention_leaves_no_row_of_it() -> Result<()> {
-    let Some(stack) = stack().coordinator_flags(["--archive-retention", "0"]).start() else { return Ok(()) };
+    let Some(stack) = builder().coordinator_flags(["--archive-retention", "0"]).start() else {
+        return Ok(());
+    };
     stack.create(workflow("kept", json!({"ttlStrategy": {"secondsAfterFailure": 0}})))?;
     stack.create(workflow("brief", json!({"ttlStrategy": {"secondsAfterSuccess": 3600}})))?;
     stack.wait_for_phase("kept", "Succeeded")?;
@@ -149,7 +149,7 @@ fn artifacts_go_on_completion_or_on_deletion_as_each_says() -> Result<()> {
     let mut report = tiphys_model::exec::Report::default();
     report.outputs.artifacts = serde_json::from_value(json!(artifacts))?;
     let script = move |_: &_| Script { message: Some(report.to_message()), ..Script::default() };
-    let Some(stack) = stack().script(script).start() else { return Ok(()) };
+    let Some(stack) = builder().script(script).start() else { return Ok(()) };
     stack.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": {"word": "tester"}}))?;
     let mut object = workflow("w", json!({"artifactGC": {"strategy": "OnWorkflowDeletion"}}));
     object["spec"]["templates"][0]["outputs"] = json!({"artifacts": artifacts});

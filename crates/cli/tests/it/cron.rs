@@ -6,10 +6,11 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::proxy::Condition;
-use tiphys_loadtest::stack::{Link, Server, Stack};
+use tiphys_loadtest::stack::{Link, Stack};
 use tiphys_model::labels;
 
-use crate::cleanup::{stack, workflow};
+use crate::cleanup::workflow;
+use crate::rig::{builder, leader};
 
 fn cron(name: &str, mut spec: Value, workflow_spec: Value) -> Value {
     spec["workflowSpec"] = workflow("", workflow_spec)["spec"].take();
@@ -27,7 +28,7 @@ fn wait_for_status(stack: &Stack, name: &str, what: &str, holds: impl Fn(&Value)
 /// The query is held for `HOLD_SECONDS` after the pod has started, or else just long enough to see that it is.
 #[test]
 fn cron_run_starts_on_time_while_its_estimate_is_held() -> Result<()> {
-    let Some(stack) = stack().proxies().script(|_| Script::hold()).start() else { return Ok(()) };
+    let Some(stack) = builder().proxies().script(|_| Script::hold()).start() else { return Ok(()) };
     let first_pod = |name: &str| {
         let seen = Instant::now();
         let is_its = |pod: &_| tiphys_loadtest::objects::Pod::workflow(pod) == Some(name);
@@ -77,7 +78,7 @@ fn cron_run_starts_on_time_while_its_estimate_is_held() -> Result<()> {
 
 #[test]
 fn each_tick_fires_once_across_a_killed_leader_though_its_child_is_deleted() -> Result<()> {
-    let Some(stack) = stack().coordinators(2).lease_seconds(3).start() else { return Ok(()) };
+    let Some(stack) = builder().coordinators(2).lease_seconds(3).start() else { return Ok(()) };
     let spec = json!({"schedules": ["@every 2s"], "successfulJobsHistoryLimit": 0});
     stack.wait_until_ready()?;
     stack.create(cron("beat", spec, json!({"ttlStrategy": {"secondsAfterCompletion": 0}})))?;
@@ -85,9 +86,7 @@ fn each_tick_fires_once_across_a_killed_leader_though_its_child_is_deleted() -> 
     let before = succeeded(&wait_for_status(&stack, "beat", "one has succeeded", |it| succeeded(it) >= 1)?);
 
     // The gap is most of a lease, and so holds a tick.
-    let leads =
-        |it: &&Server| it.metrics().is_ok_and(|metrics| metrics.sum("tiphys_leader", &[]) == Some(1.0));
-    stack.wait_for("one leads", || Ok(stack.coordinators().iter().find(leads)))?.kill();
+    leader(&stack)?.kill();
     wait_for_status(&stack, "beat", "four more have succeeded", |it| succeeded(it) >= before + 4)?;
     stack.api().patch(&path(&stack, "beat"), &json!({"spec": {"suspend": true}}))?;
     let status = stack.wait_for("all are counted and deleted", || {
@@ -107,7 +106,7 @@ fn each_tick_fires_once_across_a_killed_leader_though_its_child_is_deleted() -> 
 
 #[test]
 fn invalid_crons_get_a_condition_and_a_valid_one_replaces_and_stops() -> Result<()> {
-    let Some(stack) = stack().script(|_| Script::hold()).start() else { return Ok(()) };
+    let Some(stack) = builder().script(|_| Script::hold()).start() else { return Ok(()) };
     stack.create(cron("minute", json!({"schedule": "61 * * * *"}), json!({})))?;
     stack.create(cron("entry", json!({"schedule": "@every 1s"}), json!({"entrypoint": "absent"})))?;
     let spec = json!({

@@ -5,13 +5,13 @@ use tiphys_loadtest::kubelet::{Lasts, Script};
 use tiphys_loadtest::stack::{Server, Stack};
 use tiphys_loadtest::tools;
 
-use crate::rig::{argo, builder, fan_out, shards, wait_for_drain, wait_for_running_pods, workflow};
+use crate::rig::{
+    argo, builder, fan_out, shards, wait_for_drain, wait_for_running_pods, wait_for_started_pods, workflow,
+};
 
 /// Once `started` pods have started in all, deals a fault and then ends the twelve that run.
 fn end_wave(stack: &Stack, started: usize, fault: impl FnOnce()) -> Result<()> {
-    stack.wait_until(&format!("{started} pods have started"), || {
-        stack.checker().progress().pods_started == started
-    })?;
+    wait_for_started_pods(stack, started)?;
     wait_for_running_pods(stack, 12)?;
     fault();
     let wave = stack.kubelet().pods();

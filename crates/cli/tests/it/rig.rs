@@ -1,8 +1,12 @@
-//! What the modules `faults`, `reports` and `node` share: a stack, manifests and waits.
+//! What the tests on a real API server share: a stack, manifests and waits.
 
-use anyhow::{Context, Result};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
 use tiphys_loadtest::objects::{Node, Workflow};
-use tiphys_loadtest::stack::{Builder, Mode, Stack};
+use tiphys_loadtest::stack::{Builder, Mode, Server, Stack};
+use tiphys_loadtest::tools;
 
 use crate::local::TIPHYS;
 
@@ -42,6 +46,21 @@ pub fn wait_for_running_pods(stack: &Stack, count: usize) -> Result<()> {
     stack.wait_until(&format!("{count} pods run"), || stack.kubelet().running() == count)
 }
 
+pub fn wait_for_started_pods(stack: &Stack, count: usize) -> Result<()> {
+    stack.wait_until(&format!("{count} pods have started"), || {
+        stack.checker().progress().pods_started == count
+    })
+}
+
+/// Waits until `tiphys why` gives this cause, and returns that reason as JSON.
+pub fn why(stack: &Stack, name: &str, cause: &str) -> Result<String> {
+    stack.wait_for(&format!("{name} waits for {cause}"), || {
+        let why: Value = serde_json::from_str(&stack.tiphys(&["why", name, "-o", "json"])?)?;
+        let reason = why["reasons"].as_array().into_iter().flatten().find(|reason| reason["cause"] == cause);
+        reason.map(|reason| Some(reason.to_string())).ok_or_else(|| anyhow!("{why}"))
+    })
+}
+
 /// Waits until a halted workflow says that `pods` pods hold it up, and fails unless it is still Running.
 pub fn wait_for_drain(stack: &Stack, name: &str, pods: usize) -> Result<()> {
     let text = format!("waiting for {pods} pod");
@@ -60,4 +79,21 @@ pub fn pods_started(stack: &Stack, step: &str) -> Result<usize> {
     stack
         .checker()
         .history(|it| it.pods().filter(|pod| pod.started.is_some() && pod.step.contains(step)).count())
+}
+
+pub fn leads(server: &Server) -> bool {
+    server.metrics().is_ok_and(|metrics| metrics.sum("tiphys_leader", &[]) == Some(1.0))
+}
+
+pub fn leader(stack: &Stack) -> Result<&Server> {
+    stack.wait_for("one leads", || Ok(stack.coordinators().iter().find(|it| it.is_up() && leads(it))))
+}
+
+/// Writes a certificate for 127.0.0.1 that signs itself, and its key.
+pub fn write_certificate(certificate: &str, key: &str) -> Result<()> {
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=test \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    let mut openssl = Command::new(tools::locate("openssl")?);
+    tools::output(openssl.args(request.split_whitespace()).args(["-out", certificate, "-keyout", key]))
+        .map(drop)
 }

@@ -7,18 +7,10 @@ use tiphys_loadtest::objects::Pod;
 use tiphys_loadtest::stack::{Ran, Stack};
 
 use super::{ONE_STEP, WIDE, builder, contains, failing, fails, tiphys, tiphys_json, words, workflow};
+use crate::rig::why;
 
 fn attempt(stack: &Stack, line: &str) -> Result<Ran> {
     stack.run(stack.tiphys_command()?, &words(line))
-}
-
-/// Waits until `why` gives this cause, and answers with its text.
-fn why(stack: &Stack, name: &str, cause: &str) -> Result<String> {
-    stack.wait_for(&format!("{name} waits for {cause}"), || {
-        let why = tiphys_json(stack, &format!("why {name}"))?;
-        let reason = why["reasons"].as_array().into_iter().flatten().find(|reason| reason["cause"] == cause);
-        reason.map(|reason| Some(reason.to_string())).ok_or_else(|| anyhow::anyhow!("{why}"))
-    })
 }
 
 fn names(page: &Value) -> Vec<&str> {

@@ -15,20 +15,11 @@ use serde_json::Value;
 use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::objects::Pod;
 use tiphys_loadtest::stack::{Builder, Ran, Stack};
-use tiphys_loadtest::tools;
 
-use crate::local::TIPHYS;
+use crate::rig::{self, workflow, write_certificate};
 
 fn builder() -> Builder {
-    Stack::builder(TIPHYS).workers(1).shard_size(100)
-}
-
-/// A Workflow whose entrypoint is `main`. `spec` ends with its templates, to which `work` is added.
-fn workflow(name: &str, spec: &str) -> String {
-    format!(
-        "apiVersion: argoproj.io/v1alpha1\nkind: Workflow\nmetadata: {{name: {name}}}\nspec:\n  entrypoint: main{spec}
-  - {{name: work, container: {{image: busybox, command: [work]}}}}\n"
-    )
+    rig::builder().workers(1).shard_size(100)
 }
 
 const ONE_STEP: &str = "
@@ -92,11 +83,6 @@ fn request(method: &str, url: &str, token: Option<&str>, body: &str) -> Result<(
 /// A certificate for 127.0.0.1 that signs itself, and its key.
 fn certificate(stack: &Stack) -> Result<(PathBuf, PathBuf)> {
     let (certificate, key) = (stack.file("tls.crt", "")?, stack.file("tls.key", "")?);
-    let mut openssl = std::process::Command::new(tools::locate("openssl")?);
-    openssl.args(words(
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=test",
-    ));
-    openssl.args(words("-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"));
-    tools::output(openssl.args(["-out", &certificate, "-keyout", &key]))?;
+    write_certificate(&certificate, &key)?;
     Ok((certificate.into(), key.into()))
 }

@@ -4,11 +4,12 @@ use anyhow::Result;
 use serde_json::json;
 use tiphys_loadtest::kubelet::{Lasts, Script};
 
-use super::{fan_out, stack, wait_for_message, wait_for_running_pods};
+use super::{fan_out, wait_for_message};
+use crate::rig::{builder, wait_for_running_pods};
 
 #[test]
 fn what_cannot_run_fails_alone_and_what_is_not_ours_is_left_alone() -> Result<()> {
-    let Some(stack) = stack().start() else { return Ok(()) };
+    let Some(stack) = builder().start() else { return Ok(()) };
     for (name, field, value) in [
         ("started-elsewhere", "status", json!({"phase": "Running"})),
         ("memoized", "status", json!({"nodes": {"memoized": {"id": "memoized"}}})),
@@ -34,7 +35,7 @@ fn what_cannot_run_fails_alone_and_what_is_not_ours_is_left_alone() -> Result<()
 
 #[test]
 fn queued_workflows_start_by_priority_and_a_terminated_one_never_does() -> Result<()> {
-    let builder = stack().coordinator_flags(["--parallelism", "1"]).script(|_| Script::hold());
+    let builder = builder().coordinator_flags(["--parallelism", "1"]).script(|_| Script::hold());
     let Some(stack) = builder.start() else { return Ok(()) };
     stack.create(fan_out("first", 1))?;
     wait_for_running_pods(&stack, 1)?;
@@ -58,7 +59,7 @@ fn queued_workflows_start_by_priority_and_a_terminated_one_never_does() -> Resul
 
 #[test]
 fn a_deleted_workflow_stays_until_its_pods_have_ended() -> Result<()> {
-    let builder = stack().shard_size(2).script(|_| Script { dying: Lasts::UntilTold, ..Script::hold() });
+    let builder = builder().shard_size(2).script(|_| Script { dying: Lasts::UntilTold, ..Script::hold() });
     let Some(stack) = builder.start() else { return Ok(()) };
     let name = stack.create(fan_out("doomed", 4))?;
     wait_for_running_pods(&stack, 4)?;
@@ -77,7 +78,7 @@ fn a_deleted_workflow_stays_until_its_pods_have_ended() -> Result<()> {
 
 #[test]
 fn a_workflow_that_was_replaced_while_nobody_led_is_terminated() -> Result<()> {
-    let Some(stack) = stack().script(|_| Script::hold()).start() else { return Ok(()) };
+    let Some(stack) = builder().script(|_| Script::hold()).start() else { return Ok(()) };
     let path = stack.workflow_path(&stack.create(fan_out("same", 2))?);
     wait_for_running_pods(&stack, 2)?;
     stack.coordinator(0).terminate()?;

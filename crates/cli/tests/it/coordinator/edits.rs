@@ -7,16 +7,8 @@ use tiphys_loadtest::objects::Workflow;
 use tiphys_loadtest::stack::{Mode, Stack};
 use tiphys_loadtest::tools;
 
-use super::{fan_out, stack, wait_for_running_pods, workflow};
-
-/// The CLI gives up when one of our writes comes between its read and its own.
-fn argo(stack: &Stack, line: &str) -> Result<()> {
-    let arguments: Vec<_> = line.split(' ').collect();
-    stack.wait_for(line, || match stack.argo(Mode::Kubernetes, &arguments) {
-        Err(error) if format!("{error:#}").contains("has been modified") => Ok(None),
-        result => Ok(Some(result.map(drop))),
-    })?
-}
+use super::{fan_out, workflow};
+use crate::rig::{argo, builder, wait_for_running_pods};
 
 fn wait_for_node(stack: &Stack, name: &str, node: &str, phase: &str) -> Result<Workflow> {
     let is_so = |workflow: &Workflow| workflow.node(node).is_some_and(|node| node.phase == phase);
@@ -25,7 +17,7 @@ fn wait_for_node(stack: &Stack, name: &str, node: &str, phase: &str) -> Result<W
 
 #[test]
 fn suspend_nodes_are_set_resumed_and_stopped_and_no_edit_is_lost_without_a_leader() -> Result<()> {
-    let Some(stack) = tools::require("argo").and_then(|_| stack().start()) else { return Ok(()) };
+    let Some(stack) = tools::require("argo").and_then(|_| builder().start()) else { return Ok(()) };
     let gate = |name| json!([{"name": name, "template": "gate"}]);
     let after =
         json!([{"name": "after", "template": "pod", "when": "{{steps.a.outputs.parameters.answer}} == go"}]);
@@ -54,7 +46,7 @@ fn suspend_nodes_are_set_resumed_and_stopped_and_no_edit_is_lost_without_a_leade
 
 #[test]
 fn a_retry_runs_what_failed_with_new_parameters_and_then_what_is_selected() -> Result<()> {
-    let builder = stack().shard_size(4).script(|pod| {
+    let builder = builder().shard_size(4).script(|pod| {
         let is_old = pod.spec.containers[0].command.contains(&"old".into());
         Script::exit((is_old && pod.step().ends_with("(7:7)")).into())
     });
@@ -78,8 +70,8 @@ fn a_retry_runs_what_failed_with_new_parameters_and_then_what_is_selected() -> R
 
 #[test]
 fn a_stopped_run_is_retried_by_a_command_and_again_from_the_archive() -> Result<()> {
-    let builder =
-        stack().script(|pod| if pod.step().ends_with("(0:0)") { Script::hold() } else { Script::default() });
+    let builder = builder()
+        .script(|pod| if pod.step().ends_with("(0:0)") { Script::hold() } else { Script::default() });
     let Some(stack) = tools::require("argo").and_then(|_| builder.start()) else { return Ok(()) };
     stack.create(fan_out("twice", 2))?;
     let stop = || {
@@ -103,7 +95,7 @@ fn a_stopped_run_is_retried_by_a_command_and_again_from_the_archive() -> Result<
 
 #[test]
 fn a_suspended_workflow_starts_nothing_until_it_is_resumed() -> Result<()> {
-    let Some(stack) = tools::require("argo").and_then(|_| stack().start()) else { return Ok(()) };
+    let Some(stack) = tools::require("argo").and_then(|_| builder().start()) else { return Ok(()) };
     let mut paused = fan_out("paused", 2);
     paused["spec"]["suspend"] = true.into();
     stack.create(paused)?;

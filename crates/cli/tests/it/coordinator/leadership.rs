@@ -2,29 +2,19 @@
 
 use anyhow::Result;
 use tiphys_loadtest::kubelet::Script;
-use tiphys_loadtest::stack::{Server, Stack};
 
-use super::{fan_out, stack, wait_for_running_pods};
-
-fn leads(server: &Server) -> bool {
-    server.metrics().is_ok_and(|metrics| metrics.sum("tiphys_leader", &[]) == Some(1.0))
-}
-
-fn leader(stack: &Stack) -> Result<&Server> {
-    stack.wait_for("one leads", || Ok(stack.coordinators().iter().find(|it| it.is_up() && leads(it))))
-}
+use super::fan_out;
+use crate::rig::{builder, leader, leads, wait_for_running_pods, wait_for_started_pods};
 
 #[test]
 fn a_limit_holds_through_a_paused_leader_a_dead_one_a_dead_worker_and_an_outage() -> Result<()> {
-    let builder = stack().coordinators(2).workers(2).shard_size(4).lease_seconds(2).own_database();
+    let builder = builder().coordinators(2).workers(2).shard_size(4).lease_seconds(2).own_database();
     let Some(stack) = builder.script(|_| Script::hold()).start() else { return Ok(()) };
     let mut object = fan_out("hardy", 20);
     object["spec"]["parallelism"] = 4.into();
     stack.create(object)?;
     let next_four = |seen| {
-        stack.wait_until(&format!("{seen} pods have started"), || {
-            stack.checker().progress().pods_started == seen
-        })?;
+        wait_for_started_pods(&stack, seen)?;
         wait_for_running_pods(&stack, 4)
     };
     let release = || stack.kubelet().release(|_| true);
@@ -56,7 +46,7 @@ fn a_limit_holds_through_a_paused_leader_a_dead_one_a_dead_worker_and_an_outage(
 
 #[test]
 fn sigterm_hands_over_without_waiting_for_a_lease() -> Result<()> {
-    let builder = stack().coordinators(2).workers(2).shard_size(2).lease_seconds(3600);
+    let builder = builder().coordinators(2).workers(2).shard_size(2).lease_seconds(3600);
     let Some(stack) = builder.script(|_| Script::hold()).start() else { return Ok(()) };
     stack.create(fan_out("handed", 8))?;
     wait_for_running_pods(&stack, 8)?;

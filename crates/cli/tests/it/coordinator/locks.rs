@@ -4,7 +4,8 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::Script;
 
-use super::{fan_out, stack, wait_for_message, wait_for_running_pods};
+use super::{fan_out, wait_for_message};
+use crate::rig::{builder, wait_for_running_pods};
 
 fn limited(name: &str, pods: usize, semaphore: Value) -> Value {
     let mut object = fan_out(name, pods);
@@ -14,7 +15,7 @@ fn limited(name: &str, pods: usize, semaphore: Value) -> Value {
 
 #[test]
 fn a_workflow_waits_for_the_mutex_and_names_its_holder() -> Result<()> {
-    let Some(stack) = stack().script(|_| Script::hold()).start() else { return Ok(()) };
+    let Some(stack) = builder().script(|_| Script::hold()).start() else { return Ok(()) };
     for name in ["holder", "waiter"] {
         let mut object = fan_out(name, 1);
         object["spec"]["synchronization"] = json!({"mutexes": [{"name": "m"}]});
@@ -37,7 +38,7 @@ fn a_workflow_waits_for_the_mutex_and_names_its_holder() -> Result<()> {
 
 #[test]
 fn a_semaphore_without_its_config_map_is_an_error() -> Result<()> {
-    let Some(stack) = stack().start() else { return Ok(()) };
+    let Some(stack) = builder().start() else { return Ok(()) };
     stack.create(limited("denied", 1, json!({"configMapKeyRef": {"name": "absent", "key": "k"}})))?;
     stack.wait_for_phase("denied", "Failed")?;
     let nodes = stack.workflow("denied")?.status.nodes;
@@ -48,7 +49,7 @@ fn a_semaphore_without_its_config_map_is_an_error() -> Result<()> {
 
 #[test]
 fn semaphores_follow_their_config_map_and_the_database() -> Result<()> {
-    let Some(stack) = stack().shard_size(2).script(|_| Script::hold()).start() else { return Ok(()) };
+    let Some(stack) = builder().shard_size(2).script(|_| Script::hold()).start() else { return Ok(()) };
     let namespace = stack.namespace();
     stack.create(
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "sizes"}, "data": {"k": "1"}}),

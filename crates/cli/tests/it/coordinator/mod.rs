@@ -7,11 +7,7 @@ mod locks;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tiphys_loadtest::stack::{Builder, Stack};
-
-fn stack() -> Builder {
-    Stack::builder(env!("CARGO_BIN_EXE_tiphys"))
-}
+use tiphys_loadtest::stack::Stack;
 
 /// A workflow of these groups of steps, which may call the templates `pod` and `gate`.
 fn workflow(name: &str, steps: Value) -> Value {
@@ -38,10 +34,6 @@ fn fan_out(name: &str, pods: usize) -> Value {
         name,
         json!([[{"name": "item", "template": "pod", "withSequence": {"count": pods.to_string()}}]]),
     )
-}
-
-fn wait_for_running_pods(stack: &Stack, count: usize) -> Result<()> {
-    stack.wait_until(&format!("{count} pods run"), || stack.kubelet().running() == count)
 }
 
 fn wait_for_message(stack: &Stack, name: &str, text: &str) -> Result<()> {

@@ -11,8 +11,8 @@ use tiphys_loadtest::proxy::Condition;
 use tiphys_loadtest::stack::{Link, Stack};
 use tiphys_loadtest::tools;
 
-use super::{ends_tidy, storm_of_errors, wait_for_metric, wait_for_started_pods, why};
-use crate::rig::{builder, fan_out, node, wait_for_running_pods};
+use super::{ends_tidy, storm_of_errors, wait_for_metric};
+use crate::rig::{builder, fan_out, node, wait_for_running_pods, wait_for_started_pods, why};
 
 fn requests(stack: &Stack, labels: &[(&str, &str)]) -> Result<f64> {
     Ok(stack.worker(0).metrics()?.sum("tiphys_kubernetes_requests_total", labels).unwrap_or_default())

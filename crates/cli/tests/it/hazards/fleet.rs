@@ -6,8 +6,8 @@ use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::proxy::Condition;
 use tiphys_loadtest::stack::{Link, Stack};
 
-use super::{ends_tidy, wait_for_metric, wait_for_started_pods, why};
-use crate::rig::{argo, builder, fan_out, wait_for_running_pods};
+use super::{ends_tidy, wait_for_metric};
+use crate::rig::{argo, builder, fan_out, wait_for_running_pods, wait_for_started_pods, why};
 
 /// Worker 0 alone has started the first 8 of the 16 pods of `wf`, and they run until told.
 fn half_way() -> Result<Option<Stack>> {

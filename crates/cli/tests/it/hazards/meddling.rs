@@ -8,9 +8,9 @@ use tiphys_loadtest::kubelet::{Lasts, Script};
 use tiphys_loadtest::stack::{Server, Stack};
 use tiphys_loadtest::tools;
 
-use super::{ends_tidy, wait_for_started_pods};
+use super::ends_tidy;
 use crate::local::TIPHYS;
-use crate::rig::{builder, fan_out, node, wait_for_drain, wait_for_running_pods};
+use crate::rig::{builder, fan_out, node, wait_for_drain, wait_for_running_pods, wait_for_started_pods};
 
 fn slow_to_die() -> Script {
     Script { dying: Lasts::UntilTold, ..Script::hold() }

@@ -5,8 +5,8 @@ mod fleet;
 mod meddling;
 mod secrets;
 
-use anyhow::{Result, anyhow};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde_json::json;
 use tiphys_loadtest::checker::History;
 use tiphys_loadtest::control_plane::CONTENDER;
 use tiphys_loadtest::faults::Storm;
@@ -19,27 +19,12 @@ fn wait_for_metric(stack: &Stack, server: &Server, name: &str, labels: &[(&str, 
     })
 }
 
-/// Waits until `tiphys why` gives this cause, and returns that reason as JSON.
-fn why(stack: &Stack, name: &str, cause: &str) -> Result<String> {
-    stack.wait_for(&format!("{name} waits for {cause}"), || {
-        let why: Value = serde_json::from_str(&stack.tiphys(&["why", name, "-o", "json"])?)?;
-        let reason = why["reasons"].as_array().into_iter().flatten().find(|reason| reason["cause"] == cause);
-        reason.map(|reason| Some(reason.to_string())).ok_or_else(|| anyhow!("{why}"))
-    })
-}
-
 /// Returns once the API server fails writes, as a rehearsed one to the workflow `wf` shows.
 fn storm_of_errors(stack: &Stack) -> Result<Storm<'_>> {
     let (storm, struck) = (Storm::of_errors(stack)?, stack.control_plane().api(CONTENDER)?);
     let rehearsal = format!("{}?dryRun=All", stack.workflow_path("wf"));
     stack.wait_until("the storm has begun", || struck.patch(&rehearsal, &json!({})).is_err())?;
     Ok(storm)
-}
-
-fn wait_for_started_pods(stack: &Stack, count: usize) -> Result<()> {
-    stack.wait_until(&format!("{count} pods have started"), || {
-        stack.checker().progress().pods_started == count
-    })
 }
 
 /// The verdict: every promise was kept, `pods` pods ran, and nothing is left gated or held by a finalizer.

@@ -1,7 +1,6 @@
 //! The inside stays inside: TLS on the workers' stream, and no secret in anything that is shown.
 
 use std::fs;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,17 +10,8 @@ use tiphys_loadtest::stack::{DATABASE_PASSWORD, Stack};
 use tiphys_loadtest::tools;
 use tiphys_model::exec::{LINK_VAR, Link};
 
-use super::{ends_tidy, storm_of_errors, wait_for_metric, why};
-use crate::rig::{builder, fan_out, wait_for_running_pods, workflow};
-
-/// Writes a certificate for 127.0.0.1 that signs itself, and its key.
-fn write_certificate(certificate: &str, key: &str) -> Result<()> {
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=test \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    let mut openssl = Command::new(tools::locate("openssl")?);
-    tools::output(openssl.args(request.split_whitespace()).args(["-out", certificate, "-keyout", key]))
-        .map(drop)
-}
+use super::{ends_tidy, storm_of_errors, wait_for_metric};
+use crate::rig::{builder, fan_out, wait_for_running_pods, why, workflow, write_certificate};
 
 #[test]
 fn the_grpc_stream_runs_over_tls_and_only_to_a_certificate_that_the_worker_trusts() -> Result<()> {
