@@ -10,6 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3Builder;
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use serde_json::Value;
 use tiphys_cluster::{Kind, Logs};
@@ -42,8 +43,9 @@ pub async fn open(call: &Call, workflow: &Value, artifact: &Artifact, tail: Opti
         planned.and_then(|it| it.program.spec.settings.artifact_repository.clone()).unwrap_or_default();
     let (kind, key) =
         locate(artifact, &repository).ok_or_else(|| unreadable("it is not in the artifact repository"))?;
+    let path = object_path(key).ok_or_else(|| unreadable("its key is not valid"))?;
     let store = connect(call, kind, &repository[kind]).await?;
-    let object = store.get(&key.into()).await.map_err(|error| unreadable(withheld(error)))?;
+    let object = store.get(&path).await.map_err(|error| unreadable(withheld(error)))?;
     let mut chunks =
         object.into_stream().map_err(|cause| tiphys_cluster::Error::Unavailable(withheld(cause))).boxed();
     let Some(tail) = tail.and_then(|tail| usize::try_from(tail).ok()) else { return Ok(chunks) };
@@ -72,6 +74,12 @@ fn locate<'a>(artifact: &'a Artifact, repository: &Value) -> Option<(&'static st
         .iter()
         .all(agrees)
         .then_some((kind, place[exec::key_field(kind)?].as_str()?))
+}
+
+/// Where the executor writes a key. `Path::from` would escape characters such as `~` and `é`, and miss it.
+fn object_path(key: &str) -> Option<Path> {
+    let parts: Vec<&str> = key.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    Path::parse(parts.join("/")).ok()
 }
 
 async fn connect(call: &Call, kind: &str, place: &Value) -> Result<Box<dyn ObjectStore>> {
@@ -143,6 +151,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_key_is_cleaned_and_not_escaped() {
+        let path = |key: &str| object_path(key).map(|path| path.to_string());
+        assert_eq!(path("/./~zoë//[1]/main.log").as_deref(), Some("~zoë/[1]/main.log"));
+        assert_eq!(path("a/../main.log"), None);
+    }
 
     #[test]
     fn a_pod_cannot_send_the_server_elsewhere() {
