@@ -43,6 +43,9 @@ enum Command {
     /// Serve as a worker: own shards and drive their pods
     Worker(server::worker::Flags),
     /// Take Tiphys's finalizers off every pod and workflow, to uninstall it
+    ///
+    /// Stop the coordinators and workers first, or they put the finalizers back. Running pods are left to
+    /// finish, and pods that were never started are deleted, since nothing could start them any more.
     Release(release::Flags),
     #[command(name = run::worker::COMMAND, hide = true)]
     LocalWorker(run::worker::Flags),
@@ -90,6 +93,13 @@ mod tests {
     #[test]
     fn the_flags_are_consistent() {
         Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_help_of_release_says_to_stop_the_servers() {
+        let cli = Cli::command();
+        let about = cli.find_subcommand("release").unwrap().get_long_about().unwrap().to_string();
+        assert!(about.contains("Stop the coordinators and workers first"), "{about}");
     }
 
     #[test]

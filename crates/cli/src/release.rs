@@ -15,8 +15,6 @@ use crate::exit::{Outcome, usage};
 /// Quick for a large run, and gentle on the API server.
 const AT_ONCE: usize = 16;
 
-/// Stop the coordinators and workers first, or they put the finalizers back. Running pods are left to
-/// finish, and pods that were never started are deleted, since nothing could start them any more.
 #[derive(clap::Args)]
 pub struct Flags {
     /// [default: KUBECONFIG, ~/.kube/config, or the pod's service account]
