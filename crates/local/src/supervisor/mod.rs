@@ -25,7 +25,7 @@ use tiphys_cluster::{Error, Kind, Preconditions, Result, found};
 use tiphys_model::{Time, exec};
 
 use self::container::Event;
-use self::status::{Cause, Role, Status};
+use self::status::{Role, Status};
 use crate::files::{DEFAULT_GRACE_SECONDS, Key, trouble};
 use crate::{Files, NODE_NAME, StateDir, pods, text};
 
@@ -208,7 +208,6 @@ impl Supervisor {
         match self.pod.files.find(&self.pod.key) {
             Ok(Some(pod)) if pod["metadata"]["uid"] == self.pod.object["metadata"]["uid"] => {
                 if let Some(grace) = pod["metadata"]["deletionGracePeriodSeconds"].as_u64() {
-                    self.status.cause.get_or_insert(Cause::Deleted);
                     self.stop(grace);
                 }
             }
@@ -218,7 +217,7 @@ impl Supervisor {
         let deadline = self.pod.object["spec"]["activeDeadlineSeconds"].as_u64();
         if self.kill_at.is_none() && deadline.is_some_and(|seconds| self.began.elapsed().as_secs() >= seconds)
         {
-            self.status.cause = Some(Cause::Deadline);
+            self.status.timed_out = true;
             self.stop(self.own_grace());
         }
         if self.kill_at.is_some_and(|at| at <= Instant::now()) {

@@ -12,15 +12,9 @@ pub struct Status {
     began: Time,
     /// The init containers, then the others.
     pub containers: Vec<Container>,
-    pub cause: Option<Cause>,
+    /// It was stopped by its `activeDeadlineSeconds`, so it fails however its containers exit.
+    pub timed_out: bool,
     pub ended: bool,
-}
-
-/// Why the pod was stopped before its time.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cause {
-    Deadline,
-    Deleted,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,19 +53,23 @@ impl Status {
             process: None,
             exit: None,
         };
-        Self { began: now, containers: containers(pod).map(container).collect(), cause: None, ended: false }
+        Self {
+            began: now,
+            containers: containers(pod).map(container).collect(),
+            timed_out: false,
+            ended: false,
+        }
     }
 
     pub fn to_json(&self) -> Value {
         let of = |wanted: fn(Role) -> bool| self.containers.iter().filter(move |each| wanted(each.role));
         let mains = || of(|role| role == Role::Main);
         let succeeded = mains().all(|main| main.exit.is_some() && !main.has_failed());
-        let phase = match (self.ended, self.cause) {
-            (true, Some(Cause::Deadline)) => "Failed",
-            (true, _) if succeeded => "Succeeded",
-            (true, _) => "Failed",
-            (false, _) if mains().any(|main| main.process.is_some()) => "Running",
-            (false, _) => "Pending",
+        let phase = match self.ended {
+            true if succeeded && !self.timed_out => "Succeeded",
+            true => "Failed",
+            false if mains().any(|main| main.process.is_some()) => "Running",
+            false => "Pending",
         };
         let ready = of(|role| role != Role::Init).all(|each| each.ready && each.is_live());
         let mut status = json!({
@@ -86,7 +84,7 @@ impl Status {
             "initContainerStatuses": of(|role| role != Role::Main).map(Container::to_json).collect::<Value>(),
             "containerStatuses": mains().map(Container::to_json).collect::<Value>(),
         });
-        if self.ended && self.cause == Some(Cause::Deadline) {
+        if self.ended && self.timed_out {
             status["reason"] = "DeadlineExceeded".into();
             status["message"] = "Pod was active on the node longer than the specified deadline".into();
         }
