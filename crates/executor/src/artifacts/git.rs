@@ -17,11 +17,10 @@ pub fn clone(place: &Value, target: &Path, scratch: &Path) -> Result<()> {
     let repo = text(&place["repo"]).context("git.repo is empty")?;
     let mut env = vec![("GIT_TERMINAL_PROMPT", "0".to_owned())];
     let mut config = Vec::new();
-    if let Some(password) =
-        secret(&place["passwordSecret"])?.or(secret(&place["usernameSecret"])?.map(|_| String::new()))
-    {
-        env.push(("GIT_USER", secret(&place["usernameSecret"])?.unwrap_or_else(|| "git".into())));
-        env.push(("GIT_PASSWORD", password));
+    let (password, user) = (secret(&place["passwordSecret"])?, secret(&place["usernameSecret"])?);
+    if password.is_some() || user.is_some() {
+        env.push(("GIT_USER", user.unwrap_or_else(|| "git".into())));
+        env.push(("GIT_PASSWORD", password.unwrap_or_default()));
         config.push(HELPER);
     }
     if place["insecureSkipTLS"] == true {
@@ -29,6 +28,7 @@ pub fn clone(place: &Value, target: &Path, scratch: &Path) -> Result<()> {
     }
     if let Some(key) = secret(&place["sshPrivateKeySecret"])? {
         let file = scratch.join("key");
+        // Empty at first, so that the file is private before it holds the key.
         pod::write(&file, b"", 0o600)?;
         pod::write(&file, format!("{}\n", key.trim_end()).as_bytes(), 0o600)?;
         let check = if place["insecureIgnoreHostKey"] == true { "no" } else { "yes" };
