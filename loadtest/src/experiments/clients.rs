@@ -14,7 +14,7 @@ use crate::browser::Browser;
 use crate::local::Local;
 use crate::process::{Process, tail, until_ok};
 use crate::runtime::block_on;
-use crate::stack::{PATIENCE, clear_settings};
+use crate::stack::{PATIENCE, clear_settings, use_rest_api};
 use crate::tools;
 
 const FAILURES: usize = 10;
@@ -126,9 +126,8 @@ impl Held {
     fn command(&self, program: &Path, verb: &str) -> Result<String> {
         let mut command = Command::new(program);
         clear_settings(&mut command);
-        command.env("ARGO_SERVER", self.url.trim_start_matches("http://"));
-        command.env("ARGO_TOKEN", format!("Bearer {}", self.token));
-        command.envs([("ARGO_HTTP1", "true"), ("ARGO_SECURE", "false"), ("KUBECONFIG", "/dev/null")]);
+        use_rest_api(&mut command, &self.url, &self.token);
+        command.env("KUBECONFIG", "/dev/null");
         tools::output(command.args([verb, "load", "-n", "default"]))
     }
 

@@ -86,12 +86,17 @@ impl Stack {
         command.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.scratch.path().join("cache"));
         command.env("ARGO_NAMESPACE", &self.namespace);
         if mode == Mode::Http1 {
-            command.env("ARGO_SERVER", self.api_url()?.trim_start_matches("http://"));
-            command.env("ARGO_TOKEN", format!("Bearer {}", self.token()?));
-            command.envs([("ARGO_HTTP1", "true"), ("ARGO_SECURE", "false")]);
+            use_rest_api(&mut command, &self.api_url()?, &self.token()?);
         }
         Ok(command)
     }
+}
+
+/// Points `argo` or `tiphys` at the REST API behind an `http://` URL.
+pub(crate) fn use_rest_api(command: &mut Command, url: &str, token: &str) {
+    command.env("ARGO_SERVER", url.trim_start_matches("http://"));
+    command.env("ARGO_TOKEN", format!("Bearer {token}"));
+    command.envs([("ARGO_HTTP1", "true"), ("ARGO_SECURE", "false")]);
 }
 
 /// The developer's own settings would point a test at their real cluster, or through their proxy.

@@ -34,8 +34,8 @@ use serde_json::Value;
 
 pub use self::builder::Builder;
 use self::builder::{Cluster, Held, Settings};
-pub(crate) use self::clients::clear_settings;
 pub use self::clients::{Mode, Ran};
+pub(crate) use self::clients::{clear_settings, use_rest_api};
 pub use self::server::{Link, Server};
 pub use self::writes::Writes;
 use crate::api::{Api, pods_path, workflows_path};
