@@ -85,7 +85,6 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub command: Vec<String>,
-    pub args: Vec<String>,
     /// Only the [`INSTRUCTIONS`], since a kubelet may hold 150,000 pods.
     #[serde(deserialize_with = "instructions")]
     pub env: Vec<Variable>,
@@ -135,7 +134,6 @@ pub struct ContainerState {
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerRun {
     pub started_at: Option<String>,
-    pub exit_code: Option<i32>,
 }
 
 impl Pod {

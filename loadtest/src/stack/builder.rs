@@ -278,8 +278,7 @@ impl Stack {
             server.flag("--api-url", format!("http://{http_address}"));
         }
         server.arguments.extend(self.settings.coordinator_flags.iter().map(Into::into));
-        (server.grpc, server.http, server.ports) =
-            (Some(grpc.address()), Some(http_address), vec![grpc, http]);
+        (server.http, server.ports) = (Some(http_address), vec![grpc, http]);
         server.restart()?;
         self.coordinators.push(server);
         Ok(self.coordinators.len() - 1)

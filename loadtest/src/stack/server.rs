@@ -43,7 +43,6 @@ pub struct Server {
     pub(super) environment: Vec<(String, String)>,
     pub(super) metrics_port: Port,
     pub(super) http: Option<SocketAddr>,
-    pub(super) grpc: Option<SocketAddr>,
     pub(super) ports: Vec<Port>,
     pub(super) proxies: Vec<(Link, Proxy)>,
     state: Mutex<State>,
@@ -59,7 +58,6 @@ impl Server {
             environment: Vec::new(),
             metrics_port: Port::reserve()?,
             http: None,
-            grpc: None,
             ports: Vec::new(),
             proxies: Vec::new(),
             state: Mutex::default(),
@@ -87,11 +85,6 @@ impl Server {
     /// A coordinator's REST API.
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http
-    }
-
-    /// A coordinator's gRPC listener.
-    pub fn grpc_address(&self) -> Option<SocketAddr> {
-        self.grpc
     }
 
     pub fn process_id(&self) -> Option<u32> {
