@@ -40,10 +40,12 @@ pub fn locate(program: &str) -> Result<PathBuf> {
 }
 
 /// The binary under test: the one that was named, or else the `tiphys` beside this program.
+///
+/// The path is absolute, since a bare name would start the program of that name on `PATH`.
 pub(crate) fn tiphys(named: Option<&Path>) -> Result<PathBuf> {
     let tiphys = named.map_or(env::current_exe()?.with_file_name("tiphys"), Path::to_owned);
     ensure!(tiphys.is_file(), "{} does not exist: build it, or name it with --tiphys", tiphys.display());
-    Ok(tiphys)
+    Ok(std::path::absolute(tiphys)?)
 }
 
 /// Like [`find`], for tests: a missing program is a [`skip`].
@@ -92,4 +94,16 @@ pub fn output(command: &mut Command) -> Result<String> {
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{program} failed ({}): {}", output.status, errors.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_name_is_the_file_in_this_folder() {
+        let here = env::current_dir().unwrap();
+        assert_eq!(tiphys(Some(Path::new("Cargo.toml"))).unwrap(), here.join("Cargo.toml"));
+        assert!(tiphys(Some(Path::new("sh"))).is_err());
+    }
 }

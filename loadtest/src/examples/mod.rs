@@ -45,7 +45,7 @@ type Row = BTreeMap<String, String>;
 
 /// Prints a verdict for each example, and returns whether all that ran ended as expected.
 pub fn run(options: &Options) -> Result<bool> {
-    let tiphys = corpus::binary(options.tiphys.as_deref())?;
+    let tiphys = tools::tiphys(options.tiphys.as_deref())?;
     let table = read_table(&options.table)?;
     let mut examples = corpus::read(&options.examples, &tiphys)?;
     let is_chosen = |example: &&Example| {
