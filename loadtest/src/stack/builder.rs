@@ -145,7 +145,7 @@ impl Builder {
         Self { own_control_plane: true, ..self }
     }
 
-    /// Lets Tiphys manage every namespace, and so of a control plane of its own.
+    /// Lets Tiphys manage every namespace. It implies [`Self::own_control_plane`], to spare other tests.
     pub fn all_namespaces(mut self) -> Self {
         self.settings.all_namespaces = true;
         self.own_control_plane()

@@ -14,7 +14,7 @@ use crate::runtime::lock;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Writes {
     pub pods: i64,
-    /// Or of Jobs.
+    /// Those of Jobs too, since a Job stands in for a Workflow.
     pub workflows: i64,
     /// By Argo's sidecar, which the kubelet plays, and by its controller.
     pub task_results: i64,
