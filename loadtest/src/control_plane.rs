@@ -281,6 +281,8 @@ impl ControlPlane {
                 "--authorization-mode=RBAC",
                 // No controller makes the default service account that this plugin asks for.
                 "--disable-admission-plugins=ServiceAccount",
+                // With it, a watch that names no version fails on etcd before 3.4.31. Argo's watches name none.
+                "--feature-gates=WatchList=false",
                 "--service-account-issuer=https://kubernetes.default.svc",
                 "--service-account-key-file=service-account.key",
                 "--service-account-signing-key-file=service-account.key",
