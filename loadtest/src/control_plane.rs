@@ -24,18 +24,16 @@ use anyhow::{Context, Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::api::Api;
-pub use crate::api::connect;
+use crate::api::{Api, connect};
 use crate::ports::Port;
 use crate::process::{self, Process, Scratch};
 use crate::runtime::lock;
 use crate::tools;
 
-/// The users that may do anything: one per role, so that an audit log tells their requests apart.
+/// The users that may do anything.
 pub const ADMIN: &str = "admin";
 pub const CONTROLLER: &str = "controller";
-pub const KUBELET: &str = "kubelet";
-/// May do anything too, but through a role: nothing can throttle the three above.
+/// May do anything too, but through a role: nothing can throttle the two above.
 pub const CONTENDER: &str = "contender";
 /// Users with a valid token and no rights, until a test binds a role to them.
 pub const UNPRIVILEGED: [&str; 4] = ["reader", "writer", "operator", "stranger"];
@@ -53,9 +51,6 @@ const CRDS: [&str; 4] = [
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// More users like [`UNPRIVILEGED`].
-    pub users: Vec<String>,
-    pub api_server_flags: Vec<String>,
     /// The API server's `GOMEMLIMIT`, such as `11GiB`.
     pub memory_limit: Option<String>,
 }
@@ -111,10 +106,6 @@ impl ControlPlane {
 
     pub fn address(&self) -> SocketAddr {
         self.api_port.address()
-    }
-
-    pub fn url(&self) -> String {
-        format!("https://{}", self.address())
     }
 
     /// The PEM file that the API server's certificate is checked against.
@@ -237,9 +228,8 @@ impl ControlPlane {
     }
 
     fn write_credentials(&self) -> Result<()> {
-        let masters = [ADMIN, CONTROLLER, KUBELET].map(|user| (user, ",system:masters"));
-        let others =
-            UNPRIVILEGED.into_iter().chain([CONTENDER]).chain(self.options.users.iter().map(String::as_str));
+        let masters = [ADMIN, CONTROLLER].map(|user| (user, ",system:masters"));
+        let others = UNPRIVILEGED.into_iter().chain([CONTENDER]);
         let mut tokens = String::new();
         for (user, groups) in masters.into_iter().chain(others.map(|user| (user, ""))) {
             tokens += &format!("{},{user},{user}{groups}\n", self.token(user));
@@ -287,7 +277,6 @@ impl ControlPlane {
                 "--service-account-key-file=service-account.key",
                 "--service-account-signing-key-file=service-account.key",
             ])
-            .args(&self.options.api_server_flags)
             .envs(self.options.memory_limit.iter().map(|limit| ("GOMEMLIMIT", limit)));
         Ok(command)
     }

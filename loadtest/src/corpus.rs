@@ -82,13 +82,6 @@ fn lint(folder: &Path, tiphys: &Path) -> Result<BTreeMap<String, String>> {
     Ok(errors)
 }
 
-/// The `tiphys` that was named, or else the one beside this program.
-pub fn binary(named: Option<&Path>) -> Result<PathBuf> {
-    let beside = std::env::current_exe()?.with_file_name("tiphys");
-    let file = named.unwrap_or(&beside);
-    file.canonicalize().with_context(|| format!("looking for {}", file.display()))
-}
-
 /// Creates the examples' templates and ConfigMaps, and those that their comments ask for. `repository`
 /// becomes the default artifact repository.
 pub fn furnish(stack: &Stack, namespace: &str, examples: &[Example], repository: &Value) -> Result<()> {

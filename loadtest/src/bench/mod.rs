@@ -98,8 +98,7 @@ fn start(options: &Options) -> Result<Stack> {
     });
 
     let memory_limit = Some(options.api_server_memory.clone());
-    let control_plane =
-        ControlPlane::start_with(control_plane::Options { memory_limit, ..Default::default() })?;
+    let control_plane = ControlPlane::start_with(control_plane::Options { memory_limit })?;
     let stack = builder.start_on(control_plane, Postgres::start_with(Durability::Disk)?)?;
     stack.wait_until_ready()?;
     Ok(stack)

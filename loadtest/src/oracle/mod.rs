@@ -18,11 +18,12 @@ use serde_json::{Value, json};
 use self::outcomes::Victims;
 use crate::api::workflows_path;
 use crate::argo::{self, Controller};
-use crate::control_plane::{self, ControlPlane};
+use crate::control_plane::ControlPlane;
 use crate::corpus::{self, Example, has_ended, nodes};
 use crate::kubelet::Kubelet;
 use crate::postgres::Postgres;
 use crate::stack::Stack;
+use crate::tools;
 
 /// Argo waits a second between steps, so many cases must be under way to keep a core busy.
 const AT_ONCE: usize = 24;
@@ -82,7 +83,7 @@ struct Rig {
 pub fn run(options: &Options) -> Result<bool> {
     ensure!(options.controller.is_file(), "{} is not a file", options.controller.display());
     argo::leave_the_network()?;
-    let tiphys = corpus::binary(options.tiphys.as_deref())?;
+    let tiphys = tools::tiphys(options.tiphys.as_deref())?;
     let mut examples = corpus::read(&options.examples, &tiphys)?;
     examples.iter_mut().flat_map(|example| &mut example.objects).for_each(outcomes::prepare);
     let mut waiting = select(&examples, &options.only);
@@ -203,11 +204,7 @@ impl Rig {
         if let Some(logs) = &options.logs {
             builder = builder.logs(logs.clone());
         }
-        // On a busy machine the cache drops slow watchers, and Argo's then back off for up to a minute.
-        let api_server_flags = vec!["--watch-cache=false".to_owned()];
-        let cluster =
-            ControlPlane::start_with(control_plane::Options { api_server_flags, ..Default::default() })?;
-        let stack = builder.start_on(cluster, Postgres::start()?)?;
+        let stack = builder.start_on(ControlPlane::start()?, Postgres::start()?)?;
 
         let namespace = stack.control_plane().create_namespace()?;
         let repository = json!({"s3": {"endpoint": "127.0.0.1:1", "bucket": "unused", "insecure": true}});
