@@ -101,5 +101,8 @@ fn start(options: &Options) -> Result<Stack> {
     let control_plane = ControlPlane::start_with(control_plane::Options { memory_limit })?;
     let stack = builder.start_on(control_plane, Postgres::start_with(Durability::Disk)?)?;
     stack.wait_until_ready()?;
+    if options.contender == Contender::Tiphys {
+        stack.wait_for_balance()?;
+    }
     Ok(stack)
 }

@@ -138,6 +138,7 @@ impl Options {
         use Contender::{Floor, Job, Simulated, Tiphys};
         let Self { contender, shape, .. } = *self;
         let has_faults = self.faults.is_some() || self.outage_at.is_some();
+        let has_arguments = !(self.coordinator_arg.is_empty() && self.worker_arg.is_empty());
         let conflicts = [
             (
                 matches!(contender, Floor | Job) && self.manifest.is_some(),
@@ -145,6 +146,11 @@ impl Options {
             ),
             (contender != Floor && self.flaw.is_some(), "--flaw needs --contender floor"),
             (contender == Job && shape != Shape::Flat, "a Job has no graph, so it needs --shape flat"),
+            (contender == Job && self.pod_gc.is_some(), "a Job has no --pod-gc"),
+            (
+                contender != Tiphys && (self.lease_seconds.is_some() || has_arguments),
+                "--lease-seconds, --coordinator-arg and --worker-arg need --contender tiphys",
+            ),
             (contender == Simulated && shape == Shape::Many, "a simulated run is one workflow"),
             (
                 contender == Simulated && (has_faults || self.pod_time > 0 || self.time_limit.is_some()),

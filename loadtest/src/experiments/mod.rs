@@ -69,20 +69,9 @@ impl Subject {
         }
         let stack = builder.start_on(ControlPlane::start()?, Postgres::start_with(Durability::Disk)?)?;
         stack.wait_until_ready()?;
-        wait_for_balance(&stack)?;
+        stack.wait_for_balance()?;
         Ok(stack)
     }
-}
-
-/// Waits until the workers that are up, and no others, own slots.
-fn wait_for_balance(stack: &Stack) -> Result<()> {
-    let up = || stack.workers().iter().filter(|worker| worker.is_up());
-    stack.wait_for("every worker has slots", || {
-        let has_slots =
-            up().all(|it| it.metrics().is_ok_and(|it| it.sum("tiphys_worker_slots", &[]) > Some(0.0)));
-        let owners = stack.sql("SELECT count(DISTINCT owner) FROM slots")?;
-        Ok((has_slots && owners == up().count().to_string()).then_some(()))
-    })
 }
 
 /// Like [`Stack::wait_until`], but often enough to time by.

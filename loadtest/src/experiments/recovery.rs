@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::{Subject, judged, submit_loop, wait_for_balance, watch_until};
+use super::{Subject, judged, submit_loop, watch_until};
 use crate::bench::Shape;
 use crate::kubelet::Script;
 use crate::runtime::lock;
@@ -99,7 +99,7 @@ pub(super) fn run(options: &Options) -> Result<(Stack, bool)> {
 
             server.restart()?;
             stack.wait_until_ready()?;
-            wait_for_balance(&stack)?;
+            stack.wait_for_balance()?;
         }
         let worst = *times.iter().max().context("there was no round")?;
         let target = if is_death { AFTER_DEATH } else { AFTER_SIGTERM };

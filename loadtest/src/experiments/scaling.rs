@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::value_parser;
 
-use super::{Subject, judged, submit_loop, terminate, wait_for_balance};
+use super::{Subject, judged, submit_loop, terminate};
 use crate::stack::Stack;
 
 /// So many workers must give so many times the rate of one.
@@ -82,7 +82,7 @@ fn set_workers(stack: &Stack, count: usize) -> Result<()> {
             _ => {}
         }
     }
-    wait_for_balance(stack)
+    stack.wait_for_balance()
 }
 
 /// The wait beforehand uses up the burst that a rate limit allows.

@@ -270,6 +270,17 @@ impl Stack {
         })
     }
 
+    /// Until every worker that is up has slots. A worker is ready before that.
+    pub fn wait_for_balance(&self) -> Result<()> {
+        let up = || self.workers().iter().filter(|worker| worker.is_up());
+        self.wait_for("every worker has slots", || {
+            let has_slots =
+                up().all(|it| it.metrics().is_ok_and(|it| it.sum("tiphys_worker_slots", &[]) > Some(0.0)));
+            let owners = self.sql("SELECT count(DISTINCT owner) FROM slots")?;
+            Ok((has_slots && owners == up().count().to_string()).then_some(()))
+        })
+    }
+
     /// Fails if a promise was broken so far or a server has crashed. Every test should end with it.
     pub fn check(&self) -> Result<Verdict> {
         let verdict = self.checker.verdict()?;

@@ -98,9 +98,9 @@ fn measure(options: &Options, trial: Trial) -> Result<Figures> {
     let status = command.status()?;
     let figures: Option<Figures> = fs::read(&file).ok().map(|it| serde_json::from_slice(&it)).transpose()?;
     let figures = figures.with_context(|| format!("the run failed ({status})"))?;
-    // A time bought with a broken promise is no result.
-    ensure!(status.success() || !figures.finished, "the run did not pass");
-    Ok(figures)
+    // A time bought with a broken promise is no result. Of Argo, we also report how far it got.
+    ensure!(status.success() || trial.is_argo(), "the run did not pass");
+    Ok(Figures { finished: status.success(), ..figures })
 }
 
 /// As in 150,000.

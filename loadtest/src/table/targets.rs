@@ -69,8 +69,14 @@ pub fn judge(results: &Results) -> Vec<Target> {
     }));
     targets.extend([
         ratio("Time for 20,000 pods, against tuned Argo", TIME, ours(middle), argo, AtMost(0.333)),
-        ratio("CPU a pod, against the Job controller", CPU, ours(middle), job, AtMost(0.6)),
-        ratio("CPU a pod, against tuned Argo", CPU, ours(middle), argo, AtMost(0.1)),
+        ratio(
+            "CPU a pod without PostgreSQL's, against the Job controller",
+            CPU,
+            ours(middle),
+            job,
+            AtMost(0.6),
+        ),
+        ratio("The same, against tuned Argo", CPU, ours(middle), argo, AtMost(0.1)),
         at_most("The coordinator's share of that CPU", COORDINATOR_SHARE, ours(middle), 10.0, "%"),
         at_most("Memory for 150,000 pods, `parallelism: 5000`", MEMORY, ours(large), 256.0, " MiB"),
         at_most("Memory for 150,000 pods, all running at once", MEMORY, ALL_AT_ONCE, 600.0, " MiB"),

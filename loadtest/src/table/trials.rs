@@ -31,9 +31,9 @@ pub fn simulated(shape: &'static str, pods: usize) -> Trial {
     Trial { shape, ..fan_out("simulated", pods) }
 }
 
-/// Argo waits for its requeue time at every step.
+/// Argo waits for its requeue time at every step, and is quickest with next to none.
 pub fn chain(contender: &'static str) -> Trial {
-    let flags = if contender == "tuned-argo" { "--argo-requeue 100" } else { "" };
+    let flags = if contender == "tuned-argo" { "--argo-requeue 1" } else { "" };
     Trial { contender, shape: "chain", pods: 200, flags }
 }
 
@@ -41,9 +41,9 @@ pub fn dag(pods: usize) -> Trial {
     Trial { contender: "tiphys", shape: "dag", pods, flags: "" }
 }
 
-/// Gates are still being lifted when the order comes.
+/// More pods than can have started when the order comes, so that gates are still being lifted.
 pub fn terminated(contender: &'static str) -> Trial {
-    Trial { contender, shape: "flat", pods: 24_000, flags: "--terminate-at 20000" }
+    Trial { contender, shape: "flat", pods: 30_000, flags: "--terminate-at 20000" }
 }
 
 /// Those that are compared stand side by side, so that they run one after the other.

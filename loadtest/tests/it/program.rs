@@ -1,3 +1,4 @@
+use std::fs;
 use std::process::Command;
 
 use tiphys_loadtest::tools;
@@ -43,6 +44,36 @@ fn the_job_controller_runs_each_index_once() {
     let (code, text) = loadtest("--contender job --pods 20");
     assert_eq!(code, Some(0), "{text}");
     assert!(text.contains("20 ran for 20 steps"), "{text}");
+}
+
+#[test]
+fn the_table_keeps_its_runs_and_prints_and_draws_them_again() {
+    if !installed() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (results, plot) = (folder.path().join("results.json"), folder.path().join("plot.svg"));
+    let table = |arguments: &[&str]| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_loadtest"));
+        let output = command.args(["table", "--runs=1", "--results"]).arg(&results).args(arguments).output();
+        let output = output.unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let printed = table(&["--only=floor --shape chain"]);
+    assert!(
+        printed.contains("| Chain | 200 | The floor | 1 |") && printed.contains("not measured"),
+        "{printed}"
+    );
+    assert_eq!(table(&["--only=floor --shape chain"]), printed);
+
+    // The same figures, as if of a trial that the plot shows.
+    let kept = fs::read_to_string(&results).unwrap();
+    let fan_out = "job --shape flat --pods 2000 --parallelism 5000";
+    let kept = kept.replace("floor --shape chain --pods 200", fan_out).replace("loadtest", "controller");
+    fs::write(&results, kept).unwrap();
+    table(&["--only=nothing", "--plot", plot.to_str().unwrap()]);
+    assert_eq!(fs::read_to_string(plot).unwrap().matches("Job controller").count(), 2);
 }
 
 #[test]
