@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiphys_cluster::{Error as ClusterError, Objects, Pods};
-use tiphys_engine::pod::Manifest;
 use tiphys_model::exec::Direction;
 use tiphys_model::pod::PodRef;
 use tiphys_model::{Answer, Query, Time};
@@ -79,13 +78,14 @@ impl World {
                         _ => ClusterError::Unavailable(error.to_string()),
                     })?;
                 }
-                let mut manifest = Manifest { pod: manifest.pod.clone(), download: None };
+                // Copied only if it has to change.
+                let mut manifest = Arc::clone(manifest);
                 while let Some(image) = manifest.image_to_look_up() {
                     let found = self.pods.entrypoint(namespace, &manifest.pod["spec"], image).await?;
-                    manifest.set_entrypoint(&found.entrypoint, &found.cmd);
+                    Arc::make_mut(&mut manifest).set_entrypoint(&found.entrypoint, &found.cmd);
                 }
                 let database = &self.store.identity().database;
-                self.pods.create(namespace, manifest.pod, owner.slot, database).await.map(Some)
+                self.pods.create(namespace, &manifest.pod, owner.slot, database).await.map(Some)
             }
             Call::Get => self.pods.get(namespace, name).await.map(Some),
             Call::Start { uid } => self.pods.start(namespace, &pod(uid)).await.map(|()| None),

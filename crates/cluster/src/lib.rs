@@ -9,6 +9,7 @@ mod kubernetes;
 pub mod metrics;
 mod objects;
 mod pods;
+mod track;
 mod view;
 mod watch;
 
@@ -16,6 +17,7 @@ pub use error::{Error, Result, found};
 pub use images::Entrypoint;
 pub use kubernetes::{ConfigError, Kubernetes};
 pub use objects::{Access, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
-pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods, track};
+pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods};
+pub use track::tracked;
 pub use view::{pod_view, pod_view_of};
 pub use watch::{Watch, Watched};

@@ -5,17 +5,18 @@ use std::collections::BTreeSet;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tiphys_model::pod::{PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
-use crate::{Entrypoint, Error, Result, Watch};
+use crate::{Entrypoint, Result, Selection, Watch};
 
 /// Each call makes one attempt, with a timeout and no rate limit. Retrying and pacing are the caller's.
 #[async_trait]
 pub trait Pods: Send + Sync + 'static {
-    /// Creates the pod as [`track`] leaves it, so it cannot run yet.
-    async fn create(&self, namespace: &str, pod: Value, slot: Slot, database: &str) -> Result<PodView>;
+    /// Creates the pod as [`tracked`](crate::tracked) gives it, so it cannot run yet. The answer may lack
+    /// all but the pod's metadata.
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView>;
 
     /// A consistent read, of released pods and other people's too.
     async fn get(&self, namespace: &str, name: &str) -> Result<PodView>;
@@ -61,6 +62,16 @@ pub struct PodFilter {
 }
 
 impl PodFilter {
+    /// The same, as a list or a watch takes it.
+    pub fn selection(self) -> Selection {
+        let slots = self.slots.iter().map(Slot::to_string).collect::<Vec<_>>().join(",");
+        Selection {
+            namespace: self.namespace,
+            labels: format!("{}={},{} in ({slots})", labels::DATABASE, self.database, labels::SLOT),
+            fields: String::new(),
+        }
+    }
+
     pub fn matches(&self, pod: &PodView) -> bool {
         pod.slot.is_some_and(|slot| self.slots.contains(&slot))
             && pod.database.as_ref() == Some(&self.database)
@@ -80,58 +91,4 @@ pub struct LogOptions {
     pub since_time: Option<String>,
     pub tail_lines: Option<i64>,
     pub limit_bytes: Option<i64>,
-}
-
-/// Puts on our gate, finalizer and labels, beside any that the pod has. It comes after the user's
-/// patches, so that none can take them off.
-pub fn track(pod: &mut Value, slot: Slot, database: &str) -> Result<()> {
-    let metadata = field(pod, "metadata", json!({}))?;
-    add(field(metadata, "finalizers", json!([]))?, json!(labels::FINALIZER));
-    let pod_labels = field(metadata, "labels", json!({}))?;
-    pod_labels[labels::SLOT] = slot.to_string().into();
-    pod_labels[labels::DATABASE] = database.into();
-    let spec = field(pod, "spec", json!({}))?;
-    add(field(spec, "schedulingGates", json!([]))?, json!({"name": labels::GATE}));
-    Ok(())
-}
-
-/// The member `name`, which is `empty` if it was absent, and of the same type as `empty` in any case.
-fn field<'a>(parent: &'a mut Value, name: &str, empty: Value) -> Result<&'a mut Value> {
-    let wrong_type = || Error::Rejected(format!("the pod's {name} has the wrong type"));
-    let member = parent.as_object_mut().ok_or_else(wrong_type)?.entry(name).or_insert(Value::Null);
-    if member.is_null() {
-        *member = empty;
-    } else if std::mem::discriminant(member) != std::mem::discriminant(&empty) {
-        return Err(wrong_type());
-    }
-    Ok(member)
-}
-
-fn add(list: &mut Value, item: Value) {
-    if let Some(list) = list.as_array_mut().filter(|list| !list.contains(&item)) {
-        list.push(item);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tracking_keeps_other_gates_and_overrides_a_forged_slot() {
-        let mut pod = json!({
-            "metadata": {"labels": {labels::SLOT: "9"}, "finalizers": null},
-            "spec": {"schedulingGates": [{"name": "kueue"}, {"name": labels::GATE}]},
-        });
-        track(&mut pod, Slot(3), "db").unwrap();
-        assert_eq!(pod["metadata"]["labels"], json!({labels::SLOT: "3", labels::DATABASE: "db"}));
-        assert_eq!(pod["metadata"]["finalizers"], json!([labels::FINALIZER]));
-        assert_eq!(pod["spec"]["schedulingGates"], json!([{"name": "kueue"}, {"name": labels::GATE}]));
-    }
-
-    #[test]
-    fn a_patch_that_left_the_wrong_type_is_rejected() {
-        let mut pod = json!({"spec": {"schedulingGates": "none"}});
-        assert!(matches!(track(&mut pod, Slot(0), "db"), Err(Error::Rejected(_))));
-    }
 }

@@ -257,8 +257,7 @@ mod tests {
         let mut pod = json!({"metadata": {"annotations": {labels::PROGRESS: "1/2"}}});
         let attempt = tiphys_model::pod::Attempt::default();
         pod["metadata"]["annotations"][labels::ATTEMPT] = attempt.to_string().into();
-        crate::track(&mut pod, Slot(7), "db").unwrap();
-        let view = pod_view_of(&pod).unwrap();
+        let view = pod_view(&crate::tracked(&pod, Slot(7), "db").unwrap()).unwrap();
         assert!(view.gated && view.tracked);
         assert_eq!((view.slot, view.database.as_deref()), (Some(Slot(7)), Some("db")));
         assert_eq!((view.attempt, view.progress.as_deref()), (Some(attempt), Some("1/2")));

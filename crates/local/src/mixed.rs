@@ -23,7 +23,7 @@ impl MixedPods {
 
 #[async_trait]
 impl Pods for MixedPods {
-    async fn create(&self, namespace: &str, manifest: Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<PodView> {
         let is_scripted =
             labels::SIMULATED.iter().any(|name| manifest["metadata"]["annotations"][name].is_string());
         let home: &dyn Pods = if is_scripted { &self.simulated } else { &self.real };

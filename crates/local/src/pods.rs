@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use serde_json::{Value, json};
 use tiphys_cluster::{
-    DeletePod, Error, Kind, LogOptions, Logs, PodFilter, Pods, Preconditions, Result, Selection, Watch,
+    DeletePod, Error, Kind, LogOptions, Logs, PodFilter, Pods, Preconditions, Result, Watch,
 };
 use tiphys_model::exec::Direction;
 use tiphys_model::pod::{Attempt, PodRef, PodView};
@@ -37,8 +37,9 @@ impl ProcessPods {
 
 #[async_trait]
 impl Pods for ProcessPods {
-    async fn create(&self, namespace: &str, mut pod: Value, slot: Slot, database: &str) -> Result<PodView> {
-        tiphys_cluster::track(&mut pod, slot, database)?;
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
+        let mut pod: Value = serde_json::from_slice(&tiphys_cluster::tracked(pod, slot, database)?)
+            .map_err(|cause| Error::Rejected(format!("invalid pod: {cause}")))?;
         validate(&pod)?;
         pod["status"] = json!({"phase": "Pending"});
         // With its task on disk a pod needs no API, so it can finish while `tiphys run` is down.
@@ -89,13 +90,7 @@ impl Pods for ProcessPods {
     }
 
     fn watch(&self, filter: PodFilter) -> Watch<PodView> {
-        let slots = filter.slots.iter().map(Slot::to_string).collect::<Vec<_>>().join(",");
-        let selection = Selection {
-            namespace: filter.namespace,
-            labels: format!("{}={},{} in ({slots})", labels::DATABASE, filter.database, labels::SLOT),
-            fields: String::new(),
-        };
-        let events = self.files.follow(Kind::Pod, selection);
+        let events = self.files.follow(Kind::Pod, filter.selection());
         events.map(|event| event.map(|pod| view(&pod).unwrap_or_default())).boxed()
     }
 

@@ -109,8 +109,8 @@ impl SimulatedPods {
 
 #[async_trait]
 impl Pods for SimulatedPods {
-    async fn create(&self, namespace: &str, manifest: Value, slot: Slot, database: &str) -> Result<PodView> {
-        let download = pods::download(&self.store, &manifest).await?;
+    async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<PodView> {
+        let download = pods::download(&self.store, manifest).await?;
         let (outputs, exit_code) = script(&manifest["metadata"]["annotations"]).map_err(Error::Rejected)?;
         let pod = Pod {
             attempt: text(&manifest["metadata"]["annotations"][labels::ATTEMPT]).into(),
@@ -120,7 +120,7 @@ impl Pods for SimulatedPods {
                 .map(|c| text(&c["name"]).into())
                 .collect(),
             daemon: manifest["metadata"]["annotations"][labels::DAEMON] == "true",
-            message: exec::simulated_message(&manifest, download.as_deref(), &outputs),
+            message: exec::simulated_message(manifest, download.as_deref(), &outputs),
             exit_code,
             slot,
             started: None,

@@ -101,7 +101,7 @@ impl FakePods {
 
 #[async_trait]
 impl Pods for FakePods {
-    async fn create(&self, namespace: &str, pod: Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
         let (mut cluster, name) = (self.cluster(), pod["metadata"]["name"].as_str().unwrap());
         if cluster.find("create", name, None).is_ok() {
             return Err(Error::AlreadyExists(name.into()));

@@ -6,6 +6,7 @@
 mod classify;
 mod objects;
 mod pods;
+mod protobuf;
 mod request;
 mod watcher;
 

@@ -13,10 +13,10 @@ use tiphys_model::{Slot, labels};
 
 use super::request::{Request, STRATEGIC_PATCH, Verb};
 use super::watcher::Member;
-use super::{Kubernetes, classify};
+use super::{Kubernetes, classify, protobuf};
 use crate::view::SlimPod;
 use crate::{
-    DeletePod, Entrypoint, Kind, LogOptions, Logs, PodFilter, Pods, Result, Selection, Watch, Watched, track,
+    DeletePod, Entrypoint, Kind, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched, tracked,
 };
 
 impl Member for SlimPod {
@@ -36,13 +36,13 @@ impl Kubernetes {
 
 #[async_trait]
 impl Pods for Kubernetes {
-    async fn create(&self, namespace: &str, mut pod: Value, slot: Slot, database: &str) -> Result<PodView> {
-        track(&mut pod, slot, database)?;
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
         let request = Request::collection(Verb::Create, Kind::Pod, namespace)?;
         // The default only adds warnings, which nobody would read.
-        let request = request.query("fieldValidation", "Ignore").body(&pod);
-        drop(pod);
-        self.json::<SlimPod>(request).await.map(PodView::from)
+        let request = request.query("fieldValidation", "Ignore").encoded_body(tracked(pod, slot, database)?);
+        let answer = self.bytes(request.metadata_only()).await?;
+        protobuf::new_pod(&answer)
+            .ok_or_else(|| Verb::Create.lost("the API server's answer is unreadable".into()))
     }
 
     async fn get(&self, namespace: &str, name: &str) -> Result<PodView> {
@@ -81,13 +81,7 @@ impl Pods for Kubernetes {
         if filter.slots.is_empty() {
             return stream::iter([Watched::ListStarted, Watched::ListEnded]).chain(stream::pending()).boxed();
         }
-        let slots = filter.slots.iter().map(Slot::to_string).collect::<Vec<_>>().join(",");
-        let selection = Selection {
-            namespace: filter.namespace,
-            labels: format!("{}={},{} in ({slots})", labels::DATABASE, filter.database, labels::SLOT),
-            fields: String::new(),
-        };
-        self.watcher::<SlimPod>(Kind::Pod, selection).map(|event| event.map(PodView::from)).boxed()
+        self.watcher::<SlimPod>(Kind::Pod, filter.selection()).map(|event| event.map(PodView::from)).boxed()
     }
 
     async fn entrypoint(&self, namespace: &str, spec: &Value, image: &str) -> Result<Entrypoint> {

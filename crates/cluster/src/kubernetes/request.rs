@@ -12,7 +12,9 @@ use crate::{Error, Kind, Result, Selection};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const JSON: &str = "application/json";
-const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+/// An error cannot be given in the first form, so it comes as JSON.
+const METADATA_ONLY: &str =
+    "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
 pub const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
@@ -120,14 +122,18 @@ impl Request {
     }
 
     pub fn body(self, body: &Value) -> Self {
-        Self { body: body.to_string().into_bytes(), ..self }
+        self.encoded_body(serde_json::to_vec(body).expect("a Value is JSON"))
+    }
+
+    pub fn encoded_body(self, json: Vec<u8>) -> Self {
+        Self { body: json, ..self }
     }
 
     pub fn patch(self, content_type: &'static str, patch: &Value) -> Self {
         Self { content_type, ..self.body(patch) }
     }
 
-    /// For a write whose answer is not read.
+    /// For a write whose answer is not read, or only by [`protobuf`](super::protobuf).
     pub fn metadata_only(self) -> Self {
         Self { accept: METADATA_ONLY, ..self }
     }

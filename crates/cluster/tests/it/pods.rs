@@ -2,7 +2,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tiphys_cluster::{DeletePod, Error, Kubernetes, PodFilter, Pods, Watched};
 use tiphys_loadtest::control_plane::{CONTROLLER, ControlPlane, UNPRIVILEGED};
-use tiphys_model::pod::{PodRef, PodView};
+use tiphys_model::pod::{Attempt, PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
 use crate::{next, setup};
@@ -27,7 +27,7 @@ fn filter(namespace: &str) -> PodFilter {
 /// Admission reads from caches, so what a test has just set up takes a moment to apply.
 async fn refusal(pods: &Kubernetes, namespace: &str) -> Error {
     for attempt in 0..600 {
-        match pods.create(namespace, manifest(&format!("p{attempt}")), Slot(1), "db").await {
+        match pods.create(namespace, &manifest(&format!("p{attempt}")), Slot(1), "db").await {
             Ok(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
             Err(error) => return error,
         }
@@ -39,10 +39,13 @@ async fn refusal(pods: &Kubernetes, namespace: &str) -> Error {
 async fn start_and_release_leave_other_gates_and_finalizers() {
     let Some((plane, pods, ns)) = setup().await else { return };
     let mut pod = manifest("a");
+    pod["metadata"]["annotations"] = json!({labels::ATTEMPT: Attempt::default().to_string()});
     pod["metadata"]["finalizers"] = json!(["example.com/keep"]);
     pod["spec"]["schedulingGates"] = json!([{"name": "example.com/queue"}]);
-    let created = pods.create(&ns, pod, Slot(1), "db").await.unwrap();
-    assert!(created.gated && created.tracked);
+    let created = pods.create(&ns, &pod, Slot(1), "db").await.unwrap();
+    let seen = pods.get(&ns, "a").await.unwrap();
+    assert!(seen.gated && seen.tracked && seen.attempt.is_some());
+    assert_eq!(created, PodView { gated: false, conditions: Vec::new(), ..seen }, "all of the metadata");
 
     pods.start(&ns, &reference(&created)).await.unwrap();
     pods.release(&ns, &reference(&created)).await.unwrap();
@@ -56,7 +59,7 @@ async fn start_and_release_leave_other_gates_and_finalizers() {
 #[tokio::test]
 async fn start_and_release_are_safe_to_repeat() {
     let Some((_, pods, ns)) = setup().await else { return };
-    let pod = reference(&pods.create(&ns, manifest("a"), Slot(1), "db").await.unwrap());
+    let pod = reference(&pods.create(&ns, &manifest("a"), Slot(1), "db").await.unwrap());
     for _ in 0..2 {
         pods.start(&ns, &pod).await.unwrap();
         pods.release(&ns, &pod).await.unwrap();
@@ -71,7 +74,7 @@ async fn start_and_release_are_safe_to_repeat() {
 #[tokio::test]
 async fn a_write_that_names_another_uid_or_version_changes_nothing() {
     let Some((_, pods, ns)) = setup().await else { return };
-    let created = pods.create(&ns, manifest("a"), Slot(1), "db").await.unwrap();
+    let created = pods.create(&ns, &manifest("a"), Slot(1), "db").await.unwrap();
     let other = PodRef { name: "a".into(), uid: "0b0e5a52-0000-4000-8000-000000000000".into() };
     let stale = DeletePod { resource_version: Some("1".into()), grace_seconds: None };
     for result in [
@@ -82,7 +85,7 @@ async fn a_write_that_names_another_uid_or_version_changes_nothing() {
     ] {
         assert!(matches!(result, Err(Error::Conflict(_))), "{result:?}");
     }
-    assert_eq!(pods.get(&ns, "a").await.unwrap(), created);
+    assert_eq!(pods.get(&ns, "a").await.unwrap().resource_version, created.resource_version);
 
     // Here the patch would remove the pod, which takes another path through the server.
     pods.delete(&ns, &reference(&created), DeletePod::default()).await.unwrap();
@@ -93,7 +96,7 @@ async fn a_write_that_names_another_uid_or_version_changes_nothing() {
 #[tokio::test]
 async fn refusals_are_told_apart() {
     let Some((plane, pods, ns)) = setup().await else { return };
-    let create = async |pods: &Kubernetes, ns: &str, pod| pods.create(ns, pod, Slot(1), "db").await;
+    let create = async |pods: &Kubernetes, ns: &str, pod| pods.create(ns, &pod, Slot(1), "db").await;
     create(&pods, &ns, manifest("a")).await.unwrap();
     assert!(matches!(create(&pods, &ns, manifest("a")).await, Err(Error::AlreadyExists(_))));
     assert!(matches!(create(&pods, &ns, manifest("No_Good")).await, Err(Error::Rejected(_))));
@@ -141,14 +144,14 @@ async fn a_webhook_that_is_down_waits() {
 #[tokio::test]
 async fn a_watch_sees_only_the_unreleased_pods_of_its_slots_and_database() {
     let Some((_, pods, ns)) = setup().await else { return };
-    let mine = pods.create(&ns, manifest("mine"), Slot(2), "db").await.unwrap();
+    let mine = pods.create(&ns, &manifest("mine"), Slot(2), "db").await.unwrap();
     let mut watch = pods.watch(filter(&ns));
     assert_eq!(next(&mut watch).await, Watched::ListStarted);
     assert_eq!(next(&mut watch).await, Watched::Seen(mine.clone()));
     assert_eq!(next(&mut watch).await, Watched::ListEnded);
 
-    pods.create(&ns, manifest("other-slot"), Slot(3), "db").await.unwrap();
-    pods.create(&ns, manifest("other-database"), Slot(2), "other").await.unwrap();
+    pods.create(&ns, &manifest("other-slot"), Slot(3), "db").await.unwrap();
+    pods.create(&ns, &manifest("other-database"), Slot(2), "other").await.unwrap();
     pods.start(&ns, &reference(&mine)).await.unwrap();
     pods.release(&ns, &reference(&mine)).await.unwrap();
     assert!(matches!(next(&mut watch).await, Watched::Seen(pod) if pod.uid == mine.uid && !pod.gated));
@@ -164,10 +167,10 @@ async fn a_watch_outlives_a_restart_of_the_api_server() {
 
     plane.kill();
     let unconnected = Kubernetes::connect(Some(&plane.kubeconfig(CONTROLLER))).await.unwrap();
-    let unsent = unconnected.create("default", manifest("a"), Slot(1), "db").await;
+    let unsent = unconnected.create("default", &manifest("a"), Slot(1), "db").await;
     assert!(matches!(unsent, Err(Error::Unavailable(_))), "{unsent:?}");
 
     plane.restart().unwrap();
-    let created = unconnected.create("default", manifest("a"), Slot(1), "db").await.unwrap();
+    let created = unconnected.create("default", &manifest("a"), Slot(1), "db").await.unwrap();
     while next(&mut watch).await != Watched::Seen(created.clone()) {}
 }

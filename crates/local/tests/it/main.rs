@@ -79,8 +79,8 @@ async fn both_runtimes_fence_by_uid_and_keep_a_deleted_pod_until_its_release() {
     let runtimes: [&dyn Pods; 2] =
         [&ProcessPods::new(&state, store.clone()), &SimulatedPods::new(&state, store)];
     for pods in runtimes {
-        let created = pods.create("ns", pod("a"), Slot(1), "db").await.unwrap();
-        assert!(matches!(pods.create("ns", pod("a"), Slot(1), "db").await, Err(Error::AlreadyExists(_))));
+        let created = pods.create("ns", &pod("a"), Slot(1), "db").await.unwrap();
+        assert!(matches!(pods.create("ns", &pod("a"), Slot(1), "db").await, Err(Error::AlreadyExists(_))));
         let [ours, other] = [created.uid, "other".into()].map(|uid| PodRef { name: "a".into(), uid });
         assert!(matches!(pods.start("ns", &other).await, Err(Error::Conflict(_))));
         assert!(matches!(pods.release("ns", &other).await, Err(Error::Conflict(_))));
@@ -98,7 +98,7 @@ async fn a_slots_next_owner_finds_its_unreleased_simulated_pods() {
     let (_folder, state, store) = setup().await;
     let first = SimulatedPods::new(&state, store.clone());
     for name in ["released", "ended"] {
-        let uid = first.create("ns", pod(name), Slot(1), "db").await.unwrap().uid;
+        let uid = first.create("ns", &pod(name), Slot(1), "db").await.unwrap().uid;
         let pod = PodRef { name: name.into(), uid };
         first.start("ns", &pod).await.unwrap();
         if name == "released" {

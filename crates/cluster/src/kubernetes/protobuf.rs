@@ -1,0 +1,77 @@
+//! Reads an object's metadata in Kubernetes' protobuf encoding, the answer that costs the API server least.
+//!
+//! The tags are those of apimachinery's `generated.proto`. Requests stay JSON, which keeps fields that we
+//! do not know.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use tiphys_model::pod::PodView;
+use tiphys_model::{Slot, labels};
+
+use crate::pod_view;
+
+const MAGIC: &[u8] = b"k8s\0";
+
+/// `runtime.Unknown`.
+#[derive(Message)]
+struct Envelope {
+    #[prost(message, tag = "2")]
+    object: Option<Object>,
+}
+
+/// A `PartialObjectMetadata`, or the beginning of any other object.
+#[derive(Message)]
+struct Object {
+    #[prost(message, tag = "1")]
+    metadata: Option<Metadata>,
+}
+
+#[derive(Message)]
+struct Metadata {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "3")]
+    namespace: String,
+    #[prost(string, tag = "5")]
+    uid: String,
+    #[prost(string, tag = "6")]
+    resource_version: String,
+    #[prost(btree_map = "string, string", tag = "11")]
+    labels: BTreeMap<String, String>,
+    #[prost(btree_map = "string, string", tag = "12")]
+    annotations: BTreeMap<String, String>,
+    #[prost(string, repeated, tag = "14")]
+    finalizers: Vec<String>,
+}
+
+/// A pod that has just been made. A proxy may have answered in JSON. `None` if it is unreadable.
+pub fn new_pod(answer: &[u8]) -> Option<PodView> {
+    let Some(encoded) = answer.strip_prefix(MAGIC) else { return pod_view(answer).ok() };
+    let mut metadata = Envelope::decode(encoded).ok()?.object?.metadata?;
+    Some(PodView {
+        attempt: metadata.annotations.get(labels::ATTEMPT).and_then(|attempt| attempt.parse().ok()),
+        slot: metadata.labels.get(labels::SLOT).and_then(|slot| slot.parse().ok()).map(Slot),
+        database: metadata.labels.remove(labels::DATABASE),
+        tracked: metadata.finalizers.iter().any(|finalizer| finalizer == labels::FINALIZER),
+        namespace: metadata.namespace,
+        name: metadata.name,
+        uid: metadata.uid,
+        resource_version: metadata.resource_version,
+        ..PodView::default()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn either_encoding_is_read_and_a_broken_answer_is_not() {
+        let encoded = b"k8s\0\x12\x08\x0a\x06\x0a\x01a\x2a\x01u";
+        let pod = new_pod(encoded).unwrap();
+        assert_eq!((&*pod.name, &*pod.uid), ("a", "u"));
+        assert_eq!(new_pod(br#"{"metadata": {"name": "a", "uid": "u"}}"#), Some(pod));
+        assert!((0..encoded.len()).all(|length| new_pod(&encoded[..length]).is_none()));
+    }
+}
