@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 
-const LONGEST_NAP: Duration = Duration::from_millis(20);
+const LONGEST_NAP: Duration = Duration::from_millis(30);
 
 thread_local! {
     static NAP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
@@ -34,9 +34,9 @@ impl Latency {
         NAP.set(if allowed { self.nap() } else { Duration::ZERO });
     }
 
-    /// Too small a part of a request's time to slow the queue down much, and none beside a quick server.
+    /// An answer waits half of it on average, so a sixth of a request's time. None beside a quick server.
     fn nap(&self) -> Duration {
-        Some(LONGEST_NAP.min(self.0 / 6)).filter(|nap| nap.as_millis() > 1).unwrap_or_default()
+        Some(LONGEST_NAP.min(self.0 / 3)).filter(|nap| nap.as_millis() > 3).unwrap_or_default()
     }
 }
 
@@ -51,6 +51,6 @@ mod tests {
             (0..200).for_each(|_| latency.observe(Duration::from_millis(millis)));
             latency.nap().as_millis()
         };
-        assert_eq!([35_000, 63, 5].map(&mut nap_at), [20, 10, 0]);
+        assert_eq!([35_000, 61, 10].map(&mut nap_at), [30, 20, 0]);
     }
 }
