@@ -35,7 +35,7 @@ pub mod decide {
 }
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tiphys_cluster::{Objects, Pods};
@@ -45,7 +45,6 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::cache::Mirror;
 pub use crate::runtime::runtime;
 use crate::session::Session;
 use crate::shell::Shell;
@@ -102,15 +101,14 @@ pub async fn run(
     objects: Arc<dyn Objects>,
     shutdown: CancellationToken,
 ) {
-    let (mirror, loaded_shards, ready) =
-        (Mirror::default(), Arc::<AtomicU32>::default(), config.ready.clone());
+    let ready = config.ready.clone();
     let (up, ups) = mpsc::channel(session::BACKLOG);
     let (down, downs) = mpsc::channel(session::BACKLOG);
-    let session = Session::new(config.clone(), store.apart(), mirror.cache().clone(), loaded_shards.clone());
+    let session = Session::new(config.clone(), store.apart());
     // Heartbeats must not wait for engines.
     let (session, _cancel) = on_own_thread(session.run(ups, down));
 
-    let mut shell = Shell::new(config, World::new(store, pods, objects), mirror, up, loaded_shards);
+    let mut shell = Shell::new(config, World::new(store, pods, objects), up);
     shell.run(downs, &shutdown).await;
 
     _ = timeout(LEAVING_PATIENCE, shell.finish_commit()).await;

@@ -2,8 +2,8 @@
 //!
 //! Nothing depends on it but speed. A worker that is cut off keeps working until the database fences it.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tiphys_model::Epoch;
@@ -16,7 +16,6 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use crate::backoff::backoff;
-use crate::cache::Cache;
 use crate::{Config, metrics};
 
 /// How often the leader's row is read, while we have a leader and while we look for one.
@@ -27,6 +26,9 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 const DATABASE_SILENCE: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Counted in failures to connect, which come about a second apart.
+const FIRST_WARNING: u32 = 7;
+const WARN_EVERY: u32 = 30;
 /// Hints beyond this many are dropped, and the leader's slow poll makes up for them.
 pub const BACKLOG: usize = 1024;
 
@@ -35,16 +37,14 @@ type Leader = Option<(Epoch, String)>;
 pub struct Session {
     config: Config,
     store: Store,
-    cache: Cache,
-    loaded_shards: Arc<AtomicU32>,
     connected: AtomicBool,
     database_answered: Mutex<Instant>,
 }
 
 impl Session {
-    pub fn new(config: Config, store: Store, cache: Cache, loaded_shards: Arc<AtomicU32>) -> Self {
+    pub fn new(config: Config, store: Store) -> Self {
         let (connected, database_answered) = (AtomicBool::new(false), Mutex::new(Instant::now()));
-        Self { config, store, cache, loaded_shards, connected, database_answered }
+        Self { config, store, connected, database_answered }
     }
 
     /// Runs until `ups` is closed, and then tells the leader that we are leaving.
@@ -66,8 +66,8 @@ impl Session {
                             tracing::info!(url, cause = status.message(), "no stream to the leader");
                         }
                         // Leaders come and go, so only a lasting failure is worth a warning.
-                        Err(status) if failures % 30 == 7 => {
-                            tracing::warn!(url, cause = status.message(), "cannot reach the leader");
+                        Err(status) if failures % WARN_EVERY == FIRST_WARNING => {
+                            tracing::warn!(url, cause = status.message(), "still no stream to the leader");
                         }
                         Err(_) => {}
                     }
@@ -134,7 +134,9 @@ impl Session {
         loop {
             tokio::select! {
                 ended = &mut listen => return ended,
-                _ = heartbeats.tick() => send(up::Message::Heartbeat(self.heartbeat())),
+                _ = heartbeats.tick() => {
+                    send(up::Message::Heartbeat(Heartbeat { database_reachable: self.reaches_database() }));
+                }
                 message = ups.recv() => match message {
                     Some(message) => send(message),
                     None => break,
@@ -146,14 +148,6 @@ impl Session {
         // The leader closes its half once it has read ours to the end.
         _ = listen.await;
         Ok(())
-    }
-
-    fn heartbeat(&self) -> Heartbeat {
-        Heartbeat {
-            database_reachable: self.reaches_database(),
-            loaded_shards: self.loaded_shards.load(Ordering::Relaxed),
-            pods: self.cache.len().try_into().unwrap_or(u32::MAX),
-        }
     }
 
     fn reaches_database(&self) -> bool {

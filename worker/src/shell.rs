@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use tiphys_cluster::Watched;
@@ -63,7 +62,6 @@ pub struct Shell {
     ups: mpsc::Sender<up::Message>,
     /// Sent when no commit is in flight, so that the leader does not have to wait for its lock.
     to_hand_back: BTreeSet<SlotLease>,
-    loaded_shards: Arc<AtomicU32>,
     committing: bool,
     reading_mail: bool,
     polling: bool,
@@ -79,14 +77,9 @@ fn clock() -> Now {
 }
 
 impl Shell {
-    pub fn new(
-        config: Config,
-        world: World,
-        mirror: Mirror,
-        ups: mpsc::Sender<up::Message>,
-        loaded_shards: Arc<AtomicU32>,
-    ) -> Self {
+    pub fn new(config: Config, world: World, ups: mpsc::Sender<up::Message>) -> Self {
         let (now, database) = (Instant::now(), world.store.identity().database.clone());
+        let mirror = Mirror::default();
         let driver = Driver::new(database, mirror.cache().clone(), config.qps, config.max_in_flight, now);
         Self {
             config,
@@ -99,7 +92,6 @@ impl Shell {
             jobs: JoinSet::new(),
             ups,
             to_hand_back: BTreeSet::new(),
-            loaded_shards,
             committing: false,
             reading_mail: false,
             polling: false,
@@ -202,7 +194,6 @@ impl Shell {
         self.discards.check_soon();
         self.world.programs.forget_unused();
         let (loaded, failing) = self.host.census();
-        self.loaded_shards.store(loaded.try_into().unwrap_or(u32::MAX), Ordering::Relaxed);
         metrics::census(loaded, failing, self.mirror.cache().len(), &self.host.driver);
         if now >= self.next_sweep
             && let Some(mut sweeper) = self.sweeper.take()
