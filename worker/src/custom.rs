@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 
 use tiphys_lang::plan::MetricKind;
 
+use crate::metrics::{ARGO_PODS, ARGO_RESTARTS};
+
+const PREFIX: &str = "argo_workflows_";
 /// A label that holds an item would otherwise make a series for each of 150,000 pods.
 const MAX_SERIES: usize = 10_000;
 /// So that one such metric leaves room for the others.
@@ -112,7 +115,7 @@ impl Registry {
     pub fn render(&self) -> String {
         let mut page = String::new();
         for (name, family) in &self.families {
-            let name = format!("argo_workflows_{name}");
+            let name = format!("{PREFIX}{name}");
             _ = writeln!(page, "# HELP {name} {}\n# TYPE {name} {}", escape(&family.help), family.kind);
             for (labels, series) in &family.series {
                 let mut line = |suffix: &str, bound: Option<f64>, value: f64| {
@@ -149,6 +152,8 @@ fn check(Sample { name, labels, kind, value, .. }: &Sample) -> Result<(), &'stat
     let is_label = |key: &str| is_word(key) && !key.starts_with("__") && !(histogram && key == "le");
     if !is_word(name) || !labels.iter().all(|(key, _)| is_label(key)) {
         Err("its name or a label's is invalid")
+    } else if [ARGO_PODS, ARGO_RESTARTS].iter().any(|own| own.strip_prefix(PREFIX) == Some(name)) {
+        Err("a metric of the worker has its name")
     } else if labels.windows(2).any(|pair| pair[0].0 == pair[1].0) {
         Err("a label appears twice")
     } else if labels.iter().map(|(key, text)| key.len() + text.len()).sum::<usize>() > MAX_LABEL_BYTES {
@@ -202,6 +207,7 @@ argo_workflows_took_count{step="a\"\n"} 3
         }
         assert!(registry.record(sample("level", "a", &MetricKind::Counter, 1.0), now).is_err());
         assert!(registry.record(sample("le vel", "a", &MetricKind::Counter, 1.0), now).is_err());
+        assert!(registry.record(sample("pods_total_count", "a", &MetricKind::Counter, 1.0), now).is_err());
         assert!(registry.render().ends_with("argo_workflows_level{step=\"a\"} 6.5\n"));
     }
 

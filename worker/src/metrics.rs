@@ -28,8 +28,8 @@ const SLOTS: &str = "tiphys_worker_slots";
 const CONNECTED: &str = "tiphys_worker_connected";
 const CUSTOM_DROPPED: &str = "tiphys_custom_metric_samples_dropped_total";
 
-const ARGO_PODS: &str = "argo_workflows_pods_total_count";
-const ARGO_RESTARTS: &str = "argo_workflows_pod_restarts_total";
+pub(crate) const ARGO_PODS: &str = "argo_workflows_pods_total_count";
+pub(crate) const ARGO_RESTARTS: &str = "argo_workflows_pod_restarts_total";
 
 /// A pod's reason is free text, so all but these count as "Other".
 const REPLACEMENT_REASONS: [&str; 8] = [
