@@ -8,6 +8,9 @@ use crate::runs::{RUN_COLUMNS, run};
 use crate::sql::sql;
 use crate::{Error, Leader, Result, Store, values};
 
+/// Holds for a run that is owed nothing, or only the deletion of its object.
+const CLEANED_UP: &str =
+    "planned = generation AND NOT EXISTS (SELECT 1 FROM chores WHERE run = runs.id AND kind <> 'expire')";
 /// Nothing waits for an estimate, so a slow answer is better than none.
 const ESTIMATE_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -67,6 +70,14 @@ impl Store {
         let rows = query.bind(chore.as_str()).bind(now).bind(limit).all(self).await?;
         let failures = RUN_COLUMNS.split(',').count();
         rows.iter().map(|row| Ok((run(row)?, row.get(failures)?))).collect()
+    }
+
+    /// Whether this generation has finished, and its claims or artifacts may still have to be deleted.
+    pub async fn awaits_cleanup(&self, run: &Run) -> Result<bool> {
+        let query = sql(format!(
+            "SELECT 1 FROM runs WHERE id = $1 AND generation = $2 AND finished_at IS NOT NULL AND NOT ({CLEANED_UP})"
+        ));
+        Ok(query.bind(run.id).bind(run.generation).optional(self).await?.is_some())
     }
 
     /// How long the latest Succeeded run with this label took, in seconds.
@@ -157,18 +168,19 @@ impl Leader {
     /// Takes out of the archive up to `limit` runs that finished by `cutoff`, have no object and are owed
     /// nothing. Their records go first, so that nobody sees or retries half a run. Returns how many.
     pub async fn retire(&self, cutoff: Time, limit: usize) -> Result<usize> {
-        const SPENT: &str = "NOT object_exists AND finished_at <= $1 AND planned = generation
-            AND NOT EXISTS (SELECT 1 FROM chores WHERE run = runs.id AND kind <> 'expire')
-            AND NOT EXISTS (SELECT 1 FROM commands WHERE run = runs.id AND outcome IS NULL)";
+        let is_spent = format!(
+            "NOT object_exists AND finished_at <= $1 AND {CLEANED_UP}
+             AND NOT EXISTS (SELECT 1 FROM commands WHERE run = runs.id AND outcome IS NULL)"
+        );
         // Read first, since on SQLite even a delete of nothing takes the one write lock.
-        let spent = sql(format!("SELECT id FROM runs WHERE {SPENT} LIMIT $2")).bind(cutoff).bind(limit);
+        let spent = sql(format!("SELECT id FROM runs WHERE {is_spent} LIMIT $2")).bind(cutoff).bind(limit);
         let spent: Vec<i64> =
             spent.all(&self.store).await?.iter().map(|row| row.get(0)).collect::<Result<_>>()?;
         if spent.is_empty() {
             return Ok(0);
         }
         let mut tx = self.begin().await?;
-        let delete = sql(format!("DELETE FROM runs WHERE {SPENT} AND id {{in $2}} RETURNING id"));
+        let delete = sql(format!("DELETE FROM runs WHERE {is_spent} AND id {{in $2}} RETURNING id"));
         let rows = delete.bind(cutoff).ids(spent).all(&mut tx).await?;
         let gone: Vec<i64> = rows.iter().map(|row| row.get(0)).collect::<Result<_>>()?;
         // A discard without a time waited for a retry that succeeds, and there can be none now.

@@ -1,6 +1,8 @@
 //! The archive, which is every finished run in the store. Getting and resubmitting one are the
 //! handlers of a live workflow.
 
+use std::time::{Duration, Instant};
+
 use axum::response::Response;
 use serde_json::json;
 use tiphys_cluster::{Kind, found};
@@ -9,6 +11,10 @@ use crate::call::{Call, reply};
 use crate::error::{Code, Result, invalid};
 use crate::listing::{Request, label_terms};
 use crate::subject::{metadata, outline};
+
+/// Enough for the clean-up of a workflow that was deleted a moment ago.
+const CLEANUP_PATIENCE: Duration = Duration::from_secs(8);
+const POLL: Duration = Duration::from_millis(200);
 
 pub async fn list(call: Call) -> Result<Response> {
     let Request { mut filter, selector, offset, limit } = super::list_request(&call)?;
@@ -27,6 +33,17 @@ pub async fn delete(call: Call) -> Result<Response> {
         return Err(
             Code::Conflict.because(format!("{} is still in the cluster: delete it there first", run.name))
         );
+    }
+    // The clean-up needs these rows too.
+    let began = Instant::now();
+    while call.api.store.awaits_cleanup(run).await? {
+        if began.elapsed() > CLEANUP_PATIENCE {
+            let name = &run.name;
+            return Err(Code::Conflict.because(format!(
+                "the claims or artifacts of {name} are still to be deleted: ask again later"
+            )));
+        }
+        tokio::time::sleep(POLL).await;
     }
     if !call.api.store.delete_archived(run).await? {
         return Err(Code::Conflict.because(format!("{} is running", run.name)));

@@ -256,6 +256,13 @@ fn the_archive_serves_retries_and_forgets_a_deleted_workflow() -> Result<()> {
     argo.ok(&format!("archive resubmit {new_uid} --wait"))?;
     assert_eq!(argo.ok("list --chunk-size 1 -o name")?.lines().count(), 2);
     assert_eq!(argo.ok("archive list --chunk-size 1 -o name")?.lines().count(), 2);
+    argo.stack.wait_for("its clean-up is planned", || {
+        let owe = "INSERT INTO chores (run, generation, kind, due_at) SELECT id, generation, 'release', 9e15
+            FROM runs WHERE name = 'old' AND planned = generation RETURNING 'owed'";
+        Ok(argo.stack.sql(owe)?.contains("owed").then_some(()))
+    })?;
+    fails(argo.attempt(&format!("archive delete {new_uid}"))?, 1, "still to be deleted");
+    argo.stack.sql("UPDATE chores SET due_at = 0")?;
     argo.ok(&format!("archive delete {new_uid}"))?;
     fails(argo.attempt("get old")?, 1, "not found");
     assert_eq!(argo.stack.sql("SELECT count(DISTINCT run) FROM nodes")?.trim(), "1");
