@@ -15,7 +15,7 @@ use super::admission::{self, Refusal};
 use super::commands::{Unanswered, refuse};
 use super::object::{Workflow, text_map};
 use super::visit::Visit;
-use crate::trouble::Result;
+use crate::trouble::{Result, Trouble};
 
 impl Visit<'_> {
     /// The CLI records none of its flags. What it selected shows only as nodes that are missing.
@@ -69,7 +69,10 @@ impl Visit<'_> {
         }
         // The object changes first, or its old `shutdown` would halt the new generation.
         let written = match object {
-            Some(object) => self.patch(object, reset(object, &wanted, !parameters.is_empty())).await?,
+            Some(object) => match self.patch(object, reset(object, &wanted, !parameters.is_empty())).await {
+                Err(Trouble::Cluster(tiphys_cluster::Error::Rejected(cause))) => return refuse(cause),
+                patched => patched?,
+            },
             None => match self.term.objects.create(Kind::Workflow, &run.namespace, &wanted).await {
                 Err(tiphys_cluster::Error::Rejected(cause) | tiphys_cluster::Error::NotFound(cause)) => {
                     return refuse(cause);
