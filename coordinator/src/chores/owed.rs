@@ -1,12 +1,13 @@
 //! The clean-up that finished runs are owed: writing it down, and working it off.
 //!
 //! Each kind of chore has its own task, so that a slow artifact repository holds up no TTL. Every chore
-//! is safe to repeat.
+//! is safe to repeat. A panic costs one run its clean-up: it would come back in every leader's term.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use tiphys_engine::Program;
 use tiphys_model::{Run, RunSpec, Time};
 use tiphys_store::Chore;
@@ -50,7 +51,8 @@ pub(super) async fn plan(term: Arc<Term>) {
 async fn plan_some(term: &Term) -> Result<usize> {
     let runs = term.store.unplanned_runs(BATCH).await?;
     for run in &runs {
-        let chores = owed(run, spec(term, run).await?);
+        let spec = spec(term, run).await?;
+        let chores = catch_unwind(AssertUnwindSafe(|| owed(run, spec))).unwrap_or_default();
         match term.leader.plan_chores(run, &chores).await {
             Err(tiphys_store::Error::Conflict) => {}
             planned => planned?,
@@ -105,7 +107,9 @@ pub(super) async fn work_off(term: Arc<Term>, chore: Chore) {
 }
 
 async fn attempt(term: &Term, chore: Chore, run: Run, failures: u32) -> Result<()> {
-    let progress = perform(term, chore, &run).await.unwrap_or_else(|trouble| match trouble {
+    let performed = AssertUnwindSafe(perform(term, chore, &run)).catch_unwind().await;
+    let performed = performed.unwrap_or_else(|_| Ok(Progress::Hopeless("an internal error".into())));
+    let progress = performed.unwrap_or_else(|trouble| match trouble {
         Trouble::Cluster(tiphys_cluster::Error::Rejected(cause)) => Progress::Failed(cause),
         Trouble::Store(tiphys_store::Error::Data(cause)) => Progress::Hopeless(cause),
         Trouble::Cluster(tiphys_cluster::Error::Conflict(_)) => Progress::NotBefore(Time::now() + POLL),
