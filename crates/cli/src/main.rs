@@ -96,6 +96,15 @@ mod tests {
     }
 
     #[test]
+    fn an_empty_selector_does_not_select_a_whole_workflow() {
+        for command in ["stop", "resume", "retry"] {
+            let parses =
+                |selector| Cli::try_parse_from(["tiphys", command, "wf", "--selector", selector]).is_ok();
+            assert_eq!(["phase=Failed", "", " "].map(parses), [true, false, false], "{command}");
+        }
+    }
+
+    #[test]
     fn the_help_of_release_says_to_stop_the_servers() {
         let cli = Cli::command();
         let about = cli.find_subcommand("release").unwrap().get_long_about().unwrap().to_string();

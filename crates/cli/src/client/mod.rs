@@ -206,7 +206,7 @@ pub struct Logs {
 #[derive(Args)]
 pub struct Stop {
     /// Only fail the Suspend nodes that match
-    #[arg(long, alias = "node-field-selector")]
+    #[arg(long, alias = "node-field-selector", value_parser = selector)]
     selector: Option<String>,
     /// The message of those nodes
     #[arg(long, requires = "selector")]
@@ -227,7 +227,7 @@ pub struct Terminate {
 #[derive(Args)]
 pub struct Resume {
     /// Only the Suspend nodes that match
-    #[arg(long, alias = "node-field-selector")]
+    #[arg(long, alias = "node-field-selector", value_parser = selector)]
     selector: Option<String>,
     #[command(flatten)]
     target: Target,
@@ -236,7 +236,7 @@ pub struct Resume {
 #[derive(Args)]
 pub struct Retry {
     /// Only the nodes that match, and what follows them. phase=Failed also finds tolerated failures
-    #[arg(long, alias = "node-field-selector")]
+    #[arg(long, alias = "node-field-selector", value_parser = selector)]
     selector: Option<String>,
     /// Let the selector match nodes that did not fail
     #[arg(long, requires = "selector")]
@@ -251,6 +251,15 @@ pub struct Retry {
     then: Then,
     #[command(flatten)]
     target: Target,
+}
+
+/// An empty one, as from an unset shell variable, would stand for the whole workflow.
+fn selector(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() {
+        Err("it is empty: leave it out to act on the whole workflow")
+    } else {
+        Ok(text.into())
+    }
 }
 
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
