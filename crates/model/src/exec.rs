@@ -62,6 +62,8 @@ pub const PROGRAM: &str = "/var/run/tiphys/executor";
 pub const VOLUME: &str = "tiphys";
 pub const DIR: &str = "/var/run/tiphys";
 pub const TASK_FILE: &str = "task.json";
+/// Of the file, named as its container, that tells the others of a containerSet of a member's end.
+pub const EXIT_EXTENSION: &str = "exit";
 pub const INIT_CONTAINER: &str = "tiphys-init";
 /// The container whose outputs and exit code are the step's.
 pub const MAIN_CONTAINER: &str = "main";

@@ -33,6 +33,22 @@ fn variables_come_from_the_manifest_and_not_from_our_environment() {
 }
 
 #[test]
+fn a_member_of_a_container_set_that_cannot_start_leaves_nobody_waiting() {
+    let bench = Bench::with(
+        r#"
+  templates:
+  - name: main
+    containerSet:
+      containers:
+      - {name: first, image: busybox, command: ["true"], envFrom: [{secretRef: {name: absent}}]}
+      - {name: main, image: busybox, command: ["true"], dependencies: [first]}
+"#,
+    );
+    let finished = bench.run("-o json").exits(1);
+    assert!(finished.stdout.contains("absent"), "{finished:?}");
+}
+
+#[test]
 fn a_pod_has_its_own_tmp_and_volumes_even_when_the_state_lies_in_tmp() {
     if !can_mount() {
         return;

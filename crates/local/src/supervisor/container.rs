@@ -64,7 +64,16 @@ pub fn launch(pod: Arc<Pod>, index: usize, events: Sender<(usize, Event)>) {
     let on_failure = tell.clone();
     let thread = thread::Builder::new().spawn(move || {
         let spec = status::containers(&pod.object).nth(index).map_or(&Value::Null, |(_, spec)| spec);
-        tell(Event::Exited(run(&pod, spec, &tell).unwrap_or_else(Exit::start_error)));
+        let exit = run(&pod, spec, &tell).unwrap_or_else(|cause| {
+            // Its executor never ran, so those that depend on it would wait for ever.
+            let _ = File::create_new(pod.shared().join(format!(
+                "{}.{}",
+                text(&spec["name"]),
+                exec::EXIT_EXTENSION
+            )));
+            Exit::start_error(cause)
+        });
+        tell(Event::Exited(exit));
     });
     if let Err(cause) = thread {
         on_failure(Event::Exited(Exit::start_error(cause.to_string())));
