@@ -62,7 +62,7 @@ async fn release_takes_only_our_finalizers_and_deletes_pods_that_could_never_sta
     for name in ["gated", "started"] {
         let pod =
             json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "main", "image": "x"}]}});
-        let uid = pods.create(&namespace, pod, Slot(0), "db").await.unwrap().uid;
+        let uid = pods.create(&namespace, &pod, Slot(0), "db").await.unwrap().uid;
         if name == "started" {
             pods.start(&namespace, &PodRef { name: name.into(), uid }).await.unwrap();
         }
