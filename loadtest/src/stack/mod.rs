@@ -270,7 +270,7 @@ impl Stack {
         })
     }
 
-    /// Until every worker that is up has slots. A worker is ready before that.
+    /// Until the workers that are up, and no others, own slots. A worker is ready before that.
     pub fn wait_for_balance(&self) -> Result<()> {
         let up = || self.workers().iter().filter(|worker| worker.is_up());
         self.wait_for("every worker has slots", || {

@@ -1,8 +1,9 @@
 //! The Kubernetes API, as far as `resource` steps need it.
 
 use std::env;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use crate::net::{self, escape};
@@ -13,6 +14,8 @@ pub const MERGE_PATCH: &str = "application/merge-patch+json";
 
 /// With the pauses between them, about a minute and a half.
 const RETRIES: usize = 14;
+/// Longer than the API server's own limit of a minute, so the connection is dead.
+const TIMEOUT: Duration = Duration::from_secs(70);
 
 pub struct Cluster(kube::Client);
 
@@ -46,12 +49,13 @@ impl Cluster {
                 body.map_or((JSON, Vec::new()), |(kind, body)| (kind, body.to_string().into_bytes()));
             let request =
                 http::Request::builder().method(method).uri(path).header("content-type", kind).body(bytes)?;
-            let error = match self.0.request_text(request).await {
-                Ok(answer) => return Ok(serde_json::from_str(&answer)?),
-                Err(kube::Error::Api(status)) => {
+            let error = match tokio::time::timeout(TIMEOUT, self.0.request_text(request)).await {
+                Ok(Ok(answer)) => return Ok(serde_json::from_str(&answer)?),
+                Ok(Err(kube::Error::Api(status))) => {
                     Refusal { code: status.code, message: status.message }.into()
                 }
-                Err(error) => anyhow::Error::from(error),
+                Ok(Err(error)) => anyhow::Error::from(error),
+                Err(_) => anyhow!("the API server did not answer in {} s", TIMEOUT.as_secs()),
             };
             let never_sent = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
             let never_sent = never_sent

@@ -178,12 +178,12 @@ impl Kubectl<'_> {
                 self.write("PATCH", &target.path()?, kind, target).await?
             }
             "get" if target.name.is_none() => return self.matching(target).await,
-            "get" => match self.cluster.get(&target.path()?).await {
-                answer if self.flags.ignore_not_found => {
-                    return Ok(found(answer)?.map(|each| target.holding(each)).into_iter().collect());
-                }
-                answer => answer?,
-            },
+            "get" => {
+                let path = self.part_of(&target.path()?);
+                let answer = self.cluster.get(&path).await;
+                let object = if self.flags.ignore_not_found { found(answer)? } else { Some(answer?) };
+                return Ok(object.map(|object| (path, object)).into_iter().collect());
+            }
             "delete" if target.name.is_some() => {
                 return self.delete(&target.path()?).await.map(|()| Vec::new());
             }
@@ -202,13 +202,20 @@ impl Kubectl<'_> {
         Ok(vec![target.holding(object)])
     }
 
+    /// The path of the subresource, if the flags name one.
+    fn part_of(&self, path: &str) -> String {
+        self.flags
+            .subresource
+            .as_deref()
+            .map_or_else(|| path.to_owned(), |part| format!("{path}/{}", escape(part)))
+    }
+
     async fn write(&self, method: &str, path: &str, kind: &str, target: &Target) -> Result<Value> {
         let manager = escape(self.flags.field_manager.as_deref().unwrap_or("kubectl"));
         let validation = if self.flags.lenient { "Ignore" } else { "Strict" };
         let force = if kind.contains("apply") { "&force=true" } else { "" };
-        let part =
-            self.flags.subresource.as_deref().map(|part| format!("/{}", escape(part))).unwrap_or_default();
-        let url = format!("{path}{part}?fieldManager={manager}&fieldValidation={validation}{force}");
+        let path = self.part_of(path);
+        let url = format!("{path}?fieldManager={manager}&fieldValidation={validation}{force}");
         self.cluster.send(method, &url, Some((kind, &target.manifest))).await
     }
 

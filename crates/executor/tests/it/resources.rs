@@ -64,6 +64,7 @@ fn every_action_has_its_effect() {
         ),
         (json!({"action": "replace", "objects": [config_map("c", json!({"z": "4"}))]}), r#"{"z":"4"}"#),
         (json!({"action": "get", "flags": ["configmap/c"]}), r#"{"z":"4"}"#),
+        (json!({"action": "get", "flags": ["cm", "c", "--subresource=scale", "--ignore-not-found"]}), "none"),
         (json!({"action": "apply", "manifestFrom": {"artifact": {"name": "file"}}}), r#"{"a":"x"}"#),
         (json!({"action": "delete", "flags": ["configmaps", "--selector", "of=c"]}), "none"),
         (json!({"action": "delete", "objects": [config_map("c", json!({}))]}), "none"),
