@@ -109,7 +109,6 @@ fn globals(spec: &RunSpec, plan: &Plan, created_at: Time) -> BTreeMap<String, St
             set(&format!("creationTimestamp.{letter}"), &text);
         }
     }
-    set("creationTimestamp.s", &created_at.as_secs().to_string());
     for (prefix, map) in [("labels", &plan.labels), ("annotations", &plan.annotations)] {
         let whole = gofmt::to_json(&json!(map));
         set(prefix, &whole);

@@ -432,12 +432,20 @@ impl Shard {
         }
     }
 
+    /// Those that the pod was made with, for `podGC`.
     fn pod_labels(&self, path: &Path, template: &Template) -> BTreeMap<String, String> {
         let vars = self.vars(path);
         let sources = [&self.program.plan.spec["podMetadata"]["labels"], &template.raw["metadata"]["labels"]];
         let written = sources.into_iter().filter_map(|labels| labels.as_object()).flatten();
         let written = written
             .filter_map(|(key, value)| Some((vars.render(key).ok()?, vars.render(value.as_str()?).ok()?)));
-        [(labels::WORKFLOW.to_owned(), self.program.name().to_owned())].into_iter().chain(written).collect()
+        let own = [
+            (labels::WORKFLOW, Some(self.program.name())),
+            (labels::INSTANCE_ID, self.program.spec.settings.instance_id.as_deref()),
+            (labels::COMPLETED, Some("false")),
+            (labels::ON_EXIT, self.tree[path].lineage.on_exit.then_some("true")),
+        ];
+        let own = own.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
+        own.chain(written).collect()
     }
 }

@@ -77,6 +77,22 @@ fn loops_whose_width_is_known_only_at_run_time_spread_too() {
 }
 
 #[test]
+fn pod_gc_can_spare_the_pods_of_exit_handlers() {
+    let text = "
+        onExit: pod
+        podGC:
+          strategy: OnPodCompletion
+          labelSelector: {matchExpressions: [{key: workflows.argoproj.io/on-exit, operator: DoesNotExist}]}
+        templates:
+        - {name: main, steps: [[{name: a, template: pod, withItems: [0, 1]}]]}";
+    check(text, |sim, run| {
+        sim.finish(run);
+        sim.settle();
+        assert_eq!((sim.ran(run).len(), sim.pod_names().len()), (3, 1));
+    });
+}
+
+#[test]
 fn pod_gc_deletes_what_its_strategy_and_selector_choose() {
     let text = "
         podGC: {strategy: OnPodSuccess, labelSelector: {matchLabels: {gc: 'yes'}}}
