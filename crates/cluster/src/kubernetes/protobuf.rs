@@ -47,7 +47,12 @@ struct Metadata {
 
 /// A pod that has just been made. A proxy may have answered in JSON. `None` if it is unreadable.
 pub fn new_pod(answer: &[u8]) -> Option<PodView> {
-    let Some(encoded) = answer.strip_prefix(MAGIC) else { return pod_view(answer).ok() };
+    let pod = answer.strip_prefix(MAGIC).map_or_else(|| pod_view(answer).ok(), decode)?;
+    // As it was sent. Were it taken for lifted, nobody would lift it.
+    Some(PodView { gated: true, ..pod })
+}
+
+fn decode(encoded: &[u8]) -> Option<PodView> {
     let mut metadata = Envelope::decode(encoded).ok()?.object?.metadata?;
     Some(PodView {
         attempt: metadata.annotations.get(labels::ATTEMPT).and_then(|attempt| attempt.parse().ok()),
@@ -69,9 +74,10 @@ mod tests {
     #[test]
     fn either_encoding_is_read_and_a_broken_answer_is_not() {
         let encoded = b"k8s\0\x12\x08\x0a\x06\x0a\x01a\x2a\x01u";
-        let pod = new_pod(encoded).unwrap();
-        assert_eq!((&*pod.name, &*pod.uid), ("a", "u"));
-        assert_eq!(new_pod(br#"{"metadata": {"name": "a", "uid": "u"}}"#), Some(pod));
+        for answer in [&encoded[..], br#"{"metadata": {"name": "a", "uid": "u"}}"#] {
+            let pod = new_pod(answer).unwrap();
+            assert_eq!((&*pod.name, &*pod.uid, pod.gated), ("a", "u", true));
+        }
         assert!((0..encoded.len()).all(|length| new_pod(&encoded[..length]).is_none()));
     }
 }

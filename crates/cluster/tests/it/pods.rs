@@ -45,7 +45,7 @@ async fn start_and_release_leave_other_gates_and_finalizers() {
     let created = pods.create(&ns, &pod, Slot(1), "db").await.unwrap();
     let seen = pods.get(&ns, "a").await.unwrap();
     assert!(seen.gated && seen.tracked && seen.attempt.is_some());
-    assert_eq!(created, PodView { gated: false, conditions: Vec::new(), ..seen }, "all of the metadata");
+    assert_eq!(created, PodView { conditions: Vec::new(), ..seen }, "all of the metadata");
 
     pods.start(&ns, &reference(&created)).await.unwrap();
     pods.release(&ns, &reference(&created)).await.unwrap();
@@ -144,7 +144,8 @@ async fn a_webhook_that_is_down_waits() {
 #[tokio::test]
 async fn a_watch_sees_only_the_unreleased_pods_of_its_slots_and_database() {
     let Some((_, pods, ns)) = setup().await else { return };
-    let mine = pods.create(&ns, &manifest("mine"), Slot(2), "db").await.unwrap();
+    pods.create(&ns, &manifest("mine"), Slot(2), "db").await.unwrap();
+    let mine = pods.get(&ns, "mine").await.unwrap();
     let mut watch = pods.watch(filter(&ns));
     assert_eq!(next(&mut watch).await, Watched::ListStarted);
     assert_eq!(next(&mut watch).await, Watched::Seen(mine.clone()));
@@ -172,5 +173,5 @@ async fn a_watch_outlives_a_restart_of_the_api_server() {
 
     plane.restart().unwrap();
     let created = unconnected.create("default", &manifest("a"), Slot(1), "db").await.unwrap();
-    while next(&mut watch).await != Watched::Seen(created.clone()) {}
+    while !matches!(next(&mut watch).await, Watched::Seen(pod) if pod.uid == created.uid) {}
 }
