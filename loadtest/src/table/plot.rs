@@ -25,8 +25,10 @@ pub fn draw(results: &Results, file: &Path) -> Result<()> {
     let canvas = SVGBackend::new(file, (1000, 400)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let (left, right) = canvas.split_horizontally(500);
-    panel(&left, results, "Seconds", |run| Some(run.seconds))?;
-    panel(&right, results, "Peak memory, MiB", |run| run.mebibytes(&CONTENDER))?;
+    panel(&left, results, "Seconds", SeriesLabelPosition::LowerRight, |run| Some(run.seconds))?;
+    panel(&right, results, "Peak memory, MiB", SeriesLabelPosition::UpperRight, |run| {
+        run.mebibytes(&CONTENDER)
+    })?;
     Ok(canvas.present()?)
 }
 
@@ -35,6 +37,7 @@ fn panel(
     area: &DrawingArea<SVGBackend<'_>, Shift>,
     results: &Results,
     title: &str,
+    corner: SeriesLabelPosition,
     value: fn(&Figures) -> Option<f64>,
 ) -> Result<()> {
     let point = |trial: Trial| {
@@ -51,7 +54,8 @@ fn panel(
 
     let mut builder = ChartBuilder::on(area);
     builder.caption(title, ("sans-serif", 20)).margin(12).x_label_area_size(44).y_label_area_size(56);
-    let mut chart = builder.build_cartesian_2d((1e3..3e6).log_scale(), decades.log_scale())?;
+    // Wider than the sizes, to leave room for the legend.
+    let mut chart = builder.build_cartesian_2d((1e3..3e7).log_scale(), decades.log_scale())?;
     let label = |value: &f64| if *value < 1.0 { value.to_string() } else { grouped(value.round() as usize) };
     let mut mesh = chart.configure_mesh();
     mesh.x_desc("Pods").x_labels(4).y_labels(6).label_style(FONT).max_light_lines(0);
@@ -62,6 +66,6 @@ fn panel(
         line.label(who).legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::LowerRight).label_font(FONT).background_style(WHITE.mix(0.85));
+    legend.position(corner).label_font(FONT).background_style(WHITE.mix(0.85));
     Ok(legend.draw()?)
 }
