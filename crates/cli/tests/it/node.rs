@@ -1,6 +1,8 @@
 //! Real containers on a real kubelet. These run only under `make test-node`.
 
+mod artifacts;
 mod deploy;
+mod pods;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener};

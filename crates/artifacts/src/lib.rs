@@ -1,0 +1,1 @@
+//! Object storage, for the executor, artifact GC and archived logs.

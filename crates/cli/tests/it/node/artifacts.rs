@@ -1,0 +1,1 @@
+//! Artifacts and their storage, from real containers.

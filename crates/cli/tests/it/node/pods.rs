@@ -1,0 +1,1 @@
+//! Pods that others add to, restrict or kill.
