@@ -8,7 +8,10 @@
 //! | Script, outputs, artifacts, containerSet | The init container [`INIT_CONTAINER`] runs `IMAGE_PROGRAM init`: it copies the executor and the [`Task`] to [`DIR`] and fetches input artifacts. Each main container runs `PROGRAM run NAME -- COMMAND...`. |
 //! | `http`, `resource`, `data` | One container, `main`, runs `IMAGE_PROGRAM step`. |
 //!
-//! Sidecars are Kubernetes' own: init containers with `restartPolicy: Always`.
+//! Nothing in the variables of `main` bears on its uploads, since its probes, its hooks and its image
+//! share them. The init container is given the Secrets, and leaves them in [`HANDOVER_DIR`] with its own
+//! variables. `run` takes them away before the command starts, and `PROGRAM after-handover -- COMMAND...`
+//! holds a probe or a hook back until then.
 //!
 //! The task is JSON in the variable [`TASK_VAR`] of the container that runs `init` or `step`. If it is
 //! too large for that, the variable is missing, and the task is a [`Direction::Download`] parcel. The
@@ -25,6 +28,7 @@
 //! | `GET` [`TASK_ROUTE`] | 200 with the download parcel, or 404. |
 //! | `PUT` [`REPORT_ROUTE`], at most [`MAX_PARCEL_BYTES`] | 2xx once the upload parcel is committed. It may be repeated. |
 //! | `PUT` [`PROGRESS_ROUTE`], with `DONE/TOTAL` | 2xx once that is the pod's progress annotation. It is tried once. |
+//! | `PUT` [`WAITING_ROUTE`], with text or nothing | The same, for the annotation that says what the executor waits for. |
 //!
 //! A bad token or an unknown run is 401. The executor gives up on 400, 401, 403, 404, 410 and 413, and
 //! tries anything else again for as long as it lives. So trouble with the database must be a 5xx.
@@ -34,7 +38,8 @@
 //! Run the init containers in order, then the containers together, each with its `env` (secrets
 //! included, and with `$(VAR)` expanded as Kubernetes does). Leave a sidecar running, and end it when
 //! the containers have ended. Where [`executor_args`] matches, pass those arguments to
-//! `tiphys_executor::main` in a new process. Ignore every mount of [`VOLUME`], and set these instead:
+//! `tiphys_executor::main` in a new process. Ignore every mount of [`VOLUME`] and [`HANDOVER_VOLUME`],
+//! and set these instead:
 //!
 //! | Variable | Value |
 //! |---|---|
@@ -61,6 +66,12 @@ pub const PROGRAM: &str = "/var/run/tiphys/executor";
 /// The `emptyDir` that a pod's containers share, and where they mount it.
 pub const VOLUME: &str = "tiphys";
 pub const DIR: &str = "/var/run/tiphys";
+/// An `emptyDir` in memory, which only the init container and `main` mount.
+pub const HANDOVER_VOLUME: &str = "tiphys-handover";
+pub const HANDOVER_DIR: &str = "/var/run/tiphys-handover";
+/// The folder in [`DIR`] that holds the file `script`, and where Argo's pods have that folder.
+pub const STAGING: &str = "staging";
+pub const STAGING_DIR: &str = "/argo/staging";
 pub const TASK_FILE: &str = "task.json";
 /// Of the file, named as its container, that tells the others of a containerSet of a member's end.
 pub const EXIT_EXTENSION: &str = "exit";
@@ -81,7 +92,10 @@ pub const SECRET_PREFIX: &str = "TIPHYS_SECRET_";
 pub const TASK_ROUTE: &str = "/api/v1/executor/task";
 pub const REPORT_ROUTE: &str = "/api/v1/executor/report";
 pub const PROGRESS_ROUTE: &str = "/api/v1/executor/progress";
+pub const WAITING_ROUTE: &str = "/api/v1/executor/waiting";
 
+/// The most that the executor may say of what it waits for.
+pub const MAX_WAITING_BYTES: usize = 512;
 /// The most that a step's `result` and output parameters may hold together.
 pub const MAX_OUTPUT_BYTES: usize = 64 << 20;
 /// The most that a task or a report may take as JSON, which escapes some bytes.
@@ -96,7 +110,7 @@ pub const LOCAL_ENDPOINT: &str = "folder";
 /// The options of kubectl that `resource.flags` may use. Any other is refused by name.
 pub const RESOURCE_FLAGS: &str = "-n --namespace -l --selector --field-selector --field-manager --subresource \
     --grace-period --cascade --all --ignore-not-found --force --wait --validate --server-side \
-    --force-conflicts --overwrite --save-config";
+    --force-conflicts --overwrite --save-config --type";
 
 /// Which of an attempt's two parcels, as the executor sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -155,6 +169,12 @@ pub struct Task {
     /// The step reports its progress in a file.
     #[serde(skip_serializing_if = "is_default")]
     pub progress: bool,
+    /// Stored with each uploaded object, so that artifact GC can tell this run's from all others.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mark: Option<String>,
+    /// A time limit will end the pod, so the executor may wait out any outage.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_deadline: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -233,6 +253,9 @@ pub struct Report {
     /// The command succeeded, so the container's exit code is the executor's own.
     #[serde(skip_serializing_if = "is_default")]
     pub command_succeeded: bool,
+    /// SIGTERM came before the command had ended, so its exit code may not mean that its work is done.
+    #[serde(skip_serializing_if = "is_default")]
+    pub interrupted: bool,
     /// For the engine to judge, since the executor knows no expression language.
     #[serde(skip_serializing_if = "is_default")]
     pub exchange: Option<Exchange>,
@@ -350,7 +373,7 @@ pub fn simulated_message(pod: &Value, download: Option<&[u8]>, scripted: &Values
     };
     let outputs = Values {
         parameters: task.parameters.into_iter().map(parameter).collect(),
-        artifacts: task.artifacts,
+        artifacts: task.artifacts.into_iter().chain(task.logs).collect(),
         result: task.result.then(|| scripted.result.clone().unwrap_or_else(|| "[]".into())),
         exit_code: None,
     };

@@ -27,6 +27,8 @@ pub const FINALIZER: &str = "tiphys.io/tracking";
 pub const SLOT: &str = "tiphys.io/slot";
 /// On a pod: the id of the database that knows about it.
 pub const DATABASE: &str = "tiphys.io/database";
+/// An annotation on a pod: the outage that its executor is waiting out.
+pub const WAITING: &str = "tiphys.io/waiting";
 /// An annotation on a pod: its [`crate::pod::Attempt`].
 pub const ATTEMPT: &str = "tiphys.io/attempt";
 /// An annotation on the pod of a daemon step, for runtimes that must know that it will not end by itself.
