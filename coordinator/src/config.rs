@@ -37,6 +37,8 @@ pub struct Config {
     pub archive_retention: Option<Duration>,
     /// The artifact repository of a local run, for `artifactGC`.
     pub artifact_folder: Option<PathBuf>,
+    /// Lets artifact GC use our own cloud identity, in the bucket of `settings.artifact_repository` alone.
+    pub use_cloud_identity: bool,
     /// Set while this replica listens and reaches the database, whether or not it leads.
     pub ready: Arc<AtomicBool>,
 }
@@ -64,6 +66,7 @@ impl Default for Config {
             event_qps: 50,
             archive_retention: Some(Duration::from_secs(30 * 24 * 3600)),
             artifact_folder: None,
+            use_cloud_identity: false,
             ready: Arc::default(),
         }
     }

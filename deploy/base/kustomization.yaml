@@ -6,7 +6,6 @@ labels:
   - pairs: {app.kubernetes.io/part-of: tiphys}
 resources:
   - namespace.yaml
-  - rbac/caches.yaml
   - rbac/coordinator.yaml
   - rbac/users.yaml
   - rbac/worker.yaml

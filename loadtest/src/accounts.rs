@@ -13,7 +13,6 @@ const ACCOUNTS: [&str; 2] = [
     include_str!("../../deploy/base/rbac/coordinator.yaml"),
     include_str!("../../deploy/base/rbac/worker.yaml"),
 ];
-const CACHES: &str = include_str!("../../deploy/base/rbac/caches.yaml");
 /// Longer than any benchmark.
 const TOKEN_SECONDS: u32 = 7 * 24 * 3600;
 
@@ -21,13 +20,13 @@ const TOKEN_SECONDS: u32 = 7 * 24 * 3600;
 pub const USERS: [&str; 2] =
     ["system:serviceaccount:tiphys:tiphys-coordinator", "system:serviceaccount:tiphys:tiphys-worker"];
 
-/// Creates what is missing of the accounts and their roles, for servers that keep their caches in
+/// Creates what is missing of the accounts and their roles, and waits until they count in
 /// `namespace`. Their requests are not queued, so that benchmarks measure no queue.
 pub(crate) fn install(api: &Api, namespace: &str) -> Result<()> {
     api.create_if_absent("/api/v1/namespaces", &json!({"metadata": {"name": NAMESPACE}}))?;
-    for (manifest, namespace) in ACCOUNTS.map(|it| (it, NAMESPACE)).into_iter().chain([(CACHES, namespace)]) {
+    for manifest in ACCOUNTS {
         for object in parse_manifest(manifest)? {
-            api.create_if_absent(&collection(&object, namespace)?, &object)?;
+            api.create_if_absent(&collection(&object, NAMESPACE)?, &object)?;
         }
     }
     api.create_if_absent(FLOW_SCHEMAS, &flow_schema("unqueued", &USERS, "*", "exempt", 500))?;

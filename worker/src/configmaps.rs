@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tiphys_cluster::{Error, Kind, Objects, Result, found};
-use tiphys_model::{Answer, CacheEntry, Time, Values, labels};
+use tiphys_model::{Answer, CacheEntry, Settings, Time, Values, labels};
 
 /// Argo's collector of caches reads the time of the last hit. A fan-out of hits needs to write it once.
 const HIT_RESOLUTION_SECONDS: i64 = 60;
@@ -17,6 +17,34 @@ struct Entry {
     outputs: Option<Values>,
     creation_timestamp: Option<Timestamp>,
     last_hit_timestamp: Option<Timestamp>,
+    /// Of the workflow that saved it. Argo ignores this, and writes none.
+    namespace: Option<String>,
+}
+
+/// Where a run's memoization caches are.
+#[derive(Clone, Copy)]
+pub struct Caches<'a> {
+    /// The namespace of the ConfigMaps.
+    home: &'a str,
+    /// The namespace of the run.
+    user: &'a str,
+    shared: bool,
+}
+
+impl<'a> Caches<'a> {
+    pub fn of(namespace: &'a str, settings: &'a Settings) -> Self {
+        let shared = settings.shared_caches;
+        Self {
+            home: if shared { &settings.controller_namespace } else { namespace },
+            user: namespace,
+            shared,
+        }
+    }
+
+    /// A ConfigMap that was once shared holds anybody's entries, even if it is in the run's own namespace.
+    fn may_use(self, entry: &Entry) -> bool {
+        self.shared || entry.namespace.as_deref() == Some(self.user)
+    }
 }
 
 pub async fn parameter(objects: &dyn Objects, namespace: &str, name: &str, key: &str) -> Result<Answer> {
@@ -32,17 +60,17 @@ pub async fn parameter(objects: &dyn Objects, namespace: &str, name: &str, key: 
 
 pub async fn recall(
     objects: &dyn Objects,
-    namespace: &str,
+    caches: Caches<'_>,
     cache: &str,
     key: &str,
     now: Time,
 ) -> Result<Answer> {
-    let miss = Ok(Answer::Recalled(None));
+    let (namespace, miss) = (caches.home, Ok(Answer::Recalled(None)));
     let Some(map) = open_cache(objects, namespace, cache, key).await? else { return miss };
     let Some(text) = map["data"][key].as_str().filter(|text| !text.is_empty()) else { return miss };
     let malformed = |cause| Error::Rejected(format!("malformed cache entry: {cause}"));
     let entry: Entry = serde_json::from_str(text).map_err(malformed)?;
-    if entry.node_id.is_empty() {
+    if entry.node_id.is_empty() || !caches.may_use(&entry) {
         return miss;
     }
     if entry.last_hit_timestamp.is_none_or(|hit| now.as_secs() - hit.as_second() >= HIT_RESOLUTION_SECONDS) {
@@ -65,17 +93,18 @@ pub async fn recall(
 
 pub async fn remember(
     objects: &dyn Objects,
-    namespace: &str,
+    caches: Caches<'_>,
     cache: &str,
     key: &str,
     entry: &CacheEntry,
 ) -> Result<Answer> {
-    let created = timestamp(entry.created_at);
+    let (namespace, created) = (caches.home, timestamp(entry.created_at));
     let entry = Entry {
         node_id: entry.node_id.clone(),
         outputs: Some(entry.outputs.clone()).filter(|outputs| !outputs.is_empty()),
         creation_timestamp: created,
         last_hit_timestamp: created,
+        namespace: Some(caches.user.into()),
     };
     let data = json!({key: json!(entry).to_string()});
     if open_cache(objects, namespace, cache, key).await?.is_some() {
@@ -84,7 +113,11 @@ pub async fn remember(
         patched.ok_or_else(|| Error::Conflict("the cache was deleted".into()))?;
     } else {
         let metadata = json!({"name": cache, "labels": {labels::CONFIGMAP_TYPE: "Cache"}});
-        objects.create(Kind::ConfigMap, namespace, &json!({"metadata": metadata, "data": data})).await?;
+        match objects.create(Kind::ConfigMap, namespace, &json!({"metadata": metadata, "data": data})).await {
+            // Room for pods comes as pods end. Room for a ConfigMap may never come, and the work is done.
+            Err(Error::Quota(cause)) => return Err(Error::Rejected(cause)),
+            created => created?,
+        };
     }
     Ok(Answer::Remembered)
 }

@@ -11,7 +11,7 @@ use tiphys_store::{Error as StoreError, Store};
 use tokio::sync::Semaphore;
 
 use crate::backoff::backoff;
-use crate::configmaps;
+use crate::configmaps::{self, Caches};
 use crate::driver::{Call, Reply, Request};
 use crate::host::{Ask, LoadResult, Ticket};
 use crate::programs::Programs;
@@ -123,7 +123,7 @@ impl World {
 
     async fn try_answer(&self, Ask { query, program, ticket, .. }: &Ask) -> Result<Answer, Unanswered> {
         let (store, objects) = (&self.store, &*self.objects);
-        let caches = &program.spec.settings.controller_namespace;
+        let caches = Caches::of(program.namespace(), &program.spec.settings);
         Ok(match query {
             Query::Children(parent) => Answer::Nodes(store.children(program.run, parent).await?),
             Query::Shard => Answer::Nodes(store.shard_nodes(ticket.shard).await?),

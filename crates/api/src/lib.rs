@@ -46,6 +46,8 @@ pub struct Config {
     pub instance_id: Option<String>,
     /// The coordinator's, so that a submission is validated as it will run.
     pub workflow_defaults: Option<Value>,
+    /// The artifact repository in which our own cloud identity may read archived logs, if the operator allows that.
+    pub identity_repository: Option<Value>,
 }
 
 pub fn router(config: Config, store: Store, objects: Arc<dyn Objects>, pods: Arc<dyn Pods>) -> Router {

@@ -282,6 +282,8 @@ pub enum Cause {
     Quota,
     ApiServer,
     ImagePull,
+    /// Another controller's scheduling gate.
+    Gate,
     Scheduler,
     Lock,
     Parallelism,

@@ -20,6 +20,7 @@ const NEEDS_ATTENTION = new Set([
   "Quota",
   "ApiServer",
   "ImagePull",
+  "Gate",
   "Scheduler",
 ]);
 const COLUMNS = {

@@ -60,6 +60,10 @@ pub struct Settings {
     /// More messages that `OnTransientError` retries, as a regular expression.
     pub transient_pattern: Option<String>,
     pub executor_image: String,
+    /// What `executor_image` can do. A run that 0.1.0 admitted has 0: its executor neither marks its
+    /// uploads nor takes its secrets from the init container.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub executor_version: u32,
     /// Where pods reach the API, for inputs and results that are too large for the pod.
     pub api_url: Option<String>,
     /// The PEM certificates that sign the API's, when it is not a public authority.
@@ -67,8 +71,10 @@ pub struct Settings {
     /// The artifact repository in force, as Argo's configuration writes it.
     pub artifact_repository: Option<Value>,
     pub instance_id: Option<String>,
-    /// Where memoization caches are kept.
+    /// Has the `artifact-repositories` that all namespaces may refer to, and the shared caches.
     pub controller_namespace: String,
+    /// All namespaces use the memoization caches of `controller_namespace`, as in Argo. Else each has its own.
+    pub shared_caches: bool,
     /// Random, and of this run alone. The tokens of its attempts are derived from it.
     pub secret: String,
 }
@@ -81,11 +87,13 @@ impl Default for Settings {
             replacements: 3,
             transient_pattern: None,
             executor_image: format!("tiphys-executor:{}", env!("CARGO_PKG_VERSION")),
+            executor_version: 1,
             api_url: None,
             api_ca: None,
             artifact_repository: None,
             instance_id: None,
             controller_namespace: "default".into(),
+            shared_caches: false,
             secret: String::new(),
         }
     }

@@ -105,6 +105,8 @@ pub enum Wait {
     /// The API server throttles us or fails.
     Api,
     Scheduler,
+    /// Another controller's scheduling gate is on the pod.
+    Gate,
     ImagePull,
     /// The pod has a node, and its containers have not started.
     Starting,
@@ -120,7 +122,7 @@ pub enum Wait {
 }
 
 impl Wait {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::Paused,
         Self::Suspended,
         Self::Lock,
@@ -133,6 +135,7 @@ impl Wait {
         Self::Quota,
         Self::Api,
         Self::Scheduler,
+        Self::Gate,
         Self::ImagePull,
         Self::Starting,
         Self::Running,

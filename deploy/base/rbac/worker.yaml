@@ -11,15 +11,20 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, create, patch, delete]
+  # To keep the log of a step that was killed before it could archive it.
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
   # Some clusters, such as OpenShift, ask for this of whoever sets blockOwnerDeletion on a pod.
   - apiGroups: [argoproj.io]
     resources: [workflows/finalizers]
     verbs: [update]
-  # Parameters.
+  # Parameters, and memoization caches, which are in each workflow's own namespace.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get]
-  # Only for image pull secrets, to ask a registry for the entrypoint of a step that has no command.
+    verbs: [get, create, patch]
+  # Image pull secrets, to ask a registry for the entrypoint of a step that has no command, and the keys with
+  # which such a log is stored in the workflow's repository.
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get]

@@ -158,6 +158,7 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
             say(Cause::ApiServer, pods_wait, "for the Kubernetes API server, which throttles or fails")
         }
         Wait::Scheduler => say(Cause::Scheduler, pods_wait, "for the scheduler to find a node"),
+        Wait::Gate => say(Cause::Gate, pods_wait, "for another controller to lift its scheduling gate"),
         Wait::ImagePull => say(Cause::ImagePull, pods_wait, "for an image to be pulled"),
         Wait::Starting => say(Cause::Starting, pods_are, "starting"),
         Wait::Running => say(Cause::Running, pods_are, "running"),

@@ -66,6 +66,8 @@ impl Stack {
             settings: Settings {
                 shard_size: flags.shard_size,
                 api_url: Some(format!("http://{address}")),
+                // A folder has one user.
+                shared_caches: true,
                 artifact_repository: Some(exec::local_repository()),
                 ..Settings::default()
             },
