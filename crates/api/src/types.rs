@@ -281,6 +281,8 @@ pub enum Cause {
     Suspended,
     Quota,
     ApiServer,
+    /// The executor waits for storage, git or the API server.
+    Outage,
     ImagePull,
     /// Another controller's scheduling gate.
     Gate,

@@ -19,6 +19,7 @@ const NEEDS_ATTENTION = new Set([
   "Suspended",
   "Quota",
   "ApiServer",
+  "Outage",
   "ImagePull",
   "Gate",
   "Scheduler",

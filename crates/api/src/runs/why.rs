@@ -169,6 +169,8 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
             )
         }
         Wait::Releasing => say(Cause::Releasing, ("ended pod is", "ended pods are"), "being released"),
+        #[allow(unreachable_patterns)]
+        _ => say(Cause::Outage, pods_wait, "for a service that is down"),
     };
     reason.count = waiting.count;
     let is_node = waiting.path.depth() > 0 && !waiting.name.is_empty();
