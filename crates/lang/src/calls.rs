@@ -147,7 +147,7 @@ impl<'w> Graph<'w> {
 
     /// `text` with the workflow's parameters filled in.
     pub fn fill(&self, text: &str) -> String {
-        tags::render(text, &self.parameters, Unresolved::Keep).map_or_else(|_| text.to_owned(), Into::into)
+        tags::render(text, &self.parameters, Unresolved::Defer).map_or_else(|_| text.to_owned(), Into::into)
     }
 
     pub fn callee(&self, call: &Call<'w>) -> Callee<'w> {

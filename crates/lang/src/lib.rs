@@ -14,6 +14,7 @@ pub mod merge;
 pub mod plan;
 mod schema;
 pub mod scope;
+mod seed;
 pub mod tags;
 #[cfg(test)]
 mod testing;
@@ -25,5 +26,6 @@ pub mod yaml;
 pub use diagnostic::{Diagnostic, Position, Severity};
 pub use field::{Field, Origin};
 pub use manifest::{KINDS, compile, is_lintable, lint, missing};
-pub use scope::{Lookup, MapScope, Scope};
+pub use scope::{Lookup, MapScope, Placed, Scope};
+pub use seed::Seed;
 pub use validate::MAX_ITEMS;

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use tiphys_model::Time;
 
+use crate::seed::Seed;
+
 /// A scope's answer for one name.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Lookup<'a> {
@@ -28,23 +30,68 @@ pub trait Scope {
 
     fn now(&self) -> Time;
 
-    /// Feeds sprig's random functions. The same seed gives the same values.
-    fn seed(&self) -> u64;
+    /// Feeds sprig's random functions. Within one call of `render` or `eval` every draw differs. Another
+    /// call with the same seed draws the same values again, so each field needs a place of its own.
+    fn random_seed(&self) -> Seed {
+        Seed::new(self.seed().to_be_bytes())
+    }
+
+    fn seed(&self) -> u64 {
+        0
+    }
+
+    /// This scope, with random values that no other `place` has.
+    fn at<P: AsRef<[u8]>>(&self, place: P) -> Placed<'_, P>
+    where
+        Self: Sized,
+    {
+        Placed::new(self, place)
+    }
+}
+
+/// See [`Scope::at`].
+pub struct Placed<'s, P> {
+    scope: &'s dyn Scope,
+    place: P,
+}
+
+impl<'s, P: AsRef<[u8]>> Placed<'s, P> {
+    pub fn new(scope: &'s dyn Scope, place: P) -> Self {
+        Self { scope, place }
+    }
+}
+
+impl<P: AsRef<[u8]>> Scope for Placed<'_, P> {
+    fn get(&self, name: &str) -> Lookup<'_> {
+        self.scope.get(name)
+    }
+
+    fn names(&self, prefix: &str) -> Vec<String> {
+        self.scope.names(prefix)
+    }
+
+    fn now(&self) -> Time {
+        self.scope.now()
+    }
+
+    fn random_seed(&self) -> Seed {
+        self.scope.random_seed().at(&self.place)
+    }
 }
 
 /// A scope over a fixed set of variables. Strings answer as text, and `null` as absent.
 #[derive(Debug, Clone, Default)]
 pub struct MapScope {
     pub vars: BTreeMap<String, Value>,
-    /// Also the seed.
     pub now: Time,
+    pub seed: Seed,
 }
 
 impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for MapScope {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(vars: I) -> Self {
         Self {
             vars: vars.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
-            now: Time(0),
+            ..Self::default()
         }
     }
 }
@@ -69,7 +116,7 @@ impl Scope for MapScope {
         self.now
     }
 
-    fn seed(&self) -> u64 {
-        self.now.0.cast_unsigned()
+    fn random_seed(&self) -> Seed {
+        self.seed
     }
 }

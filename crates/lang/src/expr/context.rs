@@ -12,6 +12,7 @@ use super::value::{VALUE_BYTES, Value};
 use super::{ExprError, Result};
 use crate::gofmt;
 use crate::scope::Scope;
+use crate::seed::Seed;
 
 /// Enough for a predicate of thirty nodes over each of 150,000 items.
 const MAX_STEPS: usize = 5_000_000;
@@ -42,17 +43,26 @@ fn deduct(left: &Cell<usize>, amount: usize, limit: &'static str) -> Result<()> 
     left.get().checked_sub(amount).map(|rest| left.set(rest)).ok_or(ExprError::Limit(limit))
 }
 
+/// Tells an expression from the others that are evaluated in its scope.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place<'s> {
+    pub source: &'s str,
+    /// How many expressions come before it in its text.
+    pub index: u64,
+}
+
 pub(super) struct Context<'s> {
     pub scope: &'s dyn Scope,
     budget: &'s Budget,
-    salt: u64,
+    place: Place<'s>,
+    seed: Option<Seed>,
     draws: u64,
     patterns: HashMap<String, Rc<Regex>>,
 }
 
 impl<'s> Context<'s> {
-    pub fn new(scope: &'s dyn Scope, budget: &'s Budget, salt: u64) -> Self {
-        Self { scope, budget, salt, draws: 0, patterns: HashMap::new() }
+    pub fn new(scope: &'s dyn Scope, budget: &'s Budget, place: Place<'s>) -> Self {
+        Self { scope, budget, place, seed: None, draws: 0, patterns: HashMap::new() }
     }
 
     pub fn step(&mut self) -> Result<()> {
@@ -103,18 +113,12 @@ impl<'s> Context<'s> {
         gofmt::timestamp(self.scope.now()).to_zoned(TimeZone::UTC)
     }
 
-    /// A function of the seed, the salt and the number of earlier draws, and of nothing else.
+    /// A function of the scope's seed, the place and the number of earlier draws, and of nothing else.
     pub fn random(&mut self) -> u64 {
+        let Place { source, index } = self.place;
         self.draws += 1;
-        mix(mix(mix(self.scope.seed()) ^ self.salt) ^ self.draws)
+        let seed =
+            self.seed.get_or_insert_with(|| self.scope.random_seed().at(source).at(index.to_be_bytes()));
+        seed.number(self.draws)
     }
-}
-
-/// One round of SplitMix64. It is spelled out because a run that resumes on a newer build must
-/// draw the same values.
-pub(super) fn mix(state: u64) -> u64 {
-    let z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ (z >> 31)
 }

@@ -25,25 +25,42 @@ use std::collections::HashSet;
 
 use ast::{Node, Use};
 pub(crate) use context::Budget;
-use context::Context;
+use context::{Context, Place};
 use eval::Evaluator;
 use value::Value;
+pub(crate) use variables::exists;
 
 use crate::scope::Scope;
+
+/// The first parts of the names that Argo gives to most expressions.
+pub(crate) const NAMESPACES: [&str; 6] = ["steps", "tasks", "inputs", "outputs", "workflow", "item"];
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ExprError {
     /// The position counts characters, from 1.
     #[error("{message} at position {position}")]
     Syntax { message: String, position: usize },
-    #[error("the function {0} is not supported")]
+    /// Argo does not have it either.
+    #[error("there is no function {0}")]
     UnknownFunction(String),
+    #[error("the function {0} is not supported")]
+    Unsupported(String),
+    /// A call with too few or too many arguments.
+    #[error("{0}")]
+    Arity(String),
     #[error("unknown variable {0}")]
     UnknownVariable(String),
     #[error("{0}")]
     Eval(String),
     #[error("the expression exceeds the limit on {0}")]
     Limit(&'static str),
+}
+
+impl ExprError {
+    /// Whether Argo parses the expression, and finds the fault only when it evaluates it.
+    pub(crate) fn is_found_late(&self) -> bool {
+        matches!(self, Self::UnknownFunction(_) | Self::Arity(_) | Self::UnknownVariable(_) | Self::Eval(_))
+    }
 }
 
 type Result<T, E = ExprError> = std::result::Result<T, E>;
@@ -56,14 +73,13 @@ fn fail<T>(message: impl Into<String>) -> Result<T> {
 #[derive(Debug, Clone)]
 pub struct Expr {
     root: Node,
-    /// Stands for the source in the seed, so that different expressions draw different values.
-    fingerprint: u64,
+    /// Goes into the seed, so that different expressions draw different values.
+    source: Box<str>,
 }
 
 impl Expr {
     pub fn parse(src: &str) -> Result<Expr> {
-        let fingerprint = src.bytes().fold(0, |hash, byte| context::mix(hash ^ u64::from(byte)));
-        Ok(Expr { root: parser::parse(src)?, fingerprint })
+        Ok(Expr { root: parser::parse(src)?, source: src.into() })
     }
 
     /// The flat names that the expression reads, once each and in order. A name stops before the
@@ -78,24 +94,40 @@ impl Expr {
         self.eval_within(scope, &Budget::default(), 0)
     }
 
-    /// The variables that `scope` lacks and that no `??` or `?.` makes optional.
+    /// The variables that `scope` lacks and that no `??` or `?.` makes optional. As in Argo, nothing
+    /// makes the first part of a name optional.
     pub(crate) fn missing(&self, scope: &dyn Scope) -> Vec<String> {
-        let lacking = |used: &Use| !used.optional && !variables::exists(scope, &used.keys);
-        self.root.uses().into_iter().filter(lacking).map(|used| used.keys.join(".")).collect()
+        let lacking = |used: Use| {
+            let required = if used.optional { &used.keys[..1] } else { &used.keys };
+            let exists =
+                variables::exists(scope, &used.keys) || (used.optional && variables::exists(scope, required));
+            (!exists).then(|| required.join("."))
+        };
+        self.root.uses().into_iter().filter_map(lacking).collect()
     }
 
-    /// Each `salt` draws other random values from the same scope.
+    /// Argo looks up the first part of every name before it evaluates anything, so a misspelt one is
+    /// an error even in a branch that is not taken. Its own are spared, as listing them may be slow.
+    fn check_names(&self, scope: &dyn Scope) -> Result<()> {
+        let unknown = |root: &&str| !NAMESPACES.contains(root) && !variables::exists(scope, &[root]);
+        let root = self.root.uses().into_iter().map(|used| used.keys[0]).find(unknown);
+        root.map_or(Ok(()), |root| Err(ExprError::UnknownVariable(crate::gofmt::excerpt(root))))
+    }
+
+    /// Each `index` draws other random values from the same scope.
     pub(crate) fn eval_within(
         &self,
         scope: &dyn Scope,
         budget: &Budget,
-        salt: u64,
+        index: u64,
     ) -> Result<serde_json::Value> {
-        self.value(scope, budget, salt)?.to_json()
+        self.value(scope, budget, index)?.to_json()
     }
 
-    fn value(&self, scope: &dyn Scope, budget: &Budget, salt: u64) -> Result<Value> {
-        Evaluator::new(&mut Context::new(scope, budget, self.fingerprint ^ salt)).eval(&self.root)
+    fn value(&self, scope: &dyn Scope, budget: &Budget, index: u64) -> Result<Value> {
+        self.check_names(scope)?;
+        let place = Place { source: &self.source, index };
+        Evaluator::new(&mut Context::new(scope, budget, place)).eval(&self.root)
     }
 }
 

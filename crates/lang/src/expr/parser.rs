@@ -337,7 +337,9 @@ impl<'s> Parser<'s> {
         name: &str,
     ) -> Result<&'static Function> {
         let found = found.filter(|_| self.dialect == Dialect::Expr);
-        found.ok_or_else(|| ExprError::UnknownFunction(format!("{prefix}{}", excerpt(name))))
+        let in_argo = prefix == "." || (prefix == "sprig." && sprig::UNSUPPORTED.contains(&name));
+        let error = if in_argo { ExprError::Unsupported } else { ExprError::UnknownFunction };
+        found.ok_or_else(|| error(format!("{prefix}{}", excerpt(name))))
     }
 
     fn arguments(&mut self, arguments: &mut Vec<Node>, predicate_at: Option<usize>) -> Result<()> {
@@ -366,12 +368,7 @@ impl<'s> Parser<'s> {
             (least, most) if least == most => least.to_string(),
             (least, most) => format!("{least} to {most}"),
         };
-        let closing = self.tokens[self.at - 1].1;
-        Err(lexer::syntax_error(
-            self.source,
-            closing,
-            format!("{name} takes {expected} arguments, not {count},"),
-        ))
+        Err(ExprError::Arity(format!("{name} takes {expected} arguments, not {count}")))
     }
 
     fn postfix(&mut self, base: Node) -> Result<Node> {

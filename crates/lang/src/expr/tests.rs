@@ -6,7 +6,7 @@ use tiphys_model::Time;
 use super::*;
 use crate::gofmt::to_json;
 use crate::testing::{cases, check_mutations, check_table};
-use crate::{Lookup, MapScope};
+use crate::{Lookup, MapScope, Seed};
 
 const LANGUAGE: &str = include_str!("cases.txt");
 const SPRIG: &str = include_str!("sprig/cases.txt");
@@ -97,8 +97,8 @@ fn known_variables_never_list_a_namespace_and_a_loop_asks_once() {
         fn now(&self) -> Time {
             self.0.now
         }
-        fn seed(&self) -> u64 {
-            0
+        fn random_seed(&self) -> Seed {
+            self.0.seed
         }
     }
     let scope = Counting(scope(), Cell::new(0));
@@ -127,7 +127,9 @@ fn time_comes_from_the_scope() {
 #[test]
 fn random_values_follow_from_the_seed() {
     let source = "[sprig.uuidv4(), sprig.randAlphaNum(20), sprig.randNumeric(3), sprig.randBytes(3), string(sprig.randInt(5, 8))]";
-    let draw = |seed| eval_text(source, &MapScope { now: Time(seed), ..MapScope::default() }).unwrap();
+    let draw = |secret: u8| {
+        eval_text(source, &MapScope { seed: Seed::new([secret]), ..MapScope::default() }).unwrap()
+    };
     let shape = r"^\[[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12} [[:alnum:]]{20} \d{3} \S{4} [567]\]$";
     let shape = regex::Regex::new(shape).unwrap();
     let drawn: HashSet<_> =
@@ -146,9 +148,9 @@ fn an_output_parameter_is_printed_and_not_marshalled() {
 fn errors_name_the_place_and_the_cause() {
     for (source, expected) in [
         ("'é' + )", "unexpected `)` at position 7"),
-        ("split('a')", "split takes 2 to 3 arguments, not 1, at position 10"),
+        ("split('a')", "split takes 2 to 3 arguments, not 1"),
         ("false && sprig.genCA('a', 1)", "the function sprig.genCA is not supported"),
-        ("sprig.env('HOME')", "the function sprig.env is not supported"),
+        ("sprig.env('HOME')", "there is no function sprig.env"),
         ("false && now().Zone()", "the function .Zone is not supported"),
         ("upper(item)", "upper: expected a string, got a map"),
         (
@@ -223,8 +225,9 @@ fn every_function_answers_for_any_arguments() {
             for choice in 0..odd.len().pow(count as u32) {
                 let arguments: Vec<_> =
                     (0..count).map(|at| odd[choice / odd.len().pow(at as u32) % odd.len()].clone()).collect();
-                refused_all &=
-                    function.call(&mut Context::new(&scope, &Budget::default(), 0), &arguments).is_err();
+                refused_all &= function
+                    .call(&mut Context::new(&scope, &Budget::default(), Place::default()), &arguments)
+                    .is_err();
             }
         }
         let particular = [

@@ -54,7 +54,7 @@ pub(super) fn resolve(cx: &mut Context<'_>, keys: &[&str]) -> Result<Resolved> {
     }
 }
 
-pub(super) fn exists(scope: &dyn Scope, keys: &[&str]) -> bool {
+pub(crate) fn exists(scope: &dyn Scope, keys: &[&str]) -> bool {
     let inside = |(stored, value): (usize, Value)| {
         let field = |value: Value, key: &&str| {
             if let Value::Map(map) = value { map.get(*key).cloned() } else { None }

@@ -26,6 +26,60 @@ pub(crate) fn to_json_in(value: &Value, style: JsonStyle) -> String {
     writer.out
 }
 
+/// Go's `json.Marshal` of text that is JSON already: it loses its white space, and `<`, `>` and `&` are
+/// escaped. Numbers, other escapes and the order of keys stay as written.
+pub fn compact(json: &str) -> String {
+    let mut out = String::with_capacity(json.len());
+    let (mut quoted, mut escaped) = (false, false);
+    for c in json.chars() {
+        match c {
+            ' ' | '\t' | '\n' | '\r' if !quoted => {}
+            '<' | '>' | '&' | '\u{2028}' | '\u{2029}' => _ = write!(out, "\\u{:04x}", u32::from(c)),
+            _ => out.push(c),
+        }
+        quoted ^= c == '"' && !escaped;
+        escaped = c == '\\' && !escaped;
+    }
+    out
+}
+
+/// Turns the escapes of `<`, `>` and `&` back, as Argo does for the fields of an item.
+pub fn unescape_html(json: &str) -> String {
+    json.replace("\\u003c", "<").replace("\\u003e", ">").replace("\\u0026", "&")
+}
+
+/// A list of parameters as Argo writes it: Go puts a struct's fields in the order of their declaration.
+pub fn parameters_json(parameters: &[Value]) -> String {
+    const PARAMETER: &[&str] =
+        &["name", "default", "value", "valueFrom", "globalName", "enum", "description"];
+    const VALUE_FROM: &[&str] = &[
+        "path",
+        "jsonPath",
+        "jqFilter",
+        "event",
+        "parameter",
+        "supplied",
+        "configMapKeyRef",
+        "default",
+        "expression",
+    ];
+    fn record(value: &Value, fields: &[&str]) -> String {
+        let member = |field: &&str| {
+            let text = match (*field, value.get(field).filter(|member| !member.is_null())?) {
+                ("valueFrom", member) => record(member, VALUE_FROM),
+                ("configMapKeyRef", member) => record(member, &["name", "key", "optional"]),
+                (_, member) => to_json(member),
+            };
+            Some(format!("\"{field}\":{text}"))
+        };
+        format!("{{{}}}", fields.iter().filter_map(member).collect::<Vec<_>>().join(","))
+    }
+    if parameters.is_empty() {
+        return "null".to_owned();
+    }
+    format!("[{}]", parameters.iter().map(|one| record(one, PARAMETER)).collect::<Vec<_>>().join(","))
+}
+
 struct Writer {
     out: String,
     style: JsonStyle,
@@ -113,6 +167,23 @@ mod tests {
     fn sorts_keys_and_escapes_html() {
         let value = json!({"b": "<a> & \"é\"\n\u{1}\u{2028}", "a": [null, true, {}]});
         assert_eq!(to_json(&value), r#"{"a":[null,true,{}],"b":"\u003ca\u003e \u0026 \"é\"\n\u0001\u2028"}"#);
+    }
+
+    #[test]
+    fn text_that_is_json_already_keeps_its_numbers_and_its_order() {
+        let compacted = compact("{ \"z\": 3.10,\n\"a\": [\"x <\\\" & \\\\\", 1E3 ] }");
+        assert_eq!(compacted, r#"{"z":3.10,"a":["x \u003c\" \u0026 \\",1E3]}"#);
+        assert_eq!(unescape_html(&compacted), r#"{"z":3.10,"a":["x <\" & \\",1E3]}"#);
+    }
+
+    #[test]
+    fn parameters_have_their_fields_in_argos_order() {
+        let from = json!({"default": "d", "configMapKeyRef": {"key": "k", "name": "c"}});
+        assert_eq!(
+            parameters_json(&[json!({"description": "<", "name": "a", "value": "1", "valueFrom": from})]),
+            r#"[{"name":"a","value":"1","valueFrom":{"configMapKeyRef":{"name":"c","key":"k"},"default":"d"},"description":"\u003c"}]"#
+        );
+        assert_eq!(parameters_json(&[]), "null");
     }
 
     #[test]

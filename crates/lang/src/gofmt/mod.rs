@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use tiphys_model::Time;
 
-pub use json::to_json;
 pub(crate) use json::{JsonStyle, to_json_in};
+pub use json::{compact, parameters_json, to_json, unescape_html};
 pub use number::sprintf_int;
 pub(crate) use number::{float_text, parse_int};
 pub(crate) use regexp::compile_regex;

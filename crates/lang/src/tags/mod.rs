@@ -17,14 +17,25 @@ const MAX_RENDERED_BYTES: usize = 256 << 20;
 /// No variable has a longer name, so a longer tag is someone else's syntax.
 const MAX_NAME_BYTES: usize = 4096;
 
-/// What becomes of a tag whose variable the scope does not know.
+/// Argo gives these their values late. An expression that reads one waits until it has a value, and
+/// does not take it for nil.
+const LATE: [&str; 7] =
+    ["steps", "tasks", "item", "retries", "lastRetry", "workflow.status", "workflow.failures"];
+
+/// What becomes of a tag that cannot be resolved. Argo has the last three, for different fields.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unresolved {
-    /// It stays as written, for a later pass.
+    /// The scope has only some of the variables, so a tag that names any other stays as written, for a
+    /// later pass. An expression that has all its variables and fails is an error.
+    Defer,
+    /// It stays as written, and so does an expression that fails or gives nil.
     Keep,
-    /// It is an error if the variable is under `steps`, `tasks` or `item`. Other tags stay, since
-    /// scripts often carry Helm or Jinja templates.
+    /// It is an error if its variable is under `steps` or `tasks`, or under `item` in a loop. So is an
+    /// expression that has all its variables and fails. Other tags stay, since scripts often carry Helm
+    /// or Jinja templates.
     Fail,
+    /// It is an error.
+    Strict,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -64,9 +75,22 @@ pub fn render<'t>(text: &'t str, scope: &dyn Scope, mode: Unresolved) -> Result<
     Renderer::new(scope, mode).text(text)
 }
 
-/// Substitutes the tags in every string and key of `value`.
+/// One of Argo's passes: the tags in a substituted value stay as they are.
+pub fn render_once<'t>(text: &'t str, scope: &dyn Scope, mode: Unresolved) -> Result<Cow<'t, str>, TagError> {
+    Renderer { expands_values: false, ..Renderer::new(scope, mode) }.text(text)
+}
+
+/// [`render`] for every string and key of `value`.
 pub fn render_json(value: &mut Value, scope: &dyn Scope, mode: Unresolved) -> Result<(), TagError> {
-    let mut renderer = Renderer::new(scope, mode);
+    render_all(value, Renderer::new(scope, mode))
+}
+
+/// [`render_once`] for every string and key of `value`.
+pub fn render_json_once(value: &mut Value, scope: &dyn Scope, mode: Unresolved) -> Result<(), TagError> {
+    render_all(value, Renderer { expands_values: false, ..Renderer::new(scope, mode) })
+}
+
+fn render_all(value: &mut Value, mut renderer: Renderer<'_>) -> Result<(), TagError> {
     let mut pending = vec![value];
     while let Some(value) = pending.pop() {
         match value {
@@ -163,17 +187,25 @@ enum Pass {
 struct Renderer<'s> {
     scope: &'s dyn Scope,
     mode: Unresolved,
+    expands_values: bool,
     /// Bytes that may still be written, over all the strings of one call.
     room: usize,
     /// Counts expressions, so that two `sprig.uuidv4()` in one template differ.
-    evaluated: u64,
+    expressions: u64,
     /// One for each pass, so that a substituted value cannot starve the manifest's own expressions.
     budgets: [Budget; 2],
 }
 
 impl<'s> Renderer<'s> {
     fn new(scope: &'s dyn Scope, mode: Unresolved) -> Self {
-        Self { scope, mode, room: MAX_RENDERED_BYTES, evaluated: 0, budgets: Default::default() }
+        Self {
+            scope,
+            mode,
+            expands_values: true,
+            room: MAX_RENDERED_BYTES,
+            expressions: 0,
+            budgets: Default::default(),
+        }
     }
 
     fn text<'t>(&mut self, text: &'t str) -> Result<Cow<'t, str>, TagError> {
@@ -223,7 +255,7 @@ impl<'s> Renderer<'s> {
     }
 
     fn substitute(&mut self, value: &str, pass: Pass, out: &mut String) -> Result<(), TagError> {
-        if pass == Pass::First && value.contains("{{") {
+        if self.expands_values && pass == Pass::First && value.contains("{{") {
             self.expand(value, Pass::Second, out)
         } else {
             self.write(value, out)
@@ -259,13 +291,28 @@ impl<'s> Renderer<'s> {
 
     /// `None` leaves the tag in place.
     fn expression(&mut self, source: &str, pass: Pass) -> Result<Option<String>, TagError> {
-        let expr = Expr::parse(source).map_err(|cause| TagError::expression(source, cause))?;
+        self.expressions += 1;
+        let expr = match Expr::parse(source) {
+            Ok(expr) => expr,
+            // To Argo a function is a variable like any other.
+            Err(ExprError::UnknownFunction(_)) if self.mode == Unresolved::Fail => return Ok(None),
+            Err(cause) if cause.is_found_late() && self.mode == Unresolved::Keep => return Ok(None),
+            Err(cause) => return Err(TagError::expression(source, cause)),
+        };
         let missing = expr.missing(self.scope);
-        if !missing.is_empty() {
-            return missing.iter().try_for_each(|name| self.unknown(name)).map(|()| None);
+        missing.iter().try_for_each(|name| self.unknown(name))?;
+        let waits = |name: &String| {
+            let root = name.split('.').next().unwrap_or(name);
+            self.mode == Unresolved::Defer
+                || LATE.iter().any(|late| is_under(name, late))
+                || !crate::expr::exists(self.scope, &[root])
+        };
+        if missing.iter().any(waits) {
+            return Ok(None);
         }
-        self.evaluated += 1;
-        match expr.eval_within(self.scope, &self.budgets[pass as usize], self.evaluated) {
+        let may_fail = self.mode == Unresolved::Keep || !missing.is_empty();
+        match expr.eval_within(self.scope, &self.budgets[pass as usize], self.expressions) {
+            Ok(Value::Null) if may_fail => Ok(None),
             Ok(Value::Null) => {
                 let absent = expr.variables().into_iter().find(|name| self.scope.get(name) == Lookup::Absent);
                 let nil = || TagError::expression(source, ExprError::Eval("the result is nil".to_owned()));
@@ -273,19 +320,24 @@ impl<'s> Renderer<'s> {
             }
             Ok(value) => Ok(Some(as_text(value))),
             Err(ExprError::UnknownVariable(name)) => self.unknown(&name).map(|()| None),
+            Err(cause) if may_fail && cause.is_found_late() => Ok(None),
             Err(cause) => Err(TagError::expression(source, cause)),
         }
     }
 
     fn unknown(&self, name: &str) -> Result<(), TagError> {
-        let required =
-            name == "item" || ["steps.", "tasks.", "item."].iter().any(|root| name.starts_with(root));
-        if required && self.mode == Unresolved::Fail {
-            Err(TagError::Unresolved(name.to_owned()))
-        } else {
-            Ok(())
-        }
+        let required = match self.mode {
+            Unresolved::Defer | Unresolved::Keep => false,
+            Unresolved::Fail if is_under(name, "item") => self.scope.get("item") != Lookup::Unknown,
+            Unresolved::Fail => is_under(name, "steps") || is_under(name, "tasks"),
+            Unresolved::Strict => true,
+        };
+        if required { Err(TagError::Unresolved(name.to_owned())) } else { Ok(()) }
     }
+}
+
+fn is_under(name: &str, root: &str) -> bool {
+    name.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn forgive<T>(resolved: Result<Option<T>, TagError>, pass: Pass) -> Result<Option<T>, TagError> {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::testing::check_mutations;
-use crate::{MapScope, when, yaml};
+use crate::{MapScope, Seed, when, yaml};
 
 fn scope() -> MapScope {
     MapScope::from_iter([
@@ -76,17 +76,58 @@ fn an_unknown_sibling_or_item_is_kept_or_named() {
 }
 
 #[test]
-fn an_absent_output_and_a_failed_expression_are_errors_in_both_modes() {
-    for mode in [Unresolved::Keep, Unresolved::Fail] {
-        let error = |text| render(text, &scope(), mode).unwrap_err();
-        for text in ["{{steps.skipped.outputs.result}}", "{{=steps.skipped.outputs.result}}"] {
-            assert_eq!(error(text), TagError::Absent("steps.skipped.outputs.result".to_owned()));
-        }
-        assert_eq!(
-            error("{{=asInt(workflow.name)}}").to_string(),
-            "failed to evaluate {{=asInt(workflow.name)}}: asInt: the string is not an integer"
-        );
+fn each_mode_keeps_or_refuses_what_argo_does() {
+    use Unresolved::{Defer, Fail, Keep, Strict};
+    const KEPT: &str = "kept";
+    const ERROR: &str = "error";
+    for (text, expected) in [
+        ("{{ .Values.x }}", [KEPT, KEPT, KEPT, ERROR]),
+        ("{{steps.nope.id}}", [KEPT, KEPT, ERROR, ERROR]),
+        ("{{steps.skipped.outputs.result}}", [ERROR; 4]),
+        ("{{=steps.skipped.outputs.result}}", [ERROR, KEPT, ERROR, ERROR]),
+        ("{{=asInt(workflow.name)}}", [ERROR, KEPT, ERROR, ERROR]),
+        ("{{=asInt(inputs.parameters.nope)}}", [KEPT, KEPT, KEPT, ERROR]),
+        ("{{=inputs.parameters.nope == nil}}", [KEPT, "true", "true", ERROR]),
+        ("{{=workflow.status == nil}}", [KEPT, KEPT, KEPT, ERROR]),
+        ("{{=true ? 1 : retries ?? 0}}", [KEPT, KEPT, KEPT, ERROR]),
+        ("{{=true ? 1 : pod.name}}", [KEPT, KEPT, KEPT, ERROR]),
+        ("{{=tasks?.a ?? 1}}", [KEPT, KEPT, ERROR, ERROR]),
+        ("{{=nope(1)}}", [ERROR, KEPT, KEPT, ERROR]),
+        ("{{=upper()}}", [ERROR, KEPT, ERROR, ERROR]),
+        ("{{=1 +}}", [ERROR; 4]),
+        ("{{=1..9223372036854775807}}", [ERROR; 4]),
+    ] {
+        let outcomes = [Defer, Keep, Fail, Strict].map(|mode| match render(text, &scope(), mode) {
+            Ok(Cow::Borrowed(_)) => KEPT.to_owned(),
+            Ok(Cow::Owned(rendered)) => rendered,
+            Err(_) => ERROR.to_owned(),
+        });
+        assert_eq!(outcomes, expected, "{text}");
     }
+}
+
+#[test]
+fn an_error_names_the_absent_output_or_the_expression() {
+    for text in ["{{steps.skipped.outputs.result}}", "{{=steps.skipped.outputs.result}}"] {
+        assert_eq!(strict(text), Err(TagError::Absent("steps.skipped.outputs.result".to_owned())));
+    }
+    assert_eq!(
+        strict("{{=asInt(workflow.name)}}").unwrap_err().to_string(),
+        "failed to evaluate {{=asInt(workflow.name)}}: asInt: the string is not an integer"
+    );
+}
+
+#[test]
+fn one_pass_leaves_the_tags_of_a_value() {
+    let mut value = json!(["{{inputs.parameters.tag}}", "{{steps.{{nope}}.id}}"]);
+    render_json_once(&mut value, &scope(), Unresolved::Fail).unwrap();
+    assert_eq!(value, json!(["<{{workflow.name}}>", "{{steps.{{nope}}.id}}"]));
+}
+
+#[test]
+fn outside_a_loop_an_item_is_someone_elses_tag() {
+    let text = "{{ item }} {{item.name}}";
+    assert_eq!(render(text, &MapScope::default(), Unresolved::Fail).as_deref(), Ok(text));
 }
 
 #[test]
@@ -104,6 +145,18 @@ fn each_random_tag_draws_its_own_value_and_draws_it_again() {
     };
     assert_ne!(draw()[0], draw()[1]);
     assert_eq!(draw(), draw());
+}
+
+#[test]
+fn random_values_differ_by_secret_and_by_place() {
+    let draw = |secret: &str, place: &str| {
+        let scope = MapScope { seed: Seed::new(secret), ..MapScope::default() };
+        render("{{=sprig.uuidv4()}}", &scope.at(place), Unresolved::Fail).unwrap().into_owned()
+    };
+    let drawn = [draw("a", "b"), draw("a", "c"), draw("c", "b"), draw("ab", "")];
+    assert_eq!(std::collections::BTreeSet::from_iter(&drawn).len(), 4);
+    // A run that resumes on a newer build must draw the same.
+    assert_eq!(drawn[0], "261213a8-a18a-4a85-9b47-df5c61e8141f");
 }
 
 #[test]
@@ -132,9 +185,7 @@ fn references_lists_what_the_tags_read() {
         found.iter().map(|reference| (reference.name.as_str(), reference.expression)).collect();
     assert_eq!(found, [("a.b", false), ("d", false), ("e.f-g", true), ("h", true), ("i", true)]);
     assert!(references("{{=1 +}}").is_err());
-    assert!(
-        references("{{=sprig.env('HOME')}}").unwrap_err().to_string().contains("sprig.env is not supported")
-    );
+    assert!(references("{{=sprig.env('HOME')}}").unwrap_err().to_string().contains("no function sprig.env"));
 }
 
 #[test]

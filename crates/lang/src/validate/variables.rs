@@ -231,6 +231,10 @@ impl Checker<'_> {
                 }
                 // The inner tag is filled in before the expression is parsed.
                 Err(TagError::Expression { expression, .. }) if expression.contains("{{") => {}
+                Err(TagError::Expression { expression, cause }) if cause.is_found_late() => {
+                    let message = bad_tag(TagError::Expression { expression, cause });
+                    self.warning(&field, message + ", so it fails, or stays as written");
+                }
                 Err(cause) => self.flaw(&field, bad_tag(cause)),
             }
         }

@@ -21,6 +21,42 @@ pub(super) const TABLES: [&[Function]; 6] = [
     random::FUNCTIONS,
 ];
 
+/// What Argo has of sprig, and Tiphys refuses.
+pub(super) const UNSUPPORTED: &[&str] = &[
+    "abbrevboth",
+    "untitle",
+    "initials",
+    "swapcase",
+    "shuffle",
+    "wrap",
+    "wrapWith",
+    "hello",
+    "durationRound",
+    "typeOf",
+    "typeIs",
+    "typeIsLike",
+    "getHostByName",
+    "b32enc",
+    "b32dec",
+    "bcrypt",
+    "htpasswd",
+    "genPrivateKey",
+    "derivePassword",
+    "buildCustomCert",
+    "genCA",
+    "genCAWithKey",
+    "genSelfSignedCert",
+    "genSelfSignedCertWithKey",
+    "genSignedCert",
+    "genSignedCertWithKey",
+    "encryptAES",
+    "decryptAES",
+    "semver",
+    "semverCompare",
+    "urlParse",
+    "urlJoin",
+];
+
 const ALIASES: &[(&str, &str)] = &[
     ("biggest", "max"),
     ("date_in_zone", "dateInZone"),

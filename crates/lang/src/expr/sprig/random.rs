@@ -1,4 +1,4 @@
-//! sprig's random values. They follow from the scope's seed, so they are not fit for secrets.
+//! sprig's random values. They follow from the scope's seed, and are as secret as it is.
 
 use std::ops::RangeInclusive;
 
