@@ -302,7 +302,7 @@ fn matching<'w>(unit: &'w Unit, pattern: &str) -> impl Iterator<Item = (&'w str,
 }
 
 /// Whether the tags in `pattern` could be filled so as to give `name`.
-fn fits(name: &str, pattern: &str) -> bool {
+pub(crate) fn fits(name: &str, pattern: &str) -> bool {
     match (pattern.split_once("{{"), pattern.rsplit_once("}}")) {
         (Some((before, _)), Some((_, after))) => name.starts_with(before) && name.ends_with(after),
         _ => name == pattern,

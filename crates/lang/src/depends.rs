@@ -77,9 +77,13 @@ impl<'t, F: FnMut(&'t str, Option<TaskResult>) -> Depends> Parser<'t, F> {
 
     fn word(&mut self) -> Option<&'t str> {
         let text = self.rest.trim_start();
-        let end = text.find(|c: char| !c.is_alphanumeric() && c != '-' && c != '_').unwrap_or(text.len());
-        self.rest = &text[end..];
-        Some(&text[..end]).filter(|word| !word.is_empty())
+        let is_letter = |c: char| c.is_alphanumeric() || c == '-' || c == '_';
+        self.rest = text.trim_start_matches(is_letter);
+        // A task's name may hold tags.
+        while let Some((_, after)) = self.rest.strip_prefix("{{").and_then(|tag| tag.split_once("}}")) {
+            self.rest = after.trim_start_matches(is_letter);
+        }
+        Some(&text[..text.len() - self.rest.len()]).filter(|word| !word.is_empty())
     }
 
     fn eat(&mut self, token: &str) -> bool {

@@ -25,11 +25,19 @@ pub struct Diagnostic {
     pub message: String,
     /// Set when a file could not be read. For the rest, ask [`crate::yaml::Document::locate`].
     pub position: Option<Position>,
+    /// The field is one that Argo does not know. Its CLI refuses that, and its controller passes over it.
+    pub is_unknown_field: bool,
 }
 
 impl Diagnostic {
     pub fn error(field: &Field, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Error, field: field.clone(), message: message.into(), position: None }
+        Self {
+            severity: Severity::Error,
+            field: field.clone(),
+            message: message.into(),
+            position: None,
+            is_unknown_field: false,
+        }
     }
 
     pub fn warning(field: &Field, message: impl Into<String>) -> Self {

@@ -81,35 +81,43 @@ impl Node {
         uses
     }
 
-    fn collect<'n>(&'n self, guarded: bool, uses: &mut Vec<Use<'n>>) {
-        let mut visit = |node: &'n Node| node.collect(guarded, uses);
+    /// From left to right.
+    pub fn children(&self) -> Vec<&Node> {
         match self {
-            Node::Literal(_) | Node::Local(_) | Node::Pointer(_) => {}
-            Node::List(nodes) | Node::Call(_, nodes) | Node::Loop(_, nodes) => nodes.iter().for_each(visit),
-            Node::Map(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).for_each(visit),
-            Node::If(parts) => parts.iter().for_each(visit),
-            Node::Unary(_, operand) => visit(operand),
+            Node::Literal(_) | Node::Local(_) | Node::Pointer(_) => Vec::new(),
+            Node::List(nodes) | Node::Call(_, nodes) | Node::Loop(_, nodes) => nodes.iter().collect(),
+            Node::Map(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).collect(),
+            Node::If(parts) => parts.iter().collect(),
+            Node::Unary(_, operand) => vec![operand],
             Node::Block(statements, result) => {
-                statements.iter().for_each(|(Statement::Let(node) | Statement::Discard(node))| visit(node));
-                visit(result);
+                let nodes = statements.iter().map(|(Statement::Let(node) | Statement::Discard(node))| node);
+                nodes.chain([&**result]).collect()
             }
             Node::Chain(base, links) => {
-                visit(base);
-                links.iter().flat_map(Link::operands).for_each(visit);
+                [&**base].into_iter().chain(links.iter().flat_map(Link::operands)).collect()
             }
+            Node::Variable(_, links) => links.iter().flat_map(Link::operands).collect(),
+            Node::Fold(first, rest) => {
+                [&**first].into_iter().chain(rest.iter().map(|(_, operand)| operand)).collect()
+            }
+        }
+    }
+
+    fn collect<'n>(&'n self, guarded: bool, uses: &mut Vec<Use<'n>>) {
+        let mut fallback = None;
+        match self {
             Node::Variable(root, links) => {
                 let keys =
                     [root.as_str()].into_iter().chain(links.iter().map_while(Link::static_key)).collect();
                 uses.push(Use { keys, optional: guarded || links.iter().any(|link| link.optional) });
-                links.iter().flat_map(Link::operands).for_each(|node| node.collect(guarded, uses));
             }
-            Node::Fold(first, rest) => {
-                let fallback = rest.iter().rposition(|(operator, _)| *operator == Operator::Coalesce);
-                let operands = [&**first].into_iter().chain(rest.iter().map(|(_, operand)| operand));
-                for (index, operand) in operands.enumerate() {
-                    operand.collect(guarded || fallback.is_some_and(|last| index <= last), uses);
-                }
+            Node::Fold(_, rest) => {
+                fallback = rest.iter().rposition(|(operator, _)| *operator == Operator::Coalesce)
             }
+            _ => {}
+        }
+        for (index, child) in self.children().into_iter().enumerate() {
+            child.collect(guarded || fallback.is_some_and(|last| index <= last), uses);
         }
     }
 }

@@ -13,6 +13,7 @@ mod lexer;
 mod loops;
 mod operators;
 mod parser;
+mod quirks;
 mod sprig;
 mod strings;
 #[cfg(test)]
@@ -88,6 +89,16 @@ impl Expr {
         let mut seen = HashSet::new();
         let names = self.root.uses().into_iter().map(|used| used.keys.join("."));
         names.filter(|name| seen.insert(name.clone())).collect()
+    }
+
+    /// The same, each with whether `??` or `?.` says what to do without it.
+    pub(crate) fn uses(&self) -> impl Iterator<Item = (String, bool)> {
+        self.root.uses().into_iter().map(|used| (used.keys.join("."), used.optional))
+    }
+
+    /// What in it is likely a mistake.
+    pub(crate) fn quirks(&self) -> Vec<String> {
+        quirks::find(&self.root)
     }
 
     pub fn eval(&self, scope: &dyn Scope) -> Result<serde_json::Value> {

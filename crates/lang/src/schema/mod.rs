@@ -1,10 +1,14 @@
 //! Checks an object against the table of all fields, and brings it into one form.
 //!
 //! Afterwards there are no nulls, no empty strings or lists where they mean "not set", no singular
-//! `mutex`, `semaphore` or `schedule`, and parameter values are text.
+//! `mutex`, `semaphore` or `schedule`, no unknown fields, no names in another case of letters, and
+//! parameter values are text.
 
+mod kubernetes;
 mod refused;
 mod table;
+
+use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
@@ -32,7 +36,16 @@ fn typed(value: &Value, expected: &Type, field: &Field, out: &mut Vec<Diagnostic
         | (Type::Bool, Value::Bool(_))
         | (Type::Opaque, Value::Object(_)) => Some(value.clone()),
         (Type::Int | Type::Mixed, _) if whole => Some(value.clone()),
-        (Type::Value, Value::String(_) | Value::Number(_) | Value::Bool(_)) => scalar(value).map(Value::from),
+        (Type::Kubernetes(name), Value::Object(_)) => Some(kubernetes::clean(value, name, field, out)),
+        (Type::Value, Value::String(_) | Value::Bool(_)) => scalar(value).map(Value::from),
+        // Argo reads the number as a float, and writes that without an exponent.
+        (Type::Value, Value::Number(number)) => {
+            let text = number.as_f64()?.to_string();
+            if !number.is_f64() && text != number.to_string() {
+                out.push(Diagnostic::warning(field, format!("this number becomes {text}: put it in quotes")));
+            }
+            Some(text.into())
+        }
         // Go reads a null in a list or map of strings as an empty one.
         (Type::Text | Type::Value, Value::Null) => Some("".into()),
         (Type::List(inner), Value::Array(_)) if **inner == Type::Any => Some(value.clone()),
@@ -45,7 +58,8 @@ fn typed(value: &Value, expected: &Type, field: &Field, out: &mut Vec<Diagnostic
             let clean = |(key, member): (&String, _)| {
                 Some((key.clone(), typed(member, inner, &field.key(key.clone()), out)?))
             };
-            Some(members.iter().filter_map(clean).collect())
+            let is_set = |(_, member): &(_, &Value)| !member.is_null() || **inner == Type::Text;
+            Some(members.iter().filter(is_set).filter_map(clean).collect())
         }
         (Type::Record(name), Value::Object(members)) => {
             Some(record(members, &RECORDS[name], field, out).into())
@@ -64,14 +78,17 @@ fn record(
     out: &mut Vec<Diagnostic>,
 ) -> Map<String, Value> {
     let mut cleaned = Map::new();
-    for (key, value) in members {
-        let Some((name, member)) = record.get_key_value(key.as_str()) else {
+    // Generated clients write every field of their version of Kubernetes, so a null may be under any name.
+    for (key, value) in members.iter().filter(|(_, value)| !value.is_null()) {
+        let Some((name, member)) = spelling(record, key, field, out) else {
             let message = format!("unknown field{}", suggestion(key, record.keys()));
-            out.push(Diagnostic::error(&field.key(key.clone()), message));
+            out.push(Diagnostic {
+                is_unknown_field: true,
+                ..Diagnostic::error(&field.key(key.clone()), message)
+            });
             continue;
         };
         let unset = match value {
-            Value::Null => true,
             Value::String(text) => text.is_empty() && matches!(member.expected, Type::Text | Type::Mixed),
             Value::Array(items) => items.is_empty() && matches!(member.expected, Type::List(_)),
             _ => false,
@@ -79,11 +96,14 @@ fn record(
         if unset {
             continue;
         }
-        let field = field.key(*name);
+        let field = field.key(name);
         if let Some(feature) = member.refused {
             out.push(Diagnostic::error(&field, refusal(feature)));
         }
-        cleaned.extend(typed(value, &member.expected, &field, out).map(|value| (key.clone(), value)));
+        if let Some(reason) = member.no_effect {
+            out.push(Diagnostic::warning(&field, format!("has no effect: {reason}")));
+        }
+        cleaned.extend(typed(value, &member.expected, &field, out).map(|value| (name.to_owned(), value)));
     }
     for (singular, plural) in SINGULARS {
         if let Some(one) = cleaned.remove(singular)
@@ -96,6 +116,23 @@ fn record(
     cleaned
 }
 
+/// The field of `record` that `key` means. Go matches a name in any case of letters.
+fn spelling<'r, T>(
+    record: &'r BTreeMap<&'static str, T>,
+    key: &str,
+    field: &Field,
+    out: &mut Vec<Diagnostic>,
+) -> Option<(&'static str, &'r T)> {
+    let (name, member) = record
+        .get_key_value(key)
+        .or_else(|| record.iter().find(|(name, _)| name.eq_ignore_ascii_case(key)))?;
+    if *name != key {
+        let message = format!("is read as {name:?}, but a strict CRD or another tool may drop it");
+        out.push(Diagnostic::warning(&field.key(key.to_owned()), message));
+    }
+    Some((name, member))
+}
+
 fn mismatch(expected: &Type, value: &Value) -> String {
     let wanted = match expected {
         Type::Text | Type::Value => "text",
@@ -105,7 +142,7 @@ fn mismatch(expected: &Type, value: &Value) -> String {
         Type::Number => "a number",
         Type::Bool => "true or false",
         Type::List(_) => "a list",
-        Type::Any | Type::Opaque | Type::Map(_) | Type::Record(_) => "a map",
+        Type::Any | Type::Opaque | Type::Kubernetes(_) | Type::Map(_) | Type::Record(_) => "a map",
     };
     let found = match value {
         Value::Null => "nothing".to_owned(),

@@ -10,16 +10,19 @@ pub(super) const REFUSED: &[(&str, &str, &str)] = &[
     ("Location", "artifactory", "Artifactory artifacts"),
     ("S3", "roleARN", "S3's roleARN"),
     ("S3Encryption", "kmsEncryptionContext", "S3's kmsEncryptionContext"),
-    (
-        "ArtifactGC",
-        "serviceAccountName",
-        "a service account for artifact GC, which uses the artifact's Secrets",
-    ),
-    ("ArtifactGC", "podMetadata", "podMetadata for artifact GC, which runs no pod"),
-    ("WorkflowArtifactGC", "podSpecPatch", "podSpecPatch for artifact GC, which runs no pod"),
     ("ValueFrom", "event", "event bindings"),
     ("Security", "windowsOptions", "Windows containers"),
 ];
+
+/// Settings for a pod of Argo's own that Tiphys has no need of. They are accepted, and `lint` says why
+/// they change nothing.
+pub(super) const NO_EFFECT: &[(&str, &str, &str)] = &[
+    ("ArtifactGC", "serviceAccountName", NO_GC_POD),
+    ("ArtifactGC", "podMetadata", NO_GC_POD),
+    ("WorkflowArtifactGC", "podSpecPatch", NO_GC_POD),
+];
+
+const NO_GC_POD: &str = "the coordinator deletes artifacts, and runs no pod for it";
 
 pub(crate) fn refusal(feature: &str) -> String {
     format!("Tiphys does not support {feature}")

@@ -114,26 +114,34 @@ fn render_all(value: &mut Value, mut renderer: Renderer<'_>) -> Result<(), TagEr
     Ok(())
 }
 
-/// The variables that `text` refers to, in order. Of `{{a.{{b}}}}` only `b` is known.
+/// The variables that `text` refers to: those of its simple tags, then those of its expressions.
 pub fn references(text: &str) -> Result<Vec<Reference>, TagError> {
-    let mut found = Vec::new();
+    let simple = simple_names(text).map(|name| Reference { name: name.to_owned(), expression: false });
+    let mut found: Vec<_> = simple.collect();
+    for source in expressions(text) {
+        let expr = Expr::parse(source).map_err(|cause| TagError::expression(source, cause))?;
+        found.extend(expr.variables().into_iter().map(|name| Reference { name, expression: true }));
+    }
+    Ok(found)
+}
+
+/// The source of each `{{= }}` tag.
+pub(crate) fn expressions(text: &str) -> impl Iterator<Item = &str> {
+    Pieces(text).filter_map(|piece| if let Piece::Expression(source) = piece { Some(source) } else { None })
+}
+
+/// The names of the simple tags, in order. Of `{{a.{{b}}}}` only `b` is known.
+pub(crate) fn simple_names(text: &str) -> impl Iterator<Item = &str> {
     let mut name = None;
-    for piece in Pieces(text) {
+    Pieces(text).filter_map(move |piece| {
         match piece {
             Piece::Open => name = Some(""),
             Piece::Text(text) => name = name.and(Some(text.trim())),
-            Piece::Close => {
-                let name = name.take().filter(|name| !name.is_empty());
-                found.extend(name.map(|name| Reference { name: name.to_owned(), expression: false }));
-            }
-            Piece::Expression(source) => {
-                name = None;
-                let expr = Expr::parse(source).map_err(|cause| TagError::expression(source, cause))?;
-                found.extend(expr.variables().into_iter().map(|name| Reference { name, expression: true }));
-            }
+            Piece::Close => return name.take().filter(|name| !name.is_empty()),
+            Piece::Expression(_) => name = None,
         }
-    }
-    Ok(found)
+        None
+    })
 }
 
 /// The trimmed name, if `text` is exactly one simple tag.

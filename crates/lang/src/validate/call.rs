@@ -7,7 +7,7 @@ use tiphys_model::Artifact;
 
 use super::values::{Naming, literal};
 use super::{Checker, Purpose};
-use crate::calls::{Call, Callee, Definition};
+use crate::calls::{Call, Callee, Definition, fits};
 use crate::diagnostic::quoted;
 use crate::field::{At, list};
 
@@ -52,26 +52,46 @@ impl<'w> Checker<'w> {
         None
     }
 
-    pub(super) fn hook(&mut self, name: &str, hook: &Call<'w>, arguments: Option<&At<'_>>) {
+    /// An exit hook with no arguments of its own gets the workflow's.
+    pub(super) fn hook(&mut self, name: &str, hook: &Call<'w>) {
         if name != "exit" {
             self.require(&hook.at, &["expression"]);
         }
-        self.expression(&hook.at.get("expression"));
-        self.call(hook, arguments);
+        // An exit hook's is read only once its step has ended, and the workflow's never.
+        let expression = hook.at.get("expression");
+        if name == "exit" {
+            self.leniently(|checker| checker.expression(&expression))
+        } else {
+            self.expression(&expression)
+        }
+        let own = hook.at.get("arguments");
+        let inherits = name == "exit" && !own.has("parameters") && !own.has("artifacts");
+        let arguments = if inherits { self.given_arguments() } else { Some(own) };
+        self.call(hook, arguments.as_ref());
+    }
+
+    /// The workflow's, unless more may come: from a workflow that refers to this workflow template.
+    pub(super) fn given_arguments(&self) -> Option<At<'w>> {
+        (self.purpose != Purpose::LintTemplate).then(|| self.graph.world.get("arguments"))
     }
 
     fn supplied(&mut self, template: &Definition<'_>, arguments: &At<'_>, call: &At<'_>) {
         for (kind, noun) in [("parameters", "parameter"), ("artifacts", "artifact")] {
             let given: BTreeSet<_> =
                 list(&arguments.value[kind]).iter().filter_map(|one| one["name"].as_str()).collect();
+            let patterns: Vec<_> = given.iter().filter(|name| name.contains("{{")).collect();
             for input in list(&template.at.value["inputs"][kind]) {
                 let has = |key: &&str| input.get(key).is_some();
                 let optional = ["value", "default"].iter().any(has)
                     || is_located(input)
                     || input["valueFrom"].get("configMapKeyRef").is_some()
                     || input["optional"] == true;
-                let Some(name) = input["name"].as_str().filter(|name| !optional && !given.contains(name))
-                else {
+                let is_given = |name: &str| {
+                    given.contains(name)
+                        || name.contains("{{")
+                        || patterns.iter().any(|pattern| fits(name, pattern))
+                };
+                let Some(name) = input["name"].as_str().filter(|name| !optional && !is_given(name)) else {
                     continue;
                 };
                 let callee = match template.at.text("name") {

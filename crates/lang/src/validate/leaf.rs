@@ -103,7 +103,9 @@ impl<'w> Checker<'w> {
     fn resource(&mut self, resource: &At<'_>, template: &At<'_>) {
         self.require(resource, &["action"]);
         self.one_of(&resource.get("action"), &["get", "create", "apply", "delete", "replace", "patch"]);
-        self.one_of(&resource.get("mergeStrategy"), &["strategic", "merge", "json"]);
+        if resource.text("action") == "patch" {
+            self.one_of(&resource.get("mergeStrategy"), &["strategic", "merge", "json"]);
+        }
         for flag in resource.get("flags").items() {
             let name = flag.value.as_str().and_then(|flag| flag.split('=').next()).unwrap_or_default();
             let is_option = name.starts_with('-') && !name.contains("{{") && name.parse::<i64>().is_err();

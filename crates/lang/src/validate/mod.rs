@@ -5,6 +5,7 @@
 
 mod call;
 mod cron;
+mod expressions;
 mod leaf;
 mod order;
 mod policy;
@@ -40,8 +41,14 @@ pub(crate) enum Purpose {
 pub(crate) fn world(world: &World<'_>, purpose: Purpose, out: &mut Vec<Diagnostic>) {
     out.extend(world.problems.iter().cloned());
     let graph = Graph::whole(world);
-    let mut checker =
-        Checker { graph: &graph, globals: Globals::new(&graph, purpose), purpose, reachable: true, out };
+    let mut checker = Checker {
+        graph: &graph,
+        globals: Globals::new(&graph, purpose),
+        purpose,
+        reachable: true,
+        lenient: false,
+        out,
+    };
     checker.spec();
     let reachable = Graph::reachable(world);
     for template in graph.templates.iter().filter(|template| !template.inline) {
@@ -87,12 +94,26 @@ struct Checker<'w> {
     purpose: Purpose,
     /// Whether the workflow can run the template in hand.
     reachable: bool,
+    /// See [`Self::leniently`].
+    lenient: bool,
     out: &'w mut Vec<Diagnostic>,
 }
 
 impl Checker<'_> {
     fn error(&mut self, field: &Field, message: impl Into<String>) {
-        self.out.push(Diagnostic::error(field, message));
+        if self.lenient {
+            self.warning(field, message)
+        } else {
+            self.out.push(Diagnostic::error(field, message))
+        }
+    }
+
+    /// Checks a field that Argo may never read, even where the workflow reaches its template. What is
+    /// wrong there is only a warning.
+    fn leniently(&mut self, check: impl FnOnce(&mut Self)) {
+        let outer = std::mem::replace(&mut self.lenient, true);
+        check(self);
+        self.lenient = outer;
     }
 
     fn warning(&mut self, field: &Field, message: impl Into<String>) {

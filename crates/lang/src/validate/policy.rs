@@ -20,7 +20,7 @@ impl Checker<'_> {
         self.duration(&template.get("pendingTimeout"), duration::parse_argo);
         if let Some(memoize) = template.find("memoize") {
             self.need(&memoize, &["key"]);
-            self.duration(&memoize.get("maxAge"), duration::parse_go);
+            self.leniently(|checker| checker.duration(&memoize.get("maxAge"), duration::parse_go));
             let cache = memoize.get("cache").get("configMap");
             if !cache.has("name") {
                 self.flaw(&cache.field.key("name"), "is required");
@@ -31,12 +31,15 @@ impl Checker<'_> {
     pub(super) fn retry(&mut self, retry: &At<'_>) {
         self.one_of(&retry.get("retryPolicy"), &["Always", "OnFailure", "OnError", "OnTransientError"]);
         self.integer(&retry.get("limit"), i64::MIN);
-        self.expression(&retry.get("expression"));
-        let backoff = retry.get("backoff");
-        self.integer(&backoff.get("factor"), i64::MIN);
-        for key in ["duration", "maxDuration", "cap"] {
-            self.duration(&backoff.get(key), duration::parse_argo);
-        }
+        // These are read only after a failure.
+        self.leniently(|checker| {
+            checker.expression(&retry.get("expression"));
+            let backoff = retry.get("backoff");
+            checker.integer(&backoff.get("factor"), i64::MIN);
+            for key in ["duration", "maxDuration", "cap"] {
+                checker.duration(&backoff.get(key), duration::parse_argo);
+            }
+        });
     }
 
     pub(super) fn locks(&mut self, locks: &At<'_>) {
@@ -58,7 +61,7 @@ impl Checker<'_> {
         for metric in metrics.get("prometheus").items().filter(|metric| metric.value.is_object()) {
             self.require(&metric, &["name", "help"]);
             self.metric_name(&metric.get("name"));
-            self.condition(&metric.get("when"));
+            self.leniently(|checker| checker.condition(&metric.get("when")));
             for label in metric.get("labels").items() {
                 self.require(&label, &["key"]);
                 self.metric_name(&label.get("key"));

@@ -87,19 +87,19 @@ impl<'w> Checker<'w> {
     fn entrypoint_and_hooks(&mut self) {
         let world = self.graph.world;
         let unit = &world.local;
-        let arguments = world.get("arguments");
-        // A workflow that refers to a workflow template may bring more arguments.
-        let given = Some(&arguments).filter(|_| self.purpose != Purpose::LintTemplate);
         let entrypoint = world.get("entrypoint");
         if entrypoint.value.is_string() {
-            self.call(&Call { unit, at: entrypoint }, given);
+            self.call(&Call { unit, at: entrypoint }, self.given_arguments().as_ref());
         } else if self.purpose != Purpose::LintTemplate {
             self.error(&entrypoint.field, "is required");
         }
         for (name, at) in calls::hooks(&world.get("hooks"), world.get("onExit")) {
-            let own = at.get("arguments");
-            let inherits = name == "exit" && !own.has("parameters") && !own.has("artifacts");
-            self.hook(name, &Call { unit, at }, if inherits { given } else { Some(&own) });
+            if let Some(expression) = at.find("expression").filter(|_| name == "exit") {
+                let message =
+                    "has no effect: a workflow's exit hook always runs. Put the condition in a step's when";
+                self.warning(&expression.field, message);
+            }
+            self.hook(name, &Call { unit, at });
         }
     }
 
@@ -107,7 +107,7 @@ impl<'w> Checker<'w> {
         let world = self.graph.world;
         let pods = world.get("podGC");
         self.one_of(&pods.get("strategy"), &POD_GC);
-        self.duration(&pods.get("deleteDelayDuration"), duration::parse_go);
+        self.leniently(|checker| checker.duration(&pods.get("deleteDelayDuration"), duration::parse_go));
         for requirement in pods.get("labelSelector").get("matchExpressions").items() {
             self.require(&requirement, &["key", "operator"]);
             self.one_of(&requirement.get("operator"), &["In", "NotIn", "Exists", "DoesNotExist"]);

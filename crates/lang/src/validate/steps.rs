@@ -30,7 +30,7 @@ impl<'w> Checker<'w> {
     ) {
         let template = &definition.at;
         let sites: Vec<_> = calls::sites(template).collect();
-        self.names(sites.iter().cloned(), if body == "dag" { Naming::Node } else { Naming::Step });
+        self.names(sites.iter().cloned(), Naming::Step);
         let callees: Vec<_> = sites.iter().map(|site| self.site(definition.unit, site)).collect();
         let siblings = sites.iter().zip(&callees).map(|(site, callee)| Sibling {
             name: self.graph.fill(site.text("name")),
@@ -44,6 +44,9 @@ impl<'w> Checker<'w> {
             for (key, member) in site.entries().filter(|(key, _)| *key != "inline") {
                 reads.extend(self.variables(&member, &place).into_iter().map(|read| (index, key, read)));
             }
+            for artifact in site.get("arguments").get("artifacts").items() {
+                self.variable_name(&artifact.get("from"), &place);
+            }
             if let Some(inline) = callee.as_ref().filter(|callee| callee.inline) {
                 self.template(inline, Some(&place));
             }
@@ -51,7 +54,9 @@ impl<'w> Checker<'w> {
         // Argo checks the variables of no other field here.
         for (key, member) in template.entries().filter(|(key, _)| *key != body) {
             if key == "outputs" {
-                self.variables(&member, &Place::of(&frame));
+                self.output_variables(&member, &Place::of(&frame));
+            } else if key == "inputs" {
+                self.leniently(|checker| checker.tag_syntax(&member));
             } else {
                 self.tag_syntax(&member);
             }
@@ -62,6 +67,16 @@ impl<'w> Checker<'w> {
             self.task_reads(&order, &sites, reads);
         } else {
             self.step_reads(template, &sites, reads);
+        }
+    }
+
+    fn output_variables(&mut self, outputs: &At<'_>, place: &Place<'_>) {
+        self.variables(outputs, place);
+        for parameter in outputs.get("parameters").items() {
+            self.variable_name(&parameter.get("valueFrom").get("parameter"), place);
+        }
+        for artifact in outputs.get("artifacts").items() {
+            self.variable_name(&artifact.get("from"), place);
         }
     }
 
@@ -78,8 +93,7 @@ impl<'w> Checker<'w> {
             self.items(site);
         }
         for (name, at) in calls::site_hooks(site) {
-            let arguments = at.get("arguments");
-            self.hook(name, &Call { unit, at }, Some(&arguments));
+            self.hook(name, &Call { unit, at });
         }
         self.call(&Call { unit, at: site.clone() }, Some(&arguments))
     }

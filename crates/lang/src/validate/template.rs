@@ -46,7 +46,16 @@ impl<'w> Checker<'w> {
             self.composite(definition, body, outer);
         } else {
             self.leaf(at, body);
-            self.variables(at, &Place::of(&Frame::new(at, body, Vec::new(), outer)));
+            let frame = Frame::new(at, body, Vec::new(), outer);
+            let place = Place::of(&frame);
+            for (key, member) in at.entries() {
+                // An argument may replace an input's own value, which is then never read.
+                if key == "inputs" {
+                    self.leniently(|checker| _ = checker.variables(&member, &place));
+                } else {
+                    self.variables(&member, &place);
+                }
+            }
         }
     }
 
@@ -109,7 +118,13 @@ impl<'w> Checker<'w> {
 
     fn output_source(&mut self, from: &At<'_>, body: &str) {
         self.at_most_one(from, &SOURCES);
-        self.expression(&from.get("expression"));
+        // The default stands in for an expression that fails.
+        let expression = from.get("expression");
+        if from.has("default") {
+            self.leniently(|checker| checker.expression(&expression))
+        } else {
+            self.expression(&expression)
+        }
         let usable: &[_] = match body {
             "container" | "containerSet" | "script" => &["path"],
             "resource" => &["jsonPath", "jqFilter"],

@@ -8,16 +8,15 @@ use std::time::Duration;
 use super::Checker;
 use crate::diagnostic::quoted;
 use crate::duration::DurationError;
-use crate::expr::Expr;
 use crate::field::{At, scalar};
 
 const MAX_NAME: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Naming {
-    /// Of a template, a task or a container.
+    /// Of a template or a container.
     Node,
-    /// The same, but it may hold tags.
+    /// Of a step or a task: the same, but it may hold tags.
     Step,
     /// Of a parameter or an artifact. It may hold tags too.
     Value,
@@ -115,13 +114,6 @@ impl<'w> Checker<'w> {
     pub(super) fn duration(&mut self, at: &At<'_>, parse: fn(&str) -> Result<Duration, DurationError>) {
         if let Some(Err(cause)) = literal(at).map(|text| parse(&text)) {
             self.flaw(&at.field, cause.to_string());
-        }
-    }
-
-    /// A field that holds an expression with no braces around it.
-    pub(super) fn expression(&mut self, at: &At<'_>) {
-        if let Some(Err(cause)) = literal(at).map(|source| Expr::parse(&source)) {
-            self.flaw(&at.field, format!("invalid expression: {cause}"));
         }
     }
 

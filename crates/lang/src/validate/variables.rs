@@ -9,8 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::template::is_pod;
+use super::values::literal;
 use super::{Checker, Purpose, steps};
-use crate::calls::Graph;
+use crate::calls::{Graph, LOOPS, fits};
 use crate::diagnostic::quoted;
 use crate::field::{At, Field, list};
 use crate::tags::{self, TagError};
@@ -104,6 +105,8 @@ pub(super) struct Frame<'a> {
     prefix: &'static str,
     siblings: Vec<Sibling<'a>>,
     pub by_name: BTreeMap<String, usize>,
+    /// The names of the variables and the siblings that hold tags, and so stand for many.
+    patterns: Vec<String>,
     /// An inline template is part of its step's text, so it also sees what the step sees.
     outer: Option<&'a Place<'a>>,
 }
@@ -124,7 +127,13 @@ impl<'a> Frame<'a> {
             locals.extend(names_in(&inputs["artifacts"]).map(|name| format!("inputs.artifacts.{name}.path")));
         }
         let by_name = siblings.iter().map(|sibling| sibling.name.clone()).zip(0..).collect();
-        Self { locals, prefix: if body == "dag" { "tasks" } else { "steps" }, siblings, by_name, outer }
+        let prefix = if body == "dag" { "tasks" } else { "steps" };
+        let of_siblings = siblings.iter().filter(|sibling| sibling.name.contains("{{"));
+        let patterns = of_siblings
+            .map(|sibling| format!("{prefix}.{}.{{{{member}}}}", sibling.name))
+            .chain(locals.iter().filter(|name| name.contains("{{")).cloned())
+            .collect();
+        Self { locals, prefix, siblings, by_name, patterns, outer }
     }
 }
 
@@ -157,12 +166,24 @@ impl<'a> Place<'a> {
                 let index = *self.frame.by_name.get(sibling)?;
                 let members = self.frame.siblings[index].members();
                 members
-                    .is_none_or(|members| members.iter().any(|known| known == member))
+                    .is_none_or(|members| members.iter().any(|known| fits(member, known)))
                     .then_some(Some(index))
             })
         };
         let outer = self.frame.outer.filter(|_| !name.contains(".artifacts."));
-        found.or_else(|| outer?.resolve(name).map(|_| None))
+        let fits_pattern = || self.frame.patterns.iter().any(|pattern| fits(name, pattern)).then_some(None);
+        found.or_else(fits_pattern).or_else(|| outer?.resolve(name).map(|_| None))
+    }
+
+    /// Whether `name` is an item's, in a step that is no loop, and Argo lets it pass. It takes the keys
+    /// of any loop before it in a Steps template.
+    fn is_stray_item(&self, name: &str) -> bool {
+        let Frame { prefix, siblings, outer, .. } = self.frame;
+        let follows_loop =
+            || *prefix == "steps" && siblings.iter().any(|sibling| steps::loops(&sibling.site));
+        outer.is_none()
+            && self.site.is_some_and(|site| LOOPS.iter().all(|key| site.get(key).is_none()))
+            && (name == "item" || (name.starts_with("item.") && follows_loop()))
     }
 
     /// The sibling's name and the rest, for a name under this template's `steps.` or `tasks.`.
@@ -194,51 +215,65 @@ impl Checker<'_> {
     /// Checks every tag under `at`. Whether a sibling has run by then is for the caller to judge.
     pub(super) fn variables(&mut self, at: &At<'_>, place: &Place<'_>) -> Vec<Read> {
         let mut reads = Vec::new();
-        for (text, field, names) in self.tag_syntax(at) {
-            for name in names.into_iter().filter(|name| JUDGED.iter().any(|prefix| name.starts_with(prefix)))
-            {
-                let found = match name.strip_prefix("workflow.") {
-                    Some(global) => self.globals.has(global).then_some(None),
-                    None => place.resolve(&name),
-                };
-                match found {
-                    Some(None) => {}
+        for (text, field) in self.texts(at, Some(place)) {
+            for name in tags::simple_names(text).collect::<BTreeSet<_>>() {
+                let is_judged = JUDGED.iter().any(|prefix| name.starts_with(prefix));
+                match self.resolve(name, place) {
                     Some(Some(sibling)) => {
-                        let leading = text.strip_prefix("{{").is_some_and(|rest| rest.starts_with(&name));
-                        reads.push(Read { sibling, name, field: field.clone(), leading });
+                        let leading = text.strip_prefix("{{").is_some_and(|rest| rest.starts_with(name));
+                        reads.push(Read { sibling, name: name.to_owned(), field: field.clone(), leading });
                     }
-                    None => {
-                        let why = self.explain(&name, place);
+                    None if place.is_stray_item(name) => {
+                        let name = name.escape_debug();
+                        self.warning(
+                            &field,
+                            format!("{{{{{name}}}}} stays as written, as this is not a loop"),
+                        );
+                    }
+                    None if is_judged => {
+                        let why = self.explain(name, place);
                         self.error(&field, format!("failed to resolve {{{{{}}}}}{why}", name.escape_debug()));
                     }
+                    _ => {}
                 }
             }
         }
         reads
     }
 
-    /// Checks that the expressions under `at` parse. Gives each text with the names of its simple tags.
-    pub(super) fn tag_syntax<'v>(&mut self, at: &At<'v>) -> Vec<(&'v str, Field, Vec<String>)> {
+    /// A field that holds the name of a variable, for which Argo needs no braces.
+    pub(super) fn variable_name(&mut self, at: &At<'_>, place: &Place<'_>) {
+        let Some(name) = literal(at) else { return };
+        if !name.starts_with('=') && self.resolve(name.trim(), place).is_none() {
+            let why = self.explain(name.trim(), place);
+            self.warning(
+                &at.field,
+                format!("{} is taken for a variable's name, and names none{why}", quoted(&name)),
+            );
+        }
+    }
+
+    /// Checks the expressions under `at`, where the variables are not known.
+    pub(super) fn tag_syntax(&mut self, at: &At<'_>) {
+        self.texts(at, None);
+    }
+
+    /// See [`Place::resolve`].
+    pub(super) fn resolve(&self, name: &str, place: &Place<'_>) -> Option<Option<usize>> {
+        match name.strip_prefix("workflow.") {
+            Some(global) => self.globals.has(global).then_some(None),
+            None => place.resolve(name),
+        }
+    }
+
+    /// The texts under `at` that have tags. Checks their expressions.
+    fn texts<'v>(&mut self, at: &At<'v>, place: Option<&Place<'_>>) -> Vec<(&'v str, Field)> {
         let mut texts = Vec::new();
         tagged_texts(at.value, &|| at.field.clone(), &mut texts);
-        let mut found = Vec::new();
-        for (text, field) in texts {
-            match tags::references(text) {
-                Ok(references) => {
-                    let simple = references.into_iter().filter(|reference| !reference.expression);
-                    let names: BTreeSet<_> = simple.map(|reference| reference.name).collect();
-                    found.push((text, field, names.into_iter().collect()));
-                }
-                // The inner tag is filled in before the expression is parsed.
-                Err(TagError::Expression { expression, .. }) if expression.contains("{{") => {}
-                Err(TagError::Expression { expression, cause }) if cause.is_found_late() => {
-                    let message = bad_tag(TagError::Expression { expression, cause });
-                    self.warning(&field, message + ", so it fails, or stays as written");
-                }
-                Err(cause) => self.flaw(&field, bad_tag(cause)),
-            }
+        for (text, field) in &texts {
+            tags::expressions(text).for_each(|source| self.expression_tag(source, field, place));
         }
-        found
+        texts
     }
 
     fn explain(&self, name: &str, place: &Place<'_>) -> String {

@@ -180,3 +180,29 @@ fn no_value_in_any_place_panics() {
     }
     assert!(refused > 100);
 }
+
+#[test]
+fn a_field_in_another_case_is_read_and_is_refused_as_its_own_name_is() {
+    let spec = "{Entrypoint: a, volumes: [{name: v, configmap: {NAME: c, items: [{Key: k}]}, csi: null}],
+        templates: [{name: a, suspend: {}}]}";
+    let volumes = json!([{"name": "v", "configMap": {"name": "c", "items": [{"key": "k"}]}}]);
+    assert_eq!(crate::plan(&source(spec, &[])).spec["volumes"], volumes);
+    let refused = errors(&source("{entrypoint: a, templates: [{name: a, Plugin: {p: 1}}]}", &[]));
+    assert_eq!(refused, ["spec.templates[0].plugin: Tiphys does not support plugin templates"]);
+}
+
+#[test]
+fn a_number_in_a_parameter_is_written_as_argo_writes_it() {
+    let spec = "{entrypoint: a, templates: [{name: a, suspend: {}}], arguments: {parameters:
+        [{name: a, value: 1.0e+21}, {name: b, value: 0.00000001}, {name: c, value: 0.1234567890123456789}]}}";
+    let values = Vec::from_iter(crate::plan(&source(spec, &[])).parameters.into_values());
+    assert_eq!(values, ["1000000000000000000000", "0.00000001", "0.12345678901234568"]);
+}
+
+#[test]
+fn a_steps_exit_hook_gets_the_workflows_arguments() {
+    let mut object = manifest("step", "onExit: needy");
+    assert_eq!(lint(&object, &[]).len(), 1);
+    object["spec"]["arguments"] = json!({"parameters": [{"name": "size", "value": "1"}]});
+    assert_eq!(lint(&object, &[]), []);
+}

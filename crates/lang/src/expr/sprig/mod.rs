@@ -12,7 +12,7 @@ mod text;
 
 use super::function::{self, Function};
 
-pub(super) const TABLES: [&[Function]; 6] = [
+pub(super) static TABLES: [&[Function]; 6] = [
     text::FUNCTIONS,
     encoding::FUNCTIONS,
     numbers::FUNCTIONS,
@@ -78,6 +78,11 @@ pub(super) fn find(name: &str) -> Option<&'static Function> {
         let (initial, rest) = name.strip_prefix("must")?.split_at_checked(1)?;
         exact(&format!("{}{rest}", initial.to_lowercase()))
     })
+}
+
+/// expr has functions of the same names.
+pub(super) fn has(function: &Function) -> bool {
+    exact(function.name).is_some_and(|own| std::ptr::eq(own, function))
 }
 
 fn exact(name: &str) -> Option<&'static Function> {
