@@ -1,4 +1,7 @@
 //! The latest sighting of each unreleased pod in our slots. A miss is not absence: the watch lags.
+//!
+//! Each sighting carries the history of those before it. An engine is dropped whenever the database is in
+//! doubt, with all that it has seen and not committed, and the watch goes on meanwhile.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -6,7 +9,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use tiphys_cluster::Watched;
 use tiphys_model::Slot;
-use tiphys_model::pod::PodView;
+use tiphys_model::pod::{History, PodView, Reach};
 
 /// Written by the main loop alone, through [`Mirror`]. The sweeper and the heartbeat read it too.
 #[derive(Clone, Default)]
@@ -53,6 +56,7 @@ impl Mirror {
     }
 
     pub fn apply(&mut self, event: Watched<PodView>) -> Vec<Change> {
+        let event = event.map(|pod| PodView { earlier: self.history_before(&pod), ..pod });
         let pods = &self.cache.0;
         let mut changes = Vec::new();
         match event {
@@ -83,6 +87,16 @@ impl Mirror {
             }
         }
         changes
+    }
+
+    fn history_before(&self, pod: &PodView) -> History {
+        match self.cache.get(&pod.namespace, &pod.name).filter(|last| last.uid == pod.uid) {
+            None => History::default(),
+            Some(last) if last.resource_version == pod.resource_version => last.earlier,
+            // A watch gives every state, and a list skips those since the last that was seen.
+            Some(last) if self.listed.is_some() => History { reach: Reach::Started, ..last.history() },
+            Some(last) => last.history(),
+        }
     }
 
     /// Forgets the pods of other slots.

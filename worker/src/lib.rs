@@ -18,6 +18,7 @@ mod discards;
 mod driver;
 mod host;
 mod leases;
+mod logs;
 pub mod metrics;
 mod programs;
 mod runtime;

@@ -132,6 +132,7 @@ pub(crate) fn requested(call: &Call, reply: &Reply, took: Duration) {
         Call::Create(..) => "create",
         Call::Get => "get",
         Call::Start { .. } => "start",
+        Call::Expire { .. } => "expire",
         Call::Release { .. } => "release",
         Call::Delete { .. } => "delete",
     };

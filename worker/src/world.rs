@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use tiphys_cluster::{Error as ClusterError, Objects, Pods};
 use tiphys_model::exec::Direction;
 use tiphys_model::pod::PodRef;
@@ -14,6 +15,7 @@ use crate::backoff::backoff;
 use crate::configmaps::{self, Caches};
 use crate::driver::{Call, Reply, Request};
 use crate::host::{Ask, LoadResult, Ticket};
+use crate::logs::LogKeeper;
 use crate::programs::Programs;
 
 /// Queries of the store may be large, and must leave connections for commits.
@@ -26,6 +28,7 @@ pub struct World {
     pub pods: Arc<dyn Pods>,
     pub programs: Programs,
     objects: Arc<dyn Objects>,
+    logs: LogKeeper,
     store_queries: Semaphore,
     cluster_queries: Semaphore,
 }
@@ -58,7 +61,8 @@ impl World {
     pub fn new(store: Store, pods: Arc<dyn Pods>, objects: Arc<dyn Objects>) -> Self {
         let (store_queries, cluster_queries) =
             (Semaphore::new(STORE_QUERIES), Semaphore::new(CLUSTER_QUERIES));
-        Self { store, pods, programs: Programs::default(), objects, store_queries, cluster_queries }
+        let logs = LogKeeper::new(store.clone(), pods.clone());
+        Self { store, pods, programs: Programs::default(), objects, logs, store_queries, cluster_queries }
     }
 
     pub async fn load(&self, ticket: Ticket) -> LoadResult {
@@ -89,6 +93,7 @@ impl World {
             }
             Call::Get => self.pods.get(namespace, name).await.map(Some),
             Call::Start { uid } => self.pods.start(namespace, &pod(uid)).await.map(|()| None),
+            Call::Expire { uid } => self.pods.expire(namespace, &pod(uid)).await.map(|()| None),
             Call::Release { uid } => self.pods.release(namespace, &pod(uid)).await.map(|()| None),
             Call::Delete { uid, options } => {
                 self.pods.delete(namespace, &pod(uid), options.clone()).await.map(|()| None)
@@ -99,12 +104,16 @@ impl World {
     /// Waits out trouble of any length.
     pub async fn answer(&self, ask: &Ask) -> Answer {
         let queue = match ask.query {
-            Query::Parameter { .. } | Query::Recall { .. } | Query::Remember { .. } => &self.cluster_queries,
-            _ => &self.store_queries,
+            Query::Parameter { .. } | Query::Recall { .. } | Query::Remember { .. } => {
+                Some(&self.cluster_queries)
+            }
+            // It may wait for a minute, and has a queue of its own.
+            Query::KeepLogs { .. } => None,
+            _ => Some(&self.store_queries),
         };
         let mut failures = 0;
         loop {
-            let permit = queue.acquire().await;
+            let permit = OptionFuture::from(queue.map(Semaphore::acquire)).await;
             match self.try_answer(ask).await {
                 Ok(answer) => return answer,
                 Err(Unanswered::Never(cause)) => return Answer::Refused(cause),
@@ -129,6 +138,7 @@ impl World {
             Query::Shard => Answer::Nodes(store.shard_nodes(ticket.shard).await?),
             Query::Failures => Answer::Nodes(store.all_failures(program.run).await?),
             Query::Upload(attempt) => Answer::Upload(store.parcel(attempt, Direction::Upload).await?),
+            Query::KeepLogs { pod, logs } => self.logs.keep(program, pod, logs).await,
             Query::Parameter { namespace, name, key } => {
                 configmaps::parameter(objects, namespace, name, key).await?
             }

@@ -24,6 +24,10 @@ pub trait Pods: Send + Sync + 'static {
     /// Lifts our gate and no other. Safe to repeat. A pod with another UID is a `Conflict`.
     async fn start(&self, namespace: &str, pod: &PodRef) -> Result<()>;
 
+    /// Has the kubelet stop the pod's containers, by cutting its deadline to [`PodView::EXPIRED`]. Unlike a
+    /// delete it keeps the pod and its logs, and does nothing to a pod that has no node. Safe to repeat.
+    async fn expire(&self, namespace: &str, pod: &PodRef) -> Result<()>;
+
     /// Drops our finalizer and the slot label, and labels the pod completed. Safe to repeat. After
     /// `NotFound` or `Conflict` this UID is gone, which is as good as released.
     async fn release(&self, namespace: &str, pod: &PodRef) -> Result<()>;

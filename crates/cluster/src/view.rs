@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Deserializer};
-use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, PodPhase, PodView};
+use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, History, PodPhase, PodView};
 use tiphys_model::{Slot, Time, labels};
 
 const CONDITIONS: [&str; 4] = ["PodScheduled", "Ready", "PodReadyToStartContainers", "DisruptionTarget"];
@@ -68,12 +68,15 @@ struct Annotations {
     attempt: Option<String>,
     #[serde(rename = "workflows.argoproj.io/progress")]
     progress: Option<String>,
+    #[serde(rename = "tiphys.io/waiting")]
+    waiting: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: Option<String>,
+    active_deadline_seconds: Option<i64>,
     #[serde(deserialize_with = "nullable")]
     scheduling_gates: Vec<Gate>,
 }
@@ -177,6 +180,11 @@ impl From<SlimPod> for PodView {
             slot: metadata.labels.slot.and_then(|slot| slot.parse().ok()).map(Slot),
             database: metadata.labels.database,
             gated: spec.scheduling_gates.iter().any(|gate| gate.name.as_deref() == Some(labels::GATE)),
+            other_gate: spec
+                .scheduling_gates
+                .into_iter()
+                .filter_map(|gate| gate.name)
+                .find(|name| name != labels::GATE),
             tracked: metadata.finalizers.iter().any(|finalizer| finalizer == labels::FINALIZER),
             deletion: metadata.deletion_timestamp.map(|at| Deletion {
                 at: at.0.unwrap_or_default(),
@@ -194,10 +202,13 @@ impl From<SlimPod> for PodView {
             message: text(status.message),
             ip: text(status.pod_ip),
             start_time: time(status.start_time),
+            deadline_seconds: spec.active_deadline_seconds,
             conditions: tight(status.conditions.into_iter().filter_map(condition)),
             init_containers: tight(status.init_container_statuses.into_iter().map(container)),
             containers: tight(status.container_statuses.into_iter().map(container)),
             progress: metadata.annotations.progress,
+            waiting: text(metadata.annotations.waiting),
+            earlier: History::default(),
         }
     }
 }
@@ -254,11 +265,13 @@ mod tests {
 
     #[test]
     fn our_marks_are_read() {
-        let mut pod = json!({"metadata": {"annotations": {labels::PROGRESS: "1/2"}}});
+        let mut pod =
+            json!({"metadata": {"annotations": {labels::PROGRESS: "1/2", labels::WAITING: "for S3"}}});
         let attempt = tiphys_model::pod::Attempt::default();
         pod["metadata"]["annotations"][labels::ATTEMPT] = attempt.to_string().into();
         let view = pod_view(&crate::tracked(&pod, Slot(7), "db").unwrap()).unwrap();
         assert!(view.gated && view.tracked);
+        assert_eq!((&view.other_gate, view.waiting.as_deref()), (&None, Some("for S3")));
         assert_eq!((view.slot, view.database.as_deref()), (Some(Slot(7)), Some("db")));
         assert_eq!((view.attempt, view.progress.as_deref()), (Some(attempt), Some("1/2")));
     }

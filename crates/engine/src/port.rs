@@ -71,6 +71,8 @@ pub enum Want {
     Created { manifest: Box<Manifest>, maybe_exists: bool },
     /// Lift the gate if it is still on. Report each sighting, the present one first, or `Gone`.
     Started { uid: String },
+    /// Stop its containers and keep it, with their logs. Report as for `Started`.
+    Stopped { uid: String },
     /// Delete it gracefully, and report as for `Started`. With no UID: cancel the create, wait for one
     /// that is in flight, and answer `Created` or `Gone`.
     Killed { uid: Option<String> },

@@ -41,6 +41,10 @@ impl Pods for MixedPods {
         self.home(pod).start(namespace, pod).await
     }
 
+    async fn expire(&self, namespace: &str, pod: &PodRef) -> Result<()> {
+        self.home(pod).expire(namespace, pod).await
+    }
+
     async fn release(&self, namespace: &str, pod: &PodRef) -> Result<()> {
         self.home(pod).release(namespace, pod).await
     }

@@ -69,6 +69,11 @@ impl Pods for ProcessPods {
         .await
     }
 
+    async fn expire(&self, namespace: &str, pod: &PodRef) -> Result<()> {
+        self.update(namespace, pod, |pod| pod["spec"]["activeDeadlineSeconds"] = PodView::EXPIRED.into())
+            .await
+    }
+
     async fn release(&self, namespace: &str, pod: &PodRef) -> Result<()> {
         self.update(namespace, pod, |pod| {
             if let Some(finalizers) = pod["metadata"]["finalizers"].as_array_mut() {

@@ -143,6 +143,11 @@ impl Pods for SimulatedPods {
         self.change(namespace, pod, |_| Ok(Change::Started(Time::now())))
     }
 
+    async fn expire(&self, namespace: &str, pod: &PodRef) -> Result<()> {
+        // It has no log to keep.
+        self.delete(namespace, pod, DeletePod::default()).await
+    }
+
     async fn release(&self, namespace: &str, pod: &PodRef) -> Result<()> {
         self.change(namespace, pod, |_| Ok(Change::Released))
     }

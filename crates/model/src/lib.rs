@@ -32,7 +32,7 @@ pub use node::{
 pub use path::{BadPath, Path};
 pub use permit::{Account, Key, Lock, PermitChange};
 pub use phase::{Phase, Tally};
-pub use query::{Answer, CacheEntry, Query};
+pub use query::{Answer, CacheEntry, OwedLog, Query};
 pub use record::{Command, CommandId, LockStanding, Outcome, Picture, Run};
 pub use run::{ObjectKind, ObjectRef, RunSpec, Settings, Source};
 pub use shard::{Commit, Discard, Due, Head, NodeWrite, ShardRow};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::mail::{Reopen, Report};
+use crate::pod::Closing;
 use crate::{NodeData, Path, Phase, SiteId, TemplateId, Time, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -221,6 +222,11 @@ pub struct PodState {
     #[serde(skip_serializing_if = "is_default")]
     pub collecting: Option<(Phase, String)>,
     #[serde(skip_serializing_if = "is_default")]
+    pub closing: Option<Box<Closing>>,
+    /// The containers of an ended pod whose logs are to be archived, until they are.
+    #[serde(skip_serializing_if = "is_default")]
+    pub logs_owed: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<i32>,
     /// Self-reported, as done and total.
     #[serde(skip_serializing_if = "is_default")]
@@ -230,13 +236,17 @@ pub struct PodState {
     pub resources: BTreeMap<String, i64>,
 }
 
+impl PodState {
+    /// Whether the pod has been seen to end, and its node has yet to take in what it left.
+    pub fn has_ended(&self) -> bool {
+        self.collecting.is_some() || matches!(self.closing.as_deref(), Some(Closing::KeepingLogs { .. }))
+    }
+}
+
 /// What earlier sightings of a pod showed, and a later one may hide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Signs {
-    /// A container may have run, so the pod is never replaced.
-    #[serde(skip_serializing_if = "is_default")]
-    pub started: bool,
     /// It was being deleted before it had finished, so exit 0 is no success.
     #[serde(skip_serializing_if = "is_default")]
     pub interrupted: bool,

@@ -1,10 +1,15 @@
 //! Pods as the engine orders and sees them. `cluster` turns Kubernetes' pods into these.
 
+mod ending;
+mod history;
+
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::ending::{Closing, Collected, Ending};
+pub use self::history::{History, Reach};
 use crate::{BadPath, Path, RunId, ShardId, Time};
 
 /// What one pod is for. No two pods that may run have the same.
@@ -62,6 +67,8 @@ pub struct PodView {
     pub database: Option<String>,
     /// Our gate is on.
     pub gated: bool,
+    /// The first gate of another controller's.
+    pub other_gate: Option<String>,
     /// Our finalizer is on.
     pub tracked: bool,
     pub deletion: Option<Deletion>,
@@ -71,12 +78,18 @@ pub struct PodView {
     pub message: Option<String>,
     pub ip: Option<String>,
     pub start_time: Option<Time>,
+    /// `activeDeadlineSeconds`, which counts from `start_time`.
+    pub deadline_seconds: Option<i64>,
     /// Only `PodScheduled`, `Ready`, `PodReadyToStartContainers` and `DisruptionTarget`.
     pub conditions: Vec<Condition>,
     pub init_containers: Vec<Container>,
     pub containers: Vec<Container>,
     /// Argo's progress annotation.
     pub progress: Option<String>,
+    /// What the executor says that it waits for.
+    pub waiting: Option<String>,
+    /// Filled in by whoever has watched the pod.
+    pub earlier: History,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -139,6 +152,9 @@ impl Default for ContainerState {
 }
 
 impl PodView {
+    /// The `activeDeadlineSeconds` that stops a pod without deleting it. Kubernetes takes none that is less.
+    pub const EXPIRED: i64 = 1;
+
     /// Whether it can run no more. The phase decides, and a deleted pod with no node never gets one.
     pub fn has_ended(&self) -> bool {
         matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)

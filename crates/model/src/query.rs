@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::pod::Attempt;
-use crate::{Node, Path, Time, Values};
+use crate::pod::{Attempt, PodRef};
+use crate::{Artifact, Node, Path, Time, Values};
 
 /// The worker keeps trying until it has an answer. Trouble with the database or the API server is none.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,17 @@ pub enum Query {
     Remember { cache: String, key: String, entry: CacheEntry },
     /// The result that an executor uploaded because it was too large for a termination message.
     Upload(Attempt),
+    /// Copies logs of an ended pod from its node to where they outlast it.
+    KeepLogs { pod: PodRef, logs: Vec<OwedLog> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwedLog {
+    pub container: String,
+    /// Where it belongs, as the node would record that.
+    pub artifact: Artifact,
+    /// When the node began. An object with that key that is older is of an earlier run of the node.
+    pub since: Time,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +43,11 @@ pub enum Answer {
     Recalled(Option<CacheEntry>),
     Remembered,
     Upload(Option<Vec<u8>>),
+    /// `archived` are in the repository, and the rest in the database unless there is a reason why not.
+    LogsKept {
+        archived: Vec<Artifact>,
+        trouble: Option<String>,
+    },
     /// A definite refusal, such as a ConfigMap without the label or an entry that is too large.
     Refused(String),
 }

@@ -111,6 +111,8 @@ pub enum Wait {
     /// The pod has a node, and its containers have not started.
     Starting,
     Running,
+    /// The executor waits for storage, git or the API server.
+    Outage,
     /// The pod is being killed.
     Draining,
     /// The pod's node is unreachable.
@@ -122,7 +124,7 @@ pub enum Wait {
 }
 
 impl Wait {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 21] = [
         Self::Paused,
         Self::Suspended,
         Self::Lock,
@@ -139,6 +141,7 @@ impl Wait {
         Self::ImagePull,
         Self::Starting,
         Self::Running,
+        Self::Outage,
         Self::Draining,
         Self::Unreachable,
         Self::Releasing,

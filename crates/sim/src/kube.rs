@@ -1,6 +1,7 @@
 //! The API server: pods with their gates, finalizers and UIDs, and the log that watches read.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde_json::Value;
 use tiphys_cluster::{DeletePod, Error};
@@ -25,6 +26,8 @@ pub struct Kube {
     /// Each change to a pod in a slot, and whether the pod is still in that slot's watch after it.
     pub log: Vec<(Slot, PodView, bool)>,
     pub writes: u64,
+    /// A service mesh adds a container to every pod.
+    pub has_mesh: bool,
     created: u64,
 }
 
@@ -40,6 +43,17 @@ impl Sim {
                 if matches!(self.named(name, uid)?, PodView { gated: true, deletion: None, .. }) {
                     self.change_pod(name, |pod| pod.gated = false);
                     self.schedule_pod(name);
+                }
+                Ok(None)
+            }
+            Call::Expire { uid } => {
+                let pod = self.named(name, uid)?;
+                if pod.deadline_seconds.is_none() {
+                    // A deadline of one second has passed only once the pod has run for that long.
+                    let due = pod.start_time.expect("a deadline does nothing to a pod that has not started");
+                    let delay = (due + Duration::from_secs(1)).since(self.now);
+                    self.change_pod(name, |pod| pod.deadline_seconds = Some(PodView::EXPIRED));
+                    self.kill_pod(name, delay);
                 }
                 Ok(None)
             }
@@ -68,7 +82,8 @@ impl Sim {
     }
 
     fn create(&mut self, request: &Request, attempt: &Attempt, manifest: &Value) -> Result<PodView, Error> {
-        let (name, script) = (&request.name, Script::of(manifest, attempt));
+        let (name, mut script) = (&request.name, Script::of(manifest, attempt));
+        script.has_proxy |= self.kube.has_mesh;
         if script.denied {
             return Err(Error::Rejected("denied by a policy".into()));
         }
@@ -106,7 +121,7 @@ impl Sim {
         let grace_seconds = if at_once { 0 } else { GRACE_SECONDS };
         let at = Time::from_secs(self.now.as_secs() + grace_seconds);
         self.change_pod(name, |pod| pod.deletion = Some(Deletion { at, grace_seconds }));
-        self.kill_pod(name);
+        self.kill_pod(name, Duration::ZERO);
     }
 
     /// Writes a pod, and removes it once it is deleted and nothing holds it.

@@ -9,6 +9,8 @@
 //! | `linger N` | takes N seconds to die |
 //! | `pend`, `deny`, `evict`, `vanish` | is never scheduled; is refused; is evicted as it ends; loses its node |
 //! | `reject N` | is turned away by its node the first N times |
+//! | `wipe` | runs, and is then turned away by a restarted kubelet, which leaves no sign of that run |
+//! | `proxy` | has a container injected, which runs until it is killed and then exits 1 |
 //! | `holds KEY=N` | tells the checker that at most N such pods may be live at once |
 
 use std::time::Duration;
@@ -25,6 +27,7 @@ pub struct Script {
     pub node_name: String,
     pub holds: Vec<(String, usize)>,
     pub denied: bool,
+    pub has_proxy: bool,
     duration: Duration,
     linger: Duration,
     exit_code: i32,
@@ -34,6 +37,7 @@ pub struct Script {
     evicted: bool,
     vanishes: bool,
     rejected: bool,
+    wiped: bool,
 }
 
 impl Script {
@@ -63,6 +67,8 @@ impl Script {
                 "evict" => script.evicted = true,
                 "vanish" => script.vanishes = true,
                 "reject" => script.rejected = attempt.incarnation < number(),
+                "wipe" => script.wiped = true,
+                "proxy" => script.has_proxy = true,
                 "holds" => script
                     .holds
                     .extend(rest.rsplit_once('=').and_then(|(k, n)| Some((k.into(), n.parse().ok()?)))),
@@ -73,25 +79,37 @@ impl Script {
     }
 }
 
-fn main_container(state: ContainerState) -> Vec<Container> {
-    let ready = matches!(state, ContainerState::Running { .. });
-    vec![Container {
-        name: exec::MAIN_CONTAINER.into(),
-        ready,
-        known_to_runtime: true,
-        state,
-        ..Container::default()
-    }]
+fn running(name: &str, now: Time) -> Container {
+    let state = ContainerState::Running { started_at: Some(now) };
+    Container { name: name.into(), ready: true, known_to_runtime: true, state, ..Container::default() }
 }
 
-fn exit(pod: &mut PodView, exit_code: i32, message: Option<String>, now: Time) {
-    let (phase, reason) =
-        if exit_code == 0 { (PodPhase::Succeeded, "Completed") } else { (PodPhase::Failed, "Error") };
-    let (reason, started_at) = (Some(reason.into()), pod.start_time);
-    let finished_at = Some(Time::from_secs(now.as_secs()));
-    pod.phase = phase;
-    pod.containers =
-        main_container(ContainerState::Terminated { exit_code, reason, message, started_at, finished_at });
+/// Ends a container if it still runs, and the pod with the last of them.
+fn exit(pod: &mut PodView, index: usize, exit_code: i32, message: Option<String>, now: Time) {
+    let is_running = |container: &Container| matches!(container.state, ContainerState::Running { .. });
+    let Some(container) = pod.containers.get_mut(index).filter(|container| is_running(container)) else {
+        return;
+    };
+    let reason = Some(if exit_code == 0 { "Completed" } else { "Error" }.into());
+    let (started_at, finished_at) = (pod.start_time, Some(Time::from_secs(now.as_secs())));
+    container.state = ContainerState::Terminated { exit_code, reason, message, started_at, finished_at };
+    container.ready = false;
+    if !pod.containers.iter().any(is_running) {
+        let succeeded =
+            |each: &Container| matches!(each.state, ContainerState::Terminated { exit_code: 0, .. });
+        pod.phase = if pod.containers.iter().all(succeeded) { PodPhase::Succeeded } else { PodPhase::Failed };
+    }
+}
+
+fn kill(pod: &mut PodView, now: Time) {
+    exit(pod, 0, 143, None, now);
+    exit(pod, 1, 1, None, now);
+    pod.phase = PodPhase::Failed;
+}
+
+fn reject(pod: &mut PodView) {
+    (pod.phase, pod.reason, pod.containers) = (PodPhase::Failed, Some("Evicted".into()), Vec::new());
+    pod.message = Some("Pod was rejected: The node had condition: [DiskPressure]. ".into());
 }
 
 impl Sim {
@@ -123,11 +141,11 @@ impl Sim {
             sim.change_pod(name, |pod| {
                 pod.node_name = Some(host);
                 if script.rejected {
-                    (pod.phase, pod.reason) = (PodPhase::Failed, Some("Evicted".into()));
-                    pod.message = Some("Pod was rejected: The node had condition: [DiskPressure]. ".into());
+                    reject(pod);
                 } else {
                     (pod.phase, pod.start_time) = (PodPhase::Running, Some(now));
-                    pod.containers = main_container(ContainerState::Running { started_at: Some(now) });
+                    pod.containers = vec![running(exec::MAIN_CONTAINER, now)];
+                    pod.containers.extend(script.has_proxy.then(|| running("proxy", now)));
                 }
             });
             if script.vanishes {
@@ -143,23 +161,33 @@ impl Sim {
         let (now, message) =
             (self.now, exec::simulated_message(&self.kube.pods[name].manifest, None, &script.outputs));
         self.change_pod(name, |pod| {
-            exit(pod, if script.evicted { 137 } else { script.exit_code }, message, now);
-            if script.evicted {
+            exit(pod, 0, if script.evicted { 137 } else { script.exit_code }, message, now);
+            if script.wiped {
+                reject(pod);
+            } else if script.evicted {
+                kill(pod, now);
                 (pod.reason, pod.message) =
                     (Some("Evicted".into()), Some("The node was low on resource: memory.".into()));
             }
         });
     }
 
-    pub(crate) fn kill_pod(&mut self, name: &str) {
+    pub(crate) fn kill_pod(&mut self, name: &str, delay: Duration) {
         let Some(script) = self.kube.pods.get(name).map(|pod| &pod.script).filter(|script| !script.vanishes)
         else {
             return;
         };
-        let delay = script.linger + self.rng.millis(50);
+        let delay = delay + script.linger + self.rng.millis(50);
         self.later_for_pod(name, delay, |sim, name, _| {
             let now = sim.now;
-            sim.change_pod(name, |pod| exit(pod, 143, None, now));
+            sim.change_pod(name, |pod| {
+                kill(pod, now);
+                if pod.deadline_seconds == Some(PodView::EXPIRED) {
+                    pod.reason = Some("DeadlineExceeded".into());
+                    pod.message =
+                        Some("Pod was active on the node longer than the specified deadline".into());
+                }
+            });
         });
     }
 }

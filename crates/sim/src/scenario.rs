@@ -91,6 +91,8 @@ pub fn faults_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> (Duration
         reload_always: false,
     };
     let (mut sim, runs) = start(&specs, options);
+    // The run that it is compared with has none.
+    sim.kube.has_mesh = seed % 3 == 1;
     let mut meddle = |sim: &mut Sim| {
         let most = rng.pick(&[300, 5000, 60_000]);
         sim.pass(rng.millis(most));

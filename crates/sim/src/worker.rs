@@ -357,6 +357,14 @@ impl Sim {
                 Answer::Remembered
             }
             Query::Upload(_) => Answer::Upload(None),
+            // A kubelet removes the logs of a pod that is deleted.
+            Query::KeepLogs { pod, logs } => match sim.kube.pods.get(&pod.name) {
+                Some(pod) if pod.view.deletion.is_none() => Answer::LogsKept {
+                    archived: logs.into_iter().map(|log| log.artifact).collect(),
+                    trouble: None,
+                },
+                _ => Answer::Refused("the pod is deleted".into()),
+            },
         };
         self.job(worker, answer, move |sim, worker, answer| {
             sim.workers[worker].host.handle_answer(ticket, path, answer)

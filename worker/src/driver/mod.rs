@@ -145,6 +145,9 @@ impl Driver {
             Want::Killed { uid: Some(uid) } => {
                 self.pursue(owner, attempt, PodRef { name, uid }, Some(Write::Kill), now);
             }
+            Want::Stopped { uid } => {
+                self.pursue(owner, attempt, PodRef { name, uid }, Some(Write::Expire), now);
+            }
             // The release that follows joins this order, so that it cannot overtake the delete.
             Want::Abandoned { uid } => {
                 let at_once = DeletePod { grace_seconds: Some(0), ..DeletePod::default() };

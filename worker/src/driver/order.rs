@@ -24,6 +24,7 @@ pub enum Call {
     Create(Attempt, Arc<Manifest>),
     Get,
     Start { uid: String },
+    Expire { uid: String },
     Release { uid: String },
     Delete { uid: String, options: DeletePod },
 }
@@ -49,6 +50,7 @@ pub enum Goal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Write {
     Start,
+    Expire,
     Kill,
 }
 
@@ -110,7 +112,7 @@ impl Order {
     pub fn class(&self) -> Option<Class> {
         match self.goal {
             Goal::Create { .. } => Some(Class::Create),
-            Goal::Cancel | Goal::Follow { write: Some(Write::Kill), .. } => Some(Class::Kill),
+            Goal::Cancel | Goal::Follow { write: Some(Write::Kill | Write::Expire), .. } => Some(Class::Kill),
             Goal::Follow { write: None, .. } if !self.must_look => None,
             Goal::Follow { .. } | Goal::Remove { .. } => Some(Class::Proceed),
         }
@@ -123,6 +125,7 @@ impl Order {
             (Goal::Create { evict: Some(uid), .. }, _) => delete(uid, DeletePod::default()),
             (Goal::Create { manifest, .. }, Some(attempt)) => Call::Create(attempt.clone(), manifest.clone()),
             (Goal::Follow { uid, write: Some(Write::Start) }, _) => Call::Start { uid: uid.clone() },
+            (Goal::Follow { uid, write: Some(Write::Expire) }, _) => Call::Expire { uid: uid.clone() },
             (Goal::Follow { uid, write: Some(Write::Kill) }, _) => delete(uid, DeletePod::default()),
             (Goal::Remove { uid, delete: Some(options), .. }, _) => delete(uid, options.clone()),
             (Goal::Remove { uid, delete: None, .. }, _) => Call::Release { uid: uid.clone() },
@@ -140,7 +143,12 @@ impl Order {
     pub fn see(&mut self, pod: &PodView) -> PodEvent {
         if let Goal::Follow { write, .. } = &mut self.goal {
             let over = pod.deletion.is_some() || pod.has_ended();
-            write.take_if(|write| over || *write == Write::Start && !pod.gated);
+            write.take_if(|write| match write {
+                _ if over => true,
+                Write::Start => !pod.gated,
+                Write::Expire => pod.deadline_seconds == Some(PodView::EXPIRED),
+                Write::Kill => false,
+            });
         }
         PodEvent::Seen(Box::new(pod.clone()))
     }
@@ -255,6 +263,7 @@ impl Order {
             (_, Ok(_)) => {
                 write.take_if(|write| match call {
                     Call::Delete { uid: deleted, .. } => *write == Write::Kill && deleted == uid,
+                    Call::Expire { .. } => *write == Write::Expire,
                     _ => *write == Write::Start,
                 });
                 Outcome::default()

@@ -68,6 +68,7 @@ fn verb(request: &Request) -> String {
         Call::Create(..) => "create".into(),
         Call::Get => "get".into(),
         Call::Start { uid } => format!("start {uid}"),
+        Call::Expire { uid } => format!("expire {uid}"),
         Call::Release { uid } => format!("release {uid}"),
         Call::Delete { uid, .. } => format!("delete {uid}"),
     }

@@ -144,6 +144,13 @@ impl Pods for FakePods {
         Ok(())
     }
 
+    async fn expire(&self, _: &str, pod: &PodRef) -> Result<()> {
+        let mut cluster = self.cluster();
+        let pod = cluster.find("expire", &pod.name, Some(&pod.uid))?;
+        cluster.put(exited(PodView { deadline_seconds: Some(PodView::EXPIRED), ..pod }, 143));
+        Ok(())
+    }
+
     async fn release(&self, _: &str, pod: &PodRef) -> Result<()> {
         let mut cluster = self.cluster();
         let pod = cluster.find("release", &pod.name, Some(&pod.uid))?;

@@ -10,7 +10,7 @@ use regex::{Regex, RegexBuilder};
 use serde_json::{Value, json};
 use tiphys_cluster::{Kind, LogOptions, Logs, Paging, Selection, found};
 use tiphys_engine::names;
-use tiphys_model::{Artifact, Node, Phase, labels};
+use tiphys_model::{Artifact, Node, Phase, RunId, exec, labels};
 use tiphys_store::{Among, NodeKind};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -99,6 +99,8 @@ struct Target {
     node: String,
     /// Where its log was archived.
     archived: Option<Artifact>,
+    /// The run with whose rows a log is kept that could not be archived.
+    run: Option<RunId>,
 }
 
 struct Reader {
@@ -218,6 +220,7 @@ impl Reader {
                         pod: name.into(),
                         node: name.into(),
                         archived: None,
+                        run: None,
                     }
                 };
                 return Ok((page.items.iter().map(target).collect(), page.next.is_some() && name.is_none()));
@@ -249,7 +252,8 @@ impl Reader {
                 uid: node.pod()?.uid.clone()?,
                 pod: names::pod_name(&planned.program, node)?,
                 node: names::display_name(node).into(),
-                archived: node.data.outputs.artifact("main-logs").cloned(),
+                archived: node.data.outputs.artifact(&format!("{}-logs", self.container())).cloned(),
+                run: Some(planned.program.run),
             })
         };
         Ok((nodes.iter().filter_map(target).collect(), more))
@@ -269,18 +273,28 @@ impl Reader {
         }
     }
 
+    fn container(&self) -> &str {
+        self.options.container.as_deref().unwrap_or(exec::MAIN_CONTAINER)
+    }
+
     async fn open(&self, target: &Target) -> Result<Logs> {
         let api = &self.call.api;
-        let live = found(api.pods.logs(&self.call.namespace, &target.pod, self.options.clone()).await);
-        let is_main = self.options.container.as_deref().is_none_or(|container| container == "main");
-        match (live, target.archived.as_ref().filter(|_| is_main)) {
-            (Ok(Some(logs)), _) => Ok(logs),
-            (_, Some(artifact)) => {
-                archived_logs::open(&self.call, &self.workflow, artifact, self.options.tail_lines).await
-            }
-            (Ok(None), None) => Err(Code::NotFound.because("its pod is gone, and its log was not archived")),
-            (Err(error), None) => Err(error.into()),
+        let live = match found(api.pods.logs(&self.call.namespace, &target.pod, self.options.clone()).await) {
+            Ok(Some(logs)) => return Ok(logs),
+            Ok(None) => Code::NotFound.because("its pod is gone, and its log was not archived"),
+            Err(error) => error.into(),
+        };
+        if let Some(artifact) = &target.archived {
+            return archived_logs::open(&self.call, &self.workflow, artifact, self.options.tail_lines).await;
         }
+        let Some(run) = target.run else { return Err(live) };
+        let mut kept = api.store.log(run, &target.uid, self.container()).await?.ok_or(live)?;
+        if let Some(lines) = self.options.tail_lines.and_then(|lines| usize::try_from(lines).ok()) {
+            let tail: usize =
+                kept.split_inclusive(|byte| *byte == b'\n').rev().take(lines).map(<[u8]>::len).sum();
+            kept.drain(..kept.len() - tail);
+        }
+        Ok(futures::stream::iter([Ok(kept.into())]).boxed())
     }
 
     async fn send(&self, target: &Target, lines: impl IntoIterator<Item = String>) {

@@ -1,6 +1,6 @@
 //! A pod's life on Kubernetes.
 //!
-//! Both patches are strategic merges: they remove a list's entry by its value, so they need no read
+//! The patches are strategic merges: they remove a list's entry by its value, so they need no read
 //! first, cannot race with another controller's entries, and are safe to repeat. A UID is immutable,
 //! so naming it in the patch fences the write.
 
@@ -56,6 +56,12 @@ impl Pods for Kubernetes {
             "metadata": {"uid": pod.uid, "managedFields": [{}]},
             "spec": {"schedulingGates": [{"name": labels::GATE, "$patch": "delete"}]},
         });
+        self.patch_pod(namespace, &pod.name, &patch).await
+    }
+
+    async fn expire(&self, namespace: &str, pod: &PodRef) -> Result<()> {
+        let patch =
+            json!({"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": PodView::EXPIRED}});
         self.patch_pod(namespace, &pod.name, &patch).await
     }
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use tiphys_engine::pod::{Ending, Verdict, assess};
+use tiphys_engine::pod::{Verdict, assess};
 use tiphys_loadtest::tools::repository;
 use tiphys_model::Signs;
+use tiphys_model::pod::{Ending, History, PodView, Reach};
 
 /// The table's columns after the first.
 fn columns(verdict: Verdict) -> [String; 4] {
@@ -19,6 +20,7 @@ fn columns(verdict: Verdict) -> [String; 4] {
         }
         Verdict::TurnedAway { ending, .. } => ended("Replaced, else ", ending),
         Verdict::Ended(ending) => ended("", ending),
+        Verdict::Finished(ending) => ended("Stopped, then ", ending),
         Verdict::NeverRan => panic!("no recorded pod has our gate"),
     }
 }
@@ -36,10 +38,12 @@ fn every_recorded_status_has_the_verdict_that_the_docs_give() {
     for row in table.take_while(|line| line.starts_with('|')) {
         let cells: Vec<&str> = row.split('|').skip(1).map(str::trim).collect();
         let mut signs = Signs::default();
-        let mut verdict = None;
+        let (mut verdict, mut earlier) = (None, History { reach: Reach::Waiting, ..History::default() });
         for name in cells[0].split(", ").map(|name| name.trim_matches('`')) {
             let pod =
                 tiphys_cluster::pod_view(&fs::read(folder.join(format!("{name}.json"))).unwrap()).unwrap();
+            let pod = PodView { earlier, ..pod };
+            earlier = pod.history();
             verdict = Some(assess(&pod, &Default::default(), &mut signs));
             untabled.remove(name);
         }

@@ -1,13 +1,12 @@
-//! What a pod's status means for its node. The pod's phase decides whether it has ended, and its
-//! containers only explain why. `docs/pods.md` tables the verdicts on statuses from a real kubelet.
+//! What a pod's status means for its node. The pod's phase decides whether it has ended, and the step's own
+//! containers decide its result. `docs/pods.md` tables the verdicts on statuses from a real kubelet.
 
 use tiphys_lang::plan::{Body, Template};
 use tiphys_model::exec::{self, Report};
-use tiphys_model::pod::{Condition, Container, ContainerState, PodPhase, PodView};
+use tiphys_model::pod::{Collected, Condition, Container, ContainerState, Ending, PodPhase, PodView, Reach};
 use tiphys_model::{Member, Phase, Signs, Time, Wait};
 
-use super::build::list;
-use super::{Collected, Ending, Verdict, outputs, task, usage};
+use super::{Verdict, containers, outputs, task, usage};
 
 /// The reasons, besides `OutOfcpu` and its like, for which a node refuses or sheds a pod.
 const REFUSALS: [&str; 8] = [
@@ -29,16 +28,27 @@ pub fn assess(pod: &PodView, template: &Template, signs: &mut Signs) -> Verdict 
     if pod.gated && pod.has_ended() {
         return Verdict::NeverRan;
     }
-    signs.started |= shows_a_start(pod);
-    signs.interrupted |= deleted_while_running(pod);
+    let (own, others) = pod.containers.iter().partition(|each| containers::is_own(template, &each.name));
+    let step = Step { pod, template, own, others };
+    signs.interrupted |= pod.earlier.deleted_while_running || step.deleted_while_running();
     if !pod.has_ended() {
-        return live(pod);
+        return if step.is_outlived() { Verdict::Finished(step.ending(*signs)) } else { live(pod) };
     }
-    let ending = ending(pod, template, *signs);
-    match refusal(pod).filter(|_| !signs.started) {
+    let ending = step.ending(*signs);
+    match refusal(pod) {
         Some(reason) => Verdict::TurnedAway { reason: reason.to_owned(), ending },
         None => Verdict::Ended(ending),
     }
+}
+
+/// A pod, and which of its containers do the step's work.
+struct Step<'a> {
+    pod: &'a PodView,
+    template: &'a Template,
+    /// `main`, or the members of a containerSet.
+    own: Vec<&'a Container>,
+    /// Sidecars, and what a patch or a webhook has added.
+    others: Vec<&'a Container>,
 }
 
 /// A container that has ended.
@@ -109,34 +119,14 @@ fn node_is_lost(pod: &PodView) -> bool {
             .is_some_and(|reason| NODE_LOSSES.contains(&reason))
 }
 
-/// Whether any of the user's code may have run. Our own init container can safely run twice.
-fn shows_a_start(pod: &PodView) -> bool {
-    let ran = |container: &Container| match container.state {
-        _ if container.known_to_runtime || container.restart_count > 0 => true,
-        ContainerState::Waiting { .. } => false,
-        ContainerState::Running { .. } => true,
-        ContainerState::Terminated { started_at, .. } => started_at.is_some(),
-    };
-    let theirs = pod.init_containers.iter().filter(|container| container.name != exec::INIT_CONTAINER);
-    matches!(pod.phase, PodPhase::Running | PodPhase::Succeeded) || theirs.chain(&pod.containers).any(ran)
-}
-
-fn deleted_while_running(pod: &PodView) -> bool {
-    let Some(deletion) = pod.deletion else { return false };
-    // Once the kubelet has confirmed a deletion the grace period is 0, and when it began is lost.
-    let asked_at = Time::from_secs(deletion.at.as_secs().saturating_sub(deletion.grace_seconds));
-    let outlived = |container| match Exit::of(container) {
-        Some(exit) => exit.finished_at.is_some_and(|end| end > asked_at),
-        None => !pod.has_ended(),
-    };
-    pod.containers.iter().any(outlived) || pod.containers.is_empty() && !pod.has_ended()
-}
-
+/// Why its node turned the pod away, if that is sure to have come before any start.
 fn refusal(pod: &PodView) -> Option<&str> {
-    if node_is_lost(pod) {
+    // A kubelet rejects a pod at once, or else after a restart, which may have cost it a report of a start.
+    let rejected = pod.message.as_deref().is_some_and(|message| message.starts_with("Pod was rejected"));
+    let furthest = if rejected { Reach::Waiting } else { Reach::Admitted };
+    if node_is_lost(pod) || pod.history().reach > furthest {
         return None;
     }
-    let rejected = pod.message.as_deref().is_some_and(|message| message.starts_with("Pod was rejected"));
     match pod.reason.as_deref() {
         Some(reason) => {
             (rejected || reason.starts_with("OutOf") || REFUSALS.contains(&reason)).then_some(reason)
@@ -157,6 +147,8 @@ fn live(pod: &PodView) -> Verdict {
         (Wait::Draining, "the pod is being deleted".into())
     } else if pod.gated {
         (Wait::Creating, String::new())
+    } else if let Some(gate) = &pod.other_gate {
+        (Wait::Gate, format!("the pod has the scheduling gate {gate}, which another controller must lift"))
     } else if pod.node_name.is_none() && !running {
         // The condition goes on saying that it is gated until a scheduler has looked at it.
         let is_news = |why: &&Condition| !why.status && why.reason.as_deref() != Some("SchedulingGated");
@@ -165,6 +157,8 @@ fn live(pod: &PodView) -> Verdict {
             Wait::Scheduler,
             refused.map(|why| explain(why.reason.as_ref(), why.message.as_ref())).unwrap_or_default(),
         )
+    } else if let Some(outage) = &pod.waiting {
+        (Wait::Outage, outage.clone())
     } else if running {
         // A container that runs no more while the pod does is being restarted, or was lost.
         let stalled = pod.containers.iter().find_map(|container| obstacle(pod, container));
@@ -201,65 +195,139 @@ fn obstacle(pod: &PodView, container: &Container) -> Option<(Wait, String)> {
     Some((Wait::Starting, message))
 }
 
-fn ending(pod: &PodView, template: &Template, signs: Signs) -> Ending {
-    let main =
-        pod.containers.iter().find(|container| container.name == exec::MAIN_CONTAINER).and_then(Exit::of);
-    let mut report = main.as_ref().and_then(Exit::report);
-    let culprit = culprit(pod, template);
-
-    let failed = pod.phase != PodPhase::Succeeded;
-    let deleted = signs.interrupted
-        || pod.deletion.is_some() && failed && culprit.as_ref().is_none_or(Exit::is_by_signal);
-    let interrupted = deleted || disruption(pod).is_some();
-    let status = pod.message.as_deref().or(pod.reason.as_deref()).map(str::trim).filter(|_| failed);
-    let (phase, message) = if let Some(status) = status.filter(|status| !status.is_empty()) {
-        (Phase::Failed, status.to_owned())
-    } else if interrupted {
-        let cause = disruption(pod).map(|cause| explain(cause.reason.as_ref(), cause.message.as_ref()));
-        (Phase::Error, join("pod deleted", &cause.unwrap_or_default()))
-    } else if failed {
-        culprit.map_or_else(
-            || (Phase::Error, "the pod failed, and gave no reason".into()),
-            |exit| blame(&exit, template),
-        )
-    } else {
-        success(main.as_ref(), report.as_mut(), template)
-    };
-
-    let exit_code = match &report {
-        _ if matches!(template.body, Body::Http) => None,
-        Some(report) if report.command_succeeded => Some(0),
-        _ => main.map(|main| main.code),
-    };
-    let outputs = match report {
-        Some(report) if report.uploaded => Collected::Uploaded,
-        Some(report) if !report.outputs.is_empty() => Collected::Inline(report.outputs),
-        _ => Collected::Nothing,
-    };
-    let ends =
-        pod.init_containers.iter().chain(&pod.containers).filter_map(|each| Exit::of(each)?.finished_at);
-    let is_set = matches!(template.body, Body::ContainerSet);
-    Ending {
-        phase,
-        message,
-        exit_code,
-        finished_at: ends.max().filter(|end| end.0 > 0),
-        interrupted,
-        outputs,
-        resources: usage::resources(pod, template),
-        members: pod.containers.iter().filter(|_| is_set).map(member).collect(),
+impl<'a> Step<'a> {
+    fn own_exits(&self) -> impl Iterator<Item = Exit<'a>> {
+        self.own.iter().copied().filter_map(Exit::of)
     }
-}
 
-/// The container that failed the pod. Sidecars are killed as a matter of course, and the members of
-/// a containerSet that never ran exit with the executor's code.
-fn culprit<'a>(pod: &'a PodView, template: &Template) -> Option<Exit<'a>> {
-    let is_sidecar =
-        |name: &str| list(&template.raw["sidecars"]).iter().any(|sidecar| sidecar["name"] == name);
-    let exits = pod.init_containers.iter().chain(&pod.containers).filter_map(Exit::of);
-    exits
-        .filter(|exit| exit.code != 0)
-        .min_by_key(|exit| (is_sidecar(exit.name), exit.code == i32::from(exec::EXECUTOR_ERROR)))
+    /// Whether the step's own containers had all ended before that second.
+    fn ended_before(&self, time: Time) -> bool {
+        let in_time =
+            |container| Exit::of(container).and_then(|exit| exit.finished_at).is_some_and(|end| end < time);
+        !self.own.is_empty() && self.own.iter().copied().all(in_time)
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        Some(Time::from_secs(self.pod.start_time?.as_secs().saturating_add(self.pod.deadline_seconds?)))
+    }
+
+    fn deleted_while_running(&self) -> bool {
+        let Some(deletion) = self.pod.deletion else { return false };
+        // Once the kubelet has confirmed a deletion the grace period is 0, and when it began is lost.
+        let asked_at = Time::from_secs(deletion.at.as_secs().saturating_sub(deletion.grace_seconds));
+        let outlived = |container| match Exit::of(container) {
+            Some(exit) => exit.finished_at.is_some_and(|end| end > asked_at),
+            None => !self.pod.has_ended(),
+        };
+        self.own.iter().copied().any(outlived) || self.own.is_empty() && !self.pod.has_ended()
+    }
+
+    /// Whether the step has its result, and its pod would run on all the same.
+    fn is_outlived(&self) -> bool {
+        let pod = self.pod;
+        let past_deadline =
+            |exit: Exit| exit.finished_at.zip(self.deadline()).is_some_and(|(end, at)| end >= at);
+        // Such a pod is ending already, and only its last status says why.
+        if pod.deletion.is_some()
+            || pod.reason.is_some()
+            || disruption(pod).is_some()
+            || self.own_exits().any(past_deadline)
+        {
+            return false;
+        }
+        if self.own_exits().count() < self.own.len() {
+            // No executor ran in a member that could not start, so those after it would wait for ever.
+            return self.own_exits().any(|exit| exit.reason == "StartError");
+        }
+        // A sidecar gets its chance to fail. One that cannot start says so in another word.
+        let is_starting = |other: &&Container| {
+            matches!(&other.state, ContainerState::Waiting { reason: Some(reason), .. }
+                if reason == "ContainerCreating" || reason == "PodInitializing")
+        };
+        !self.own.is_empty()
+            && self.others.iter().any(|other| Exit::of(other).is_none())
+            && !self.others.iter().any(is_starting)
+    }
+
+    fn ending(&self, signs: Signs) -> Ending {
+        let Self { pod, template, .. } = *self;
+        let main = self.own_exits().find(|exit| exit.name == exec::MAIN_CONTAINER);
+        let mut report = main.as_ref().and_then(Exit::report);
+        let culprit = self.culprit();
+
+        let past_deadline = pod.reason.as_deref() == Some("DeadlineExceeded");
+        // While no worker looked, other containers may have kept the pod until its deadline.
+        let was_in_time = past_deadline
+            && !self.others.is_empty()
+            && self.deadline().is_some_and(|at| self.ended_before(at));
+        let failed = pod.has_ended() && pod.phase != PodPhase::Succeeded;
+        let was_signalled = report.as_ref().is_some_and(|report| report.interrupted);
+        let deleted = signs.interrupted
+            || pod.deletion.is_some()
+                && (was_signalled || failed && culprit.as_ref().is_none_or(Exit::is_by_signal));
+        let disrupted = deleted || disruption(pod).is_some();
+        let status = pod.message.as_deref().or(pod.reason.as_deref()).map(str::trim);
+        let (phase, message) = if let Some(status) =
+            status.filter(|status| failed && !was_in_time && !status.is_empty())
+        {
+            (Phase::Failed, status.to_owned())
+        } else if disrupted {
+            let cause = disruption(pod).map(|cause| explain(cause.reason.as_ref(), cause.message.as_ref()));
+            (Phase::Error, join("pod deleted", &cause.unwrap_or_default()))
+        } else if let Some(exit) = culprit.filter(|exit| !was_in_time || self.is_own(exit)) {
+            blame(&exit, template)
+        } else if failed && (self.others.is_empty() || self.own_exits().count() < self.own.len()) {
+            (Phase::Error, "the pod failed, and gave no reason".into())
+        } else if was_signalled {
+            (Phase::Failed, "main was told to stop before it had finished, and exited 0".into())
+        } else {
+            success(main.as_ref(), report.as_mut(), template)
+        };
+
+        let exit_code = match &report {
+            _ if matches!(template.body, Body::Http) => None,
+            Some(report) if report.command_succeeded => Some(0),
+            _ => main.map(|main| main.code),
+        };
+        let outputs = match report {
+            Some(report) if report.uploaded => Collected::Uploaded,
+            Some(report) if !report.outputs.is_empty() => Collected::Inline(report.outputs),
+            _ => Collected::Nothing,
+        };
+        let ends =
+            pod.init_containers.iter().chain(&pod.containers).filter_map(|each| Exit::of(each)?.finished_at);
+        let is_set = matches!(template.body, Body::ContainerSet);
+        Ending {
+            phase,
+            message,
+            exit_code,
+            finished_at: ends.max().filter(|end| end.0 > 0),
+            interrupted: disrupted
+                || past_deadline && !was_in_time && pod.deadline_seconds == Some(PodView::EXPIRED),
+            outputs,
+            resources: usage::resources(pod, template),
+            members: self.own.iter().copied().filter(|_| is_set).map(member).collect(),
+            started: self.own.iter().filter(|own| own.may_have_run()).map(|own| own.name.clone()).collect(),
+        }
+    }
+
+    fn is_own(&self, exit: &Exit) -> bool {
+        self.own.iter().any(|own| own.name == exit.name)
+    }
+
+    /// The container that failed the step. Those that are not its own are killed as a matter of course, and
+    /// the members of a containerSet that never ran exit with the executor's code.
+    fn culprit(&self) -> Option<Exit<'a>> {
+        // Once the step has begun, the init containers that end are Kubernetes' own sidecars.
+        let before =
+            self.pod.init_containers.iter().filter(|_| !self.own.iter().any(|own| own.may_have_run()));
+        let before = before.filter_map(Exit::of).filter(|exit| exit.code != 0).min_by_key(Exit::is_by_signal);
+        let own = self.own_exits().filter(|exit| exit.code != 0);
+        let mut others = self.others.iter().copied().filter_map(Exit::of);
+        before
+            .or_else(|| own.min_by_key(|exit| exit.code == i32::from(exec::EXECUTOR_ERROR)))
+            .or_else(|| others.find(|exit| !matches!(exit.code, 0 | 137 | 143)))
+    }
 }
 
 fn blame(exit: &Exit, template: &Template) -> (Phase, String) {
@@ -274,7 +342,7 @@ fn blame(exit: &Exit, template: &Template) -> (Phase, String) {
     }
 }
 
-/// The verdict on a pod that Kubernetes calls Succeeded and nothing disturbed.
+/// The verdict on a step whose containers exited 0, and that nothing disturbed.
 fn success(main: Option<&Exit>, report: Option<&mut Report>, template: &Template) -> (Phase, String) {
     let outputs = &template.outputs;
     let owes_report = outputs.parameters.iter().any(task::comes_from_pod) || !outputs.artifacts.is_empty();

@@ -51,6 +51,9 @@ const INHERITED: [(&str, &str, &str); 11] = [
     ("serviceAccountName", "serviceAccountName", "serviceAccountName"),
 ];
 
+/// Every pod of Argo has these, so a patch may mount them.
+const ARGOS_VOLUMES: [&str; 2] = ["tmp-dir-argo", "var-run-argo"];
+
 /// A node's name holds its item, which has no limit, and a pod's annotations have one.
 const MAX_NODE_NAME_BYTES: usize = 4096;
 
@@ -226,12 +229,13 @@ fn deadline_seconds(request: &Request, template: &Value) -> Result<Option<i64>, 
 /// Every volume that the pod may mount. The template's hide the workflow's, and those hide the claims.
 fn volumes(request: &Request, template: &mut Value) -> Result<Vec<Value>, String> {
     let mut volumes = take_list(template, "volumes");
-    let mut others = into_list(request.workflow_field("volumes")?);
+    let mut others = into_list(request.render(request.workflow_volumes.clone())?);
     for claim in list(&request.plan.spec["volumeClaimTemplates"]) {
         let name = request.render(claim["metadata"]["name"].clone())?;
         let claim_name = format!("{}-{}", request.run.source.metadata("name"), text(&name));
         others.push(json!({"name": name, "persistentVolumeClaim": {"claimName": claim_name}}));
     }
+    others.extend(ARGOS_VOLUMES.map(|name| json!({"name": name, "emptyDir": {}})));
     for volume in others {
         if !volumes.iter().any(|known| known["name"] == volume["name"]) {
             volumes.push(volume);
@@ -291,8 +295,12 @@ fn metadata(request: &Request, template: &mut Value, spec: &Value) -> Result<Val
 
     let name = &request.node_name[..request.node_name.floor_char_boundary(MAX_NODE_NAME_BYTES)];
     let ellipsis = if name.len() < request.node_name.len() { "…" } else { "" };
-    let containers = list(&spec["containers"]);
-    let main = containers.iter().find(|each| each["name"] == exec::MAIN_CONTAINER).or(containers.last());
+    let own = || {
+        list(&spec["containers"])
+            .iter()
+            .filter(|each| containers::is_own(request.template, text(&each["name"])))
+    };
+    let main = own().find(|each| each["name"] == exec::MAIN_CONTAINER).or_else(|| own().next_back());
     let mut annotations = Map::new();
     annotations.insert(labels::NODE_NAME.into(), format!("{name}{ellipsis}").into());
     annotations.insert(labels::NODE_ID.into(), request.node_id.into());

@@ -2,11 +2,21 @@
 
 use serde_json::{Value, json};
 use tiphys_lang::duration;
-use tiphys_lang::plan::Body;
+use tiphys_lang::plan::{Body, Template};
 use tiphys_model::exec::{self, Process, Task};
 
 use super::Request;
 use super::build::{append, integer, list, take, take_list, text};
+
+/// Whether the container with this name does the step's work: `main`, or a member of a containerSet.
+pub(super) fn is_own(template: &Template, name: &str) -> bool {
+    let members = list(&template.raw["containerSet"]["containers"]);
+    // What a tag made of a member's name is not known here, so then all but the sidecars count.
+    let is_sidecar = || list(&template.raw["sidecars"]).iter().any(|sidecar| sidecar["name"] == name);
+    let names =
+        |member: &Value| member["name"] == name || text(&member["name"]).contains("{{") && !is_sidecar();
+    if members.is_empty() { name == exec::MAIN_CONTAINER } else { members.iter().any(names) }
+}
 
 pub(super) fn add(
     request: &Request,
@@ -24,11 +34,18 @@ pub(super) fn add(
     if task.step.is_none() {
         mount_inputs(task, &mut containers);
     }
+    if task.script.is_some()
+        && mount_holding(&containers[0], exec::STAGING_DIR)
+            .is_none_or(|it| it["mountPath"] != exec::STAGING_DIR)
+    {
+        let mount = json!({"name": exec::VOLUME, "mountPath": exec::STAGING_DIR, "subPath": exec::STAGING});
+        append(&mut containers[0], "volumeMounts", [mount]);
+    }
 
     let main = containers.iter().find(|each| each["name"] == exec::MAIN_CONTAINER).or(containers.first());
     let mounts = main.map(|main| list(&main["volumeMounts"])).unwrap_or_default();
-    let mut before = Vec::new();
-    for field in ["initContainers", "sidecars"] {
+    let (mut before, mut sidecars) = (Vec::new(), Vec::new());
+    for (field, added) in [("initContainers", &mut before), ("sidecars", &mut sidecars)] {
         for mut container in take_list(template, field) {
             if !container.is_object() {
                 return Err(format!("{field}: {container} is not a container"));
@@ -39,15 +56,11 @@ pub(super) fn add(
                 let mirrored: Vec<Value> = mounts.iter().filter(free).cloned().collect();
                 append(&mut container, "volumeMounts", mirrored);
             }
-            if field == "sidecars" {
-                // The kubelet stops these when the containers have ended, with no help from us.
-                container["restartPolicy"] = "Always".into();
-            }
-            before.push(container);
+            added.push(container);
         }
     }
     append(spec, "initContainers", before);
-    append(spec, "containers", containers);
+    append(spec, "containers", containers.into_iter().chain(sidecars));
     Ok(())
 }
 
@@ -77,17 +90,8 @@ fn members(mut set: Value, task: &mut Task) -> Result<Vec<Value>, String> {
 }
 
 fn step_container(request: &Request) -> Value {
-    json!({
-        "name": exec::MAIN_CONTAINER,
-        "image": request.run.settings.executor_image,
-        "command": [exec::IMAGE_PROGRAM, "step"],
-        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},
-        "securityContext": {
-            "allowPrivilegeEscalation": false,
-            "readOnlyRootFilesystem": true,
-            "capabilities": {"drop": ["ALL"]},
-        },
-    })
+    let image = &request.run.settings.executor_image;
+    json!({"name": exec::MAIN_CONTAINER, "image": image, "command": [exec::IMAGE_PROGRAM, "step"]})
 }
 
 /// A mount puts an artifact anywhere, whoever the container runs as and however its root is mounted.

@@ -3,6 +3,7 @@
 mod assess;
 mod build;
 mod containers;
+mod executor;
 mod outputs;
 mod placement;
 mod task;
@@ -12,18 +13,17 @@ mod token;
 mod usage;
 mod wrap;
 
-use std::collections::BTreeMap;
-
 use serde_json::Value;
 use tiphys_lang::Scope;
 use tiphys_lang::plan::{Plan, Template};
-use tiphys_model::pod::Attempt;
-use tiphys_model::{Member, Phase, RunSpec, Time, Values, Wait};
+use tiphys_model::pod::{Attempt, Ending};
+use tiphys_model::{Phase, RunSpec, Time, Values, Wait};
 
 pub use assess::assess;
 pub use build::build;
 pub use outputs::read_upload;
-pub use token::{token, verify_token};
+pub use task::{archives_logs, log_artifact};
+pub use token::{token, upload_mark, verify_token};
 
 /// All that a pod is built from.
 pub struct Request<'a> {
@@ -32,6 +32,8 @@ pub struct Request<'a> {
     pub template: &'a Template,
     /// The enclosing Steps or DAG, whose selector, affinity and tolerations are inherited.
     pub boundary: Option<&'a Template>,
+    /// `spec.volumes`, with the tags filled in that only the templates around this one can answer.
+    pub workflow_volumes: &'a Value,
     pub attempt: &'a Attempt,
     pub pod_name: &'a str,
     pub node_name: &'a str,
@@ -73,38 +75,14 @@ pub enum Verdict {
         wait: Wait,
         ready: bool,
     },
+    /// The step's own containers have their result, and others keep the pod from ending.
+    Finished(Ending),
     /// It was deleted with our gate still on.
     NeverRan,
-    /// Its node refused it, with no sign ever seen that it started. If it is not replaced, `ending` stands.
+    /// Its node refused it, and its whole history was seen and shows no start. If it is not replaced, `ending` stands.
     TurnedAway {
         reason: String,
         ending: Ending,
     },
     Ended(Ending),
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ending {
-    /// Succeeded, Failed or Error.
-    pub phase: Phase,
-    pub message: String,
-    pub exit_code: Option<i32>,
-    /// By the pod's own timestamps.
-    pub finished_at: Option<Time>,
-    /// It was deleted or disrupted before it had finished. Never with Succeeded.
-    pub interrupted: bool,
-    pub outputs: Collected,
-    /// Argo's `resourcesDuration`.
-    pub resources: BTreeMap<String, i64>,
-    pub members: Vec<Member>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Collected {
-    #[default]
-    Nothing,
-    /// Parameters by name and value, artifacts with their locations, and `result`.
-    Inline(Values),
-    /// The executor uploaded them: ask `Query::Upload`, and pass the answer to [`read_upload`].
-    Uploaded,
 }

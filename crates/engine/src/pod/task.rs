@@ -1,10 +1,10 @@
 //! What a template asks of the executor: its script or step, its outputs, and where artifacts are kept.
 
 use serde_json::{Map, Value, json};
-use tiphys_lang::plan::{Body, Parameter};
+use tiphys_lang::plan::{Body, Parameter, Plan, Template};
 use tiphys_lang::yaml;
 use tiphys_model::exec::{self, Input, Output, Step, Task};
-use tiphys_model::{Artifact, labels};
+use tiphys_model::{Artifact, RunSpec, labels};
 
 use super::Request;
 use super::build::{append, list, take, text};
@@ -69,7 +69,7 @@ fn output(request: &Request, parameter: &Parameter) -> Result<Output, String> {
     let mut from = request.render(parameter.value_from.clone().unwrap_or_default())?;
     let mut field = |name| Some(take(&mut from, name)).filter(|value| !value.is_null()).map(into_text);
     Ok(Output {
-        name: parameter.name.clone(),
+        name: into_text(request.render(parameter.name.as_str().into())?),
         path: field("path"),
         json_path: field("jsonPath"),
         jq_filter: field("jqFilter"),
@@ -82,6 +82,22 @@ fn reports_progress(template: &Value, script: Option<&str>) -> bool {
         ["command", "args"].into_iter().flat_map(|field| list(&template["container"][field])).map(text);
     template["metadata"]["annotations"].get(labels::PROGRESS).is_some()
         || words.chain(script).any(|text| text.contains("ARGO_PROGRESS_FILE"))
+}
+
+/// Whether the template's logs are to be archived, and have a repository to go to.
+pub fn archives_logs(run: &RunSpec, plan: &Plan, template: &Template) -> bool {
+    let (own, configured) = (&template.raw["archiveLocation"], run.settings.artifact_repository.as_ref());
+    let is_asked = configured.is_some_and(|repository| repository["archiveLogs"] == true)
+        || own["archiveLogs"].as_bool().or(plan.spec["archiveLogs"].as_bool()) == Some(true);
+    let has_location = |place: &Value| place.as_object().and_then(exec::location).is_some();
+    is_asked && configured.into_iter().chain([own]).any(has_location)
+}
+
+/// Where a container's log is archived, as the node records it.
+pub fn log_artifact(request: &Request, container: &str) -> Result<Artifact, String> {
+    let own = request.render(request.template.raw["archiveLocation"].clone())?;
+    let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
+    Ok(Home::new(request, &own, configured)?.ok_or(NO_REPOSITORY)?.log_of(container))
 }
 
 fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result<(), String> {
@@ -99,9 +115,7 @@ fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result
 
     let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
     let own = &template["archiveLocation"];
-    let archives_logs = configured["archiveLogs"] == true
-        || own["archiveLogs"].as_bool().or(request.plan.spec["archiveLogs"].as_bool()) == Some(true);
-    let archives_logs = archives_logs && task.step.is_none();
+    let archives_logs = archives_logs(request.run, request.plan, request.template);
     let is_data = matches!(task.step, Some(Step::Data(_)));
     if task.inputs.is_empty() && request.template.outputs.artifacts.is_empty() && !archives_logs && !is_data {
         return Ok(());
@@ -109,7 +123,8 @@ fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result
 
     let home = Home::new(request, own, configured)?;
     for declared in &request.template.outputs.artifacts {
-        let mut artifact = rendered(request, declared)?;
+        let name = into_text(request.render(declared.name.as_str().into())?);
+        let mut artifact = Artifact { name, ..rendered(request, declared)? };
         if !has_key(&artifact) {
             let home = home
                 .as_ref()
@@ -120,9 +135,7 @@ fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result
     }
     // Logs are a convenience, so a workflow that asks for them still runs where there is no repository.
     if let Some(home) = home.as_ref().filter(|_| archives_logs) {
-        let mut logs = Artifact { name: "main-logs".into(), fields: Map::new() };
-        home.place("main.log", &mut logs);
-        task.logs = Some(logs);
+        task.logs = Some(home.log_of(exec::MAIN_CONTAINER));
     }
 
     let repository = home.map(|home| json!({home.kind: home.bucket}));
@@ -131,6 +144,9 @@ fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result
         inputs.chain(&task.artifacts).chain(&task.logs).filter(|a| exec::is_key_only(a)).collect();
     if let Some(lost) = key_only.iter().find(|each| exec::locate(each, repository.as_ref()).is_none()) {
         return Err(format!("artifact {}: {NO_REPOSITORY}", lost.name));
+    }
+    if !task.artifacts.is_empty() || task.logs.is_some() {
+        task.mark = super::upload_mark(&request.run.settings);
     }
     task.repository = repository.filter(|_| is_data || !key_only.is_empty());
     Ok(())
@@ -197,6 +213,12 @@ impl Home {
         let folder = text(&request.render(format.into())?).trim_matches('/').to_owned();
         let bucket = request.render(bucket)?.as_object().cloned().unwrap_or_default();
         Ok(Some(Self { kind, key_field, bucket, folder, private }))
+    }
+
+    fn log_of(&self, container: &str) -> Artifact {
+        let mut log = Artifact { name: format!("{container}-logs"), fields: Map::new() };
+        self.place(&format!("{container}.log"), &mut log);
+        log
     }
 
     fn place(&self, file: &str, artifact: &mut Artifact) {

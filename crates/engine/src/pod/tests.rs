@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tiphys_lang::{MapScope, yaml};
 use tiphys_model::exec::{self, Exchange, Report, Task};
-use tiphys_model::pod::{Attempt, Container, ContainerState, Deletion, PodPhase, PodView};
+use tiphys_model::pod::{Attempt, Collected, Container, ContainerState, Deletion, PodPhase, PodView};
 use tiphys_model::{RunId, Signs, Source};
 
 use super::*;
@@ -52,6 +52,7 @@ impl Case {
             plan: &self.plan,
             template: self.template(),
             boundary: None,
+            workflow_volumes: &self.plan.spec["volumes"],
             attempt: &Attempt::default(),
             pod_name: "wf-1",
             node_name: "wf[0].a",
@@ -155,15 +156,47 @@ fn only_mounted_volumes_reach_the_pod() {
 }
 
 #[test]
-fn sidecars_are_the_kubelets_and_start_after_the_init_containers() {
+fn a_patch_finds_a_sidecar_among_the_containers_and_argos_volume_among_the_volumes() {
     let template = "script: {image: i, command: [sh], source: x, volumeMounts: [{name: v, mountPath: /v}]}, \
                     volumes: [{name: v, emptyDir: {}}], initContainers: [{name: first, image: i}], \
-                    sidecars: [{name: side, image: i, mirrorVolumeMounts: true}]";
+                    sidecars: [{name: side, image: i, mirrorVolumeMounts: true}], podSpecPatch: \
+                    '{containers: [{name: side, volumeMounts: [{name: tmp-dir-argo, mountPath: /t}]}]}'";
     let spec = Case::new(template, "").spec();
-    assert_eq!(names(&spec["initContainers"]), [exec::INIT_CONTAINER, "first", "side"]);
-    let side = &spec["initContainers"][2];
-    assert_eq!((&side["restartPolicy"], names(&side["volumeMounts"])), (&json!("Always"), vec!["v"]));
-    assert_eq!(side.get("mirrorVolumeMounts"), None);
+    assert_eq!(names(&spec["initContainers"]), [exec::INIT_CONTAINER, "first"]);
+    assert_eq!(names(&spec["containers"]), ["main", "side"]);
+    assert_eq!(names(&spec["volumes"]), ["v", "tmp-dir-argo", exec::VOLUME]);
+    let side = &spec["containers"][1];
+    let paths: Vec<_> = build::list(&side["volumeMounts"]).iter().map(|mount| &mount["mountPath"]).collect();
+    assert_eq!(paths, ["/t", "/v", "/argo/staging"]);
+    assert_eq!(["mirrorVolumeMounts", "restartPolicy", "command"].map(|field| side.get(field)), [None; 3]);
+}
+
+#[test]
+fn the_executors_containers_need_no_root_and_have_limits_unless_the_user_says_otherwise() {
+    let main = |spec: &str| Case::new("http: {url: 'http://x'}", spec).spec()["containers"][0].take();
+    let plain = main("");
+    assert_eq!(
+        [&plain["securityContext"]["runAsNonRoot"], &plain["securityContext"]["runAsUser"]],
+        [&json!(true), &json!(8737)]
+    );
+    assert_eq!(plain["resources"]["limits"], json!({"cpu": "500m", "memory": "512Mi"}));
+
+    let root = main("securityContext: {runAsUser: 0}");
+    assert_eq!(
+        (&root["securityContext"]["runAsNonRoot"], root["securityContext"].get("runAsUser")),
+        (&json!(false), None)
+    );
+    let patch = "podSpecPatch: '{containers: [{name: main, resources: {requests: {memory: 1Gi}, limits: {cpu: 5m}}}]}'";
+    let amounts = json!({"cpu": "5m", "memory": "1Gi"});
+    assert_eq!(main(patch)["resources"], json!({"requests": amounts, "limits": amounts}));
+    assert_eq!(main("podResources: {limits: {memory: 64Mi}}").get("resources"), None);
+
+    let init =
+        |spec: &str| Case::new(WITH_OUTPUT, spec).spec()["initContainers"][0]["securityContext"].take();
+    assert_eq!(
+        [init(""), init("securityContext: {runAsNonRoot: true}")],
+        [Value::Null, json!({"runAsUser": 8737})]
+    );
 }
 
 #[test]
@@ -374,4 +407,61 @@ fn the_engine_judges_an_http_condition_and_transforms_data() {
     report.outputs.result = Some(r#"["a.log","b.txt"]"#.into());
     let (outputs, _) = read_upload(json!(report).to_string().as_bytes()).unwrap();
     assert_eq!(outputs.result.unwrap(), r#"["a.log"]"#);
+}
+
+/// `main` has exited with this code, and `side` with that one, if it has.
+fn with_sidecar(main: i32, side: Option<i32>) -> PodView {
+    let mut pod = PodView { start_time: Some(Time::from_secs(100)), ..ended(main, "") };
+    let running = ContainerState::Running { started_at: None };
+    let state = side.map_or(running, |code| ended(code, "").containers.remove(0).state);
+    pod.containers.push(Container { name: "side".into(), state, ..Container::default() });
+    pod.phase = match side {
+        None => PodPhase::Running,
+        Some(0) => pod.phase,
+        Some(_) => PodPhase::Failed,
+    };
+    pod
+}
+
+#[test]
+fn a_sidecar_fails_the_step_unless_it_was_killed_and_is_not_waited_for() {
+    let case = Case::new(PLAIN, "");
+    for (main, side, message) in
+        [(0, 143, ""), (0, 137, ""), (0, 3, "side: Error (exit code 3)"), (2, 3, "main: Error (exit code 2)")]
+    {
+        let ending = case.ending(&with_sidecar(main, Some(side)));
+        assert_eq!(
+            (ending.phase == Phase::Succeeded, ending.message.as_str()),
+            (message.is_empty(), message)
+        );
+    }
+    let verdict = assess(&with_sidecar(0, None), case.template(), &mut Signs::default());
+    assert!(matches!(verdict, Verdict::Finished(Ending { phase: Phase::Succeeded, .. })), "{verdict:?}");
+}
+
+#[test]
+fn a_pods_deadline_fails_only_a_step_that_had_not_ended_by_then() {
+    let case = Case::new(PLAIN, "");
+    for (seconds, phase) in [(60, Phase::Succeeded), (20, Phase::Failed)] {
+        let (reason, deadline_seconds) = (Some("DeadlineExceeded".into()), Some(seconds));
+        assert_eq!(
+            case.ending(&PodView { reason, deadline_seconds, ..with_sidecar(0, Some(1)) }).phase,
+            phase
+        );
+    }
+    let ending_already = PodView { deadline_seconds: Some(20), ..with_sidecar(0, None) };
+    assert!(matches!(assess(&ending_already, case.template(), &mut Signs::default()), Verdict::Live { .. }));
+}
+
+#[test]
+fn exit_0_after_a_sigterm_is_no_success() {
+    let message = Report { interrupted: true, ..Report::default() }.to_message();
+    assert_eq!(Case::new(PLAIN, "").ending(&ended(0, &message)).phase, Phase::Failed);
+}
+
+#[test]
+fn another_controllers_gate_is_named() {
+    let pod = PodView { other_gate: Some("kueue.x-k8s.io/admission".into()), ..PodView::default() };
+    let verdict = assess(&pod, Case::new(PLAIN, "").template(), &mut Signs::default());
+    assert!(matches!(&verdict, Verdict::Live { wait: Wait::Gate, message, .. } if message.contains("kueue")));
 }

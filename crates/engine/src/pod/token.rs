@@ -1,17 +1,26 @@
-//! The token with which one attempt's executor, and no other, reaches its parcels.
+//! What a run's secret signs: the token with which one attempt's executor, and no other, reaches its
+//! parcels, and the mark that tells the run's uploads from others' objects.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
-use tiphys_model::exec;
 use tiphys_model::pod::Attempt;
+use tiphys_model::{Settings, exec};
+
+fn hash(secret: &str, claim: &str) -> String {
+    let mut mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
+    mac.update(claim.as_bytes());
+    mac.finalize().into_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+}
 
 /// `secret` is the run's `Settings::secret`.
 pub fn token(secret: &str, attempt: &Attempt) -> String {
     let claim = attempt.to_string();
-    let mut mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
-    mac.update(claim.as_bytes());
-    let hash: String = mac.finalize().into_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("{claim}~{hash}")
+    format!("{claim}~{}", hash(secret, &claim))
+}
+
+/// What a run's uploads are marked with. `None` if its executor marks nothing.
+pub fn upload_mark(settings: &Settings) -> Option<String> {
+    (settings.executor_version > 0).then(|| hash(&settings.secret, "uploads")[..32].to_owned())
 }
 
 /// The attempt that `given` is the token of. A run without a secret has no tokens.

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use tiphys_model::exec::{self, Link, Step, Task};
 
 use super::build::{append, list, take, take_list, text};
-use super::containers::mount_holding;
+use super::containers::{is_own, mount_holding};
 use super::task::into_text;
-use super::{Manifest, Request, token};
+use super::{Manifest, Request, executor, token};
 
 /// Linux starts no program with an argument or a variable of 128 KiB. This leaves room for `$(VAR)`.
 const MAX_STRING_BYTES: usize = 120 << 10;
@@ -38,7 +38,8 @@ pub(super) fn install(
         before.iter().position(|container| is_argos(container, "init")).map(|at| before.remove(at));
 
     if task.step.is_none() {
-        containers.iter_mut().for_each(|container| offload(container, &mut task));
+        let own = containers.iter_mut().filter(|each| is_own(request.template, text(&each["name"])));
+        own.for_each(|container| offload(container, &mut task));
     }
     let common = argo_variables(request);
     for container in before.iter_mut().chain(&mut containers) {
@@ -50,6 +51,7 @@ pub(super) fn install(
     if task != Task::default() {
         let count = before.len() + containers.len() + 1 + SPARE_CONTAINERS;
         task.message_limit = MESSAGE_BYTES.min(POD_MESSAGE_BYTES / count);
+        task.has_deadline = !spec["activeDeadlineSeconds"].is_null();
         let delivery = deliver(request, &task, &mut download)?;
         if task.step.is_some() {
             for main in containers.iter_mut().filter(|each| each["name"] == exec::MAIN_CONTAINER) {
@@ -60,9 +62,12 @@ pub(super) fn install(
                     delivery.iter().cloned().chain(secrets.collect::<Secrets>().into_values()),
                 );
                 mount(main);
+                executor::confine_step(main, spec);
             }
         } else {
-            before.insert(0, init_container(request, &task, &containers, delivery, init_patch));
+            let mut init = init_container(request, &task, &containers, delivery, init_patch);
+            executor::avoid_root(&mut init, spec);
+            before.insert(0, init);
             containers.iter_mut().for_each(|container| wrap(container, &task));
         }
         append(spec, "volumes", [json!({"name": exec::VOLUME, "emptyDir": {}})]);
@@ -138,8 +143,15 @@ fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Re
     let settings = &request.run.settings;
     let reports =
         task.result || !task.parameters.is_empty() || !task.artifacts.is_empty() || task.logs.is_some();
-    if let Some(url) = settings.api_url.clone().filter(|_| reports || task.progress || download.is_some()) {
-        let link = Link { url, token: token(&settings.secret, request.attempt), ca: settings.api_ca.clone() };
+    let may_wait = !task.inputs.is_empty() || task.step.is_some();
+    if let Some(url) = &settings.api_url
+        && (reports || may_wait || task.progress || download.is_some())
+    {
+        let link = Link {
+            url: url.clone(),
+            token: token(&settings.secret, request.attempt),
+            ca: settings.api_ca.clone(),
+        };
         variables.push(inert(exec::LINK_VAR, &json!(link).to_string()));
     }
     Ok(variables)

@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use tiphys_lang::plan::Template;
 use tiphys_model::exec;
-use tiphys_model::pod::{Attempt, PodRef, PodView};
+use tiphys_model::pod::{Attempt, Closing, Collected, Ending, PodRef, PodView};
 use tiphys_model::{
-    Answer, Discard, Due, Halt, Head, Node, Path, Phase, PodState, Query, Role, Stage, State, Time, Values,
-    Wait, labels,
+    Answer, Discard, Due, Halt, Head, Node, OwedLog, Path, Phase, PodState, Query, Role, Stage, State, Time,
+    Values, Wait, labels,
 };
 
 use super::limits::{Hold, boundary_path};
 use super::{Flow, Shard, Step, halt, refusal};
-use crate::pod::{self, Collected, Ending, Request, Verdict};
+use crate::pod::{self, Request, Verdict};
 use crate::{Action, Note, PodEvent, Want, names};
 
 /// What the worker has been told about a node's pod since the load, and what it has told us.
@@ -35,6 +35,7 @@ enum Sent {
     Create,
     Start,
     Cancel,
+    Stop,
     Kill,
 }
 
@@ -49,7 +50,17 @@ pub fn expects_pod(node: Option<&Node>, head: &Head, attempt: &Attempt, uid: &st
 
 /// The pod of a node that has ordered one and not seen it end.
 fn ordered_pod(node: &Node) -> Option<&PodState> {
-    node.pod().filter(|pod| node.stage == Stage::Body && pod.ordered && pod.collecting.is_none())
+    node.pod().filter(|pod| node.stage == Stage::Body && pod.ordered && !pod.has_ended())
+}
+
+/// `killed` is what the node ends as if we killed its pod. One that had finished by then keeps its result.
+fn overruled(ending: Ending, killed: Option<(Phase, String)>, template: &Template) -> Ending {
+    match killed {
+        Some((phase, message)) if ending.interrupted || template.daemon => {
+            Ending { phase, message, ..ending }
+        }
+        _ => ending,
+    }
 }
 
 impl Shard {
@@ -102,13 +113,18 @@ impl Shard {
         if let Some((phase, message)) = self.pod(path).collecting.clone() {
             return self.collect(path, phase, message);
         }
+        if let Some(Closing::KeepingLogs { phase, message }) = self.pod(path).closing.as_deref() {
+            return self.keep_logs(path, *phase, message.clone());
+        }
         if !self.pod(path).ordered {
             return self.order_pod(path);
         }
         let program = self.program.clone();
         let template = program.template_of(&self.tree[path]);
         // The same text was read when the pod was ordered. An error now must not end a node whose pod runs.
+        let has_result = self.pod(path).closing.is_some();
         if self.tree[path].phase == Phase::Pending
+            && !has_result
             && !self.is_dying(path)
             && let Ok(Some(limit)) = self.pending_limit(path, template)
             && self.has_come(path, limit)
@@ -120,7 +136,16 @@ impl Shard {
             return self.abandon(path, uid);
         }
         let dying = self.is_dying(path);
+        // A delete takes the pod's logs with it. Only a delete reaches a pod that has no node, and only a
+        // delete has a grace period for `terminate --force` to wait out.
+        let owes_log = || {
+            (has_result || self.tree[path].phase == Phase::Running)
+                && self.tree[path].halt != Some(Halt::Abandon)
+                && pod::archives_logs(&program.spec, &program.plan, template)
+        };
         let sent = match (&uid, dying) {
+            (Some(_), false) if has_result => Sent::Stop,
+            (Some(_), true) if owes_log() => Sent::Stop,
             (None, false) => Sent::Create,
             (Some(_), false) => Sent::Start,
             (None, true) => Sent::Cancel,
@@ -128,18 +153,25 @@ impl Shard {
         };
         if self.tree.scratch(path).order.sent != Some(sent) {
             let want = match (uid, dying) {
+                (Some(uid), _) if sent == Sent::Stop => Want::Stopped { uid },
                 (uid, true) => Want::Killed { uid },
                 (Some(uid), false) => Want::Started { uid },
                 (None, false) => {
                     let maybe_exists = std::mem::take(&mut self.tree.scratch(path).order.maybe_exists);
-                    Want::Created { manifest: Box::new(self.build(path, template)?), maybe_exists }
+                    Want::Created {
+                        manifest: Box::new(self.with_request(path, template, pod::build)?),
+                        maybe_exists,
+                    }
                 }
             };
             self.tree.scratch(path).order.sent = Some(sent);
             self.send(path, want);
         }
         let wait = self.tree.scratch(path).order.wait.unwrap_or(Wait::Creating);
-        self.block(path, if dying && wait != Wait::Unreachable { Wait::Draining } else { wait })
+        self.block(
+            path,
+            if (dying || has_result) && wait != Wait::Unreachable { Wait::Draining } else { wait },
+        )
     }
 
     fn send(&mut self, path: &Path, want: Want) {
@@ -176,18 +208,24 @@ impl Shard {
         Ok(Flow::Moved)
     }
 
-    fn build(&self, path: &Path, template: &Template) -> Result<pod::Manifest, String> {
+    fn with_request<T>(
+        &self,
+        path: &Path,
+        template: &Template,
+        make: impl FnOnce(&Request) -> Result<T, String>,
+    ) -> Result<T, String> {
         let (program, node) = (&self.program, &self.tree[path]);
         let site = program.site_of(node);
         let boundary = boundary_path(node).map(|path| self.tree.get(&path).unwrap_or(self.tree.top()));
         let avoid_hosts =
             [Some(node), boundary].into_iter().flatten().flat_map(|node| node.data.avoid_hosts.clone());
         let scope = self.vars(path);
-        pod::build(&Request {
+        make(&Request {
             run: &program.spec,
             plan: &program.plan,
             template,
             boundary: site.owner.map(|owner| &program.plan[owner]),
+            workflow_volumes: &program.plan.spec["volumes"],
             attempt: &self.attempt(node),
             pod_name: &self.pod_name(path),
             node_name: &node.name,
@@ -265,7 +303,10 @@ impl Shard {
             (PodEvent::Seen(view), Some(uid)) if view.uid == *uid => self.on_sighting(path, &view),
             (PodEvent::Gone { uid }, own) if uid == *own && (uid.is_some() || self.is_dying(path)) => {
                 let (phase, message) = self.killed_as(path).unwrap_or((Phase::Error, "pod deleted".into()));
-                self.end_pod(path, phase, message);
+                match self.take_result(path) {
+                    Some(ending) => self.on_ending(path, ending),
+                    None => self.end_pod(path, phase, message),
+                }
             }
             _ => return,
         }
@@ -299,8 +340,29 @@ impl Shard {
             self.release(path, Hold::Unscheduled);
         }
         let replaceable = self.pod(path).replaced < program.spec.settings.replacements;
+        // The result that was committed stands, whatever stopping the pod has made of its status.
+        if view.has_ended()
+            && let Some(mut ending) = self.take_result(path)
+        {
+            // Sidecars count for as long as they have run.
+            if let Verdict::Ended(last) = verdict
+                && !last.resources.is_empty()
+            {
+                ending.resources = last.resources;
+            }
+            return self.on_ending(path, ending);
+        }
         match (verdict, self.killed_as(path)) {
             (Verdict::Live { .. }, _) if view.gated => {}
+            (Verdict::Finished(_), _) if self.pod(path).closing.is_some() => {}
+            (Verdict::Finished(ending), killed) => {
+                let closing = Closing::Stopping(overruled(ending, killed, template));
+                self.update_pod(path, |pod| pod.closing = Some(Box::new(closing)));
+                self.set_message(
+                    path,
+                    "the step has ended, and the pod's other containers are being stopped",
+                );
+            }
             (Verdict::Live { phase, message, wait, ready }, _) => {
                 let order = &mut self.tree.scratch(path).order;
                 (order.wait, order.overdue_at) = (Some(wait), view.deletion.map(|deletion| deletion.at));
@@ -325,7 +387,7 @@ impl Shard {
                 self.actions.push(Action::Note(Note::PodReplaced(reason)));
             }
             (Verdict::TurnedAway { ending, .. } | Verdict::Ended(ending), killed) => {
-                self.on_ending(path, template, ending, killed);
+                self.on_ending(path, overruled(ending, killed, template));
             }
         }
     }
@@ -342,22 +404,18 @@ impl Shard {
         self.tree.update(path, |node| (node.phase, node.message) = (Phase::Pending, message));
     }
 
-    fn on_ending(
-        &mut self,
-        path: &Path,
-        template: &Template,
-        ending: Ending,
-        killed: Option<(Phase, String)>,
-    ) {
-        // A pod that had finished before we killed it keeps its result.
-        let (phase, message) = killed
-            .filter(|_| ending.interrupted || template.daemon)
-            .unwrap_or((ending.phase, ending.message));
+    /// The result that the step had before its pod ended.
+    fn take_result(&mut self, path: &Path) -> Option<Ending> {
+        let Some(Closing::Stopping(ending)) = self.pod(path).closing.as_deref().cloned() else { return None };
+        self.update_pod(path, |pod| pod.closing = None);
+        Some(ending)
+    }
+
+    fn on_ending(&mut self, path: &Path, ending: Ending) {
+        let (program, phase, message) = (self.program.clone(), ending.phase, ending.message);
         self.let_go(path);
-        if let Some(gc) = &self.program.clone().pod_gc
-            && let Some(due) = gc.due(ending.phase == Phase::Succeeded, || self.pod_labels(path, template))
-        {
-            self.discard(path, due, gc.delay);
+        if pod::archives_logs(&program.spec, &program.plan, program.template_of(&self.tree[path])) {
+            self.update_pod(path, |pod| pod.logs_owed = ending.started);
         }
         self.update_pod(path, |pod| (pod.exit_code, pod.resources) = (ending.exit_code, ending.resources));
         self.tree
@@ -391,9 +449,68 @@ impl Shard {
 
     fn end_with(&mut self, path: &Path, phase: Phase, message: String, outputs: Values) {
         let exit_code = self.pod(path).exit_code.map(|code| code.to_string());
-        match self.set_outputs(path, Values { exit_code, ..outputs }) {
-            Ok(()) => self.end_pod(path, phase, message),
-            Err(cause) => self.end_pod(path, Phase::Error, cause),
+        let is_archived = |container: &String| outputs.artifact(&format!("{container}-logs")).is_some();
+        self.update_pod(path, |pod| pod.logs_owed.retain(|container| !is_archived(container)));
+        let (phase, message) = match self.set_outputs(path, Values { exit_code, ..outputs }) {
+            Ok(()) => (phase, message),
+            Err(cause) => (Phase::Error, cause),
+        };
+        if self.pod(path).logs_owed.is_empty() {
+            self.collect_pod(path, phase);
+            self.end_pod(path, phase, message);
+        } else {
+            self.update_pod(path, |pod| {
+                pod.closing = Some(Box::new(Closing::KeepingLogs { phase, message }))
+            });
+        }
+    }
+
+    /// The node ends only after this, so that neither `podGC` nor the deletion of the Workflow comes first.
+    fn keep_logs(&mut self, path: &Path, phase: Phase, mut message: String) -> Step {
+        let (program, node) = (self.program.clone(), &self.tree[path]);
+        let owed = |request: &Request| {
+            let log = |container: &String| {
+                let artifact = pod::log_artifact(request, container)?;
+                Ok(OwedLog { container: container.clone(), artifact, since: node.started_at })
+            };
+            self.pod(path).logs_owed.iter().map(log).collect()
+        };
+        let answer = match (self.with_request(path, program.template_of(node), owed), self.pod_ref(node)) {
+            (Err(cause), _) => Some(Answer::Refused(cause)),
+            (Ok(logs), Some(pod)) if node.halt != Some(Halt::Abandon) => {
+                self.ask(path, || Query::KeepLogs { pod, logs })
+            }
+            _ => Some(Answer::Refused("abandoned by terminate --force".into())),
+        };
+        let (archived, trouble) = match answer {
+            None => return Ok(Flow::Blocked),
+            Some(Answer::LogsKept { archived, trouble }) => (archived, trouble),
+            Some(other) => (Vec::new(), Some(refusal(other))),
+        };
+        self.tree.update_data(path, |data| data.outputs.artifacts.extend(archived));
+        self.update_pod(path, |pod| (pod.closing, pod.logs_owed) = (None, Vec::new()));
+        match trouble {
+            None => self.collect_pod(path, phase),
+            // The pod has the only copy, so `podGC` spares it.
+            Some(cause) => {
+                let gap = if message.is_empty() { "" } else { "; " };
+                message = format!("{message}{gap}its log was not archived: {cause}");
+            }
+        }
+        self.end_pod(path, phase, message);
+        Ok(Flow::Moved)
+    }
+
+    /// Applies `podGC` to a pod whose node ends in this phase.
+    fn collect_pod(&mut self, path: &Path, phase: Phase) {
+        let program = self.program.clone();
+        let template = program.template_of(&self.tree[path]);
+        // A daemon that has served its turn was killed, so its pod has not succeeded.
+        let succeeded = phase == Phase::Succeeded && !template.daemon;
+        if let Some(gc) = &program.pod_gc
+            && let Some(due) = gc.due(succeeded, || self.pod_labels(path, template))
+        {
+            self.discard(path, due, gc.delay);
         }
     }
 
