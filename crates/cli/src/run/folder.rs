@@ -96,12 +96,8 @@ impl Folder {
     /// Creates the Workflow in place of the earlier one. ConfigMaps stay, and so memoized results do.
     pub async fn submit(&self, manifests: &Manifests, runtime: Runtime, store: &Store) -> Outcome<Record> {
         let namespace = manifests.workflow["metadata"]["namespace"].as_str().unwrap_or("default");
-        let mut workflow = manifests.workflow.clone();
-        // What `-o json` or `kubectl get` printed may be given back to us.
-        if let Some(fields) = workflow.as_object_mut() {
-            fields.remove("status");
-        }
-        match self.files.dry_run(Kind::Workflow, namespace, &workflow).await {
+        let workflow = &manifests.workflow;
+        match self.files.dry_run(Kind::Workflow, namespace, workflow).await {
             Ok(_) | Err(Error::AlreadyExists(_)) => {}
             Err(Error::Rejected(cause)) => return Err(usage(anyhow!("{}: {cause}", manifests.place))),
             Err(error) => return Err(error.into()),
@@ -110,7 +106,7 @@ impl Folder {
             self.clear(kind).await?;
         }
         self.apply(&[(Kind::Namespace, json!({"metadata": {"name": namespace}}))], "").await?;
-        let created = self.files.create(Kind::Workflow, namespace, &workflow).await.map_err(refusal)?;
+        let created = self.files.create(Kind::Workflow, namespace, workflow).await.map_err(refusal)?;
         let field = |name| created["metadata"][name].as_str().unwrap_or_default().to_owned();
         Ok(Record {
             namespace: namespace.into(),

@@ -67,10 +67,7 @@ impl Manifests {
         let options = SubmitOptions { parameters: Some(pairs), ..SubmitOptions::default() };
         options.apply(&mut workflow).map_err(|problem| usage(anyhow!("{}: {problem}", document.file)))?;
         validate(&workflow, document, &documents)?;
-        // It is ours to run, whichever controller it was written for.
-        if let Some(own) = workflow.pointer_mut("/metadata/labels").and_then(Value::as_object_mut) {
-            own.remove(labels::INSTANCE_ID);
-        }
+        make_new(&mut workflow);
         let place = document.locate(&Field::default().key("metadata"));
         Ok(Self {
             original: document.value.clone(),
@@ -79,6 +76,23 @@ impl Manifests {
             place,
             library,
         })
+    }
+}
+
+/// What `-o json` or `kubectl get` printed may be given back to us. It is ours to run, whichever
+/// controller it was written for, and however its last run ended.
+fn make_new(workflow: &mut Value) {
+    let metadata = ["uid", "resourceVersion", "creationTimestamp", "deletionTimestamp", "finalizers"];
+    for (place, fields) in [
+        ("", &["status"][..]),
+        ("/spec", &["shutdown"]),
+        ("/metadata", &metadata),
+        ("/metadata/labels", &[labels::INSTANCE_ID, labels::COMPLETED, labels::PHASE]),
+        ("/metadata/annotations", &[labels::RUN, labels::RETRY_COMMAND]),
+    ] {
+        if let Some(object) = workflow.pointer_mut(place).and_then(Value::as_object_mut) {
+            object.retain(|field, _| !fields.contains(&field.as_str()));
+        }
     }
 }
 

@@ -230,3 +230,111 @@ fn a_step_reports_its_own_progress() {
     );
     assert_eq!(bench.run("-o json").exits(1).workflow().node("wf")["progress"], "7/10");
 }
+
+/// Where the kernel refuses a namespace, as in most containers.
+fn run_without_mounts(bench: &Bench) -> crate::local::Finished {
+    let limits =
+        "echo 0 | tee /proc/sys/user/max_mnt_namespaces /proc/sys/user/max_user_namespaces >/dev/null";
+    let mut command = std::process::Command::new("unshare");
+    command.args([
+        "--user",
+        "--map-root-user",
+        "sh",
+        "-ec",
+        &format!("{limits}; exec \"$0\" run workflow.yaml -o json"),
+    ]);
+    bench.spawn(command.arg(crate::local::TIPHYS)).finish()
+}
+
+/// Odd items write no output, and must not be given another's.
+fn items_writing_to(path: &str, scratch: &str) -> Bench {
+    Bench::with(&format!(
+        r#"
+  templates:
+  - name: main
+    steps: [[{{name: item, template: item, withSequence: {{count: "8"}}, arguments: {{parameters: [{{name: n, value: "{{{{item}}}}"}}]}}}}]]
+  - name: item
+    inputs: {{parameters: [{{name: n}}]}}
+    outputs: {{parameters: [{{name: out, valueFrom: {{path: {path}, default: none}}}}]}}
+    container:
+      image: busybox
+      command: [sh, -c, 'echo $0 > {scratch}; [ $(($0 % 2)) = 1 ] || cat {scratch} > {path}; sleep 0.2', "{{{{inputs.parameters.n}}}}"]
+"#
+    ))
+}
+
+#[track_caller]
+fn assert_own_outputs(finished: crate::local::Finished) {
+    let workflow = finished.exits(0).workflow();
+    let outputs: Vec<_> = (0..8).map(|n| workflow.output(&format!("item({n}:{n})"), "out")).collect();
+    assert_eq!(outputs, ["0", "none", "2", "none", "4", "none", "6", "none"]);
+}
+
+#[test]
+fn steps_whose_paths_collide_get_their_own_outputs_and_leave_the_machines_files_alone() {
+    if !can_mount() {
+        return;
+    }
+    let [ours, scratch] = [(); 2].map(|()| tempfile::NamedTempFile::new_in("/tmp").unwrap().into_temp_path());
+    std::fs::write(&ours, "the machine's own").unwrap();
+    let finished = run_without_mounts(&items_writing_to(ours.to_str().unwrap(), scratch.to_str().unwrap()));
+    assert!(finished.stderr.contains("no mount namespace"), "{finished:?}");
+    assert_own_outputs(finished);
+    assert_eq!(std::fs::read_to_string(&ours).unwrap(), "the machine's own");
+
+    // With a mount namespace, the machine's folders are still shared.
+    assert_own_outputs(items_writing_to("$BENCH/out", "/tmp/scratch").run("-o json"));
+}
+
+#[test]
+fn a_volume_that_cannot_be_mounted_fails_its_step() {
+    if !can_mount() {
+        return;
+    }
+    let bench = Bench::with(
+        r#"
+  volumes: [{name: work, emptyDir: {}}]
+  templates: [{name: main, container: {image: busybox, command: ["true"], volumeMounts: [{name: work, mountPath: /mnt}]}}]
+"#,
+    );
+    let workflow = run_without_mounts(&bench).exits(1).workflow();
+    assert!(
+        workflow.outline()["wf"].contains(r#"cannot mount the volume "work""#),
+        "{:?}",
+        workflow.outline()
+    );
+}
+
+#[test]
+fn a_sidecar_is_stopped_with_the_step_and_fails_it_by_failing() {
+    let bench = Bench::with(
+        r#"
+  templates:
+  - {name: main, steps: [[{name: serves, template: serves}, {name: fails, template: fails}]]}
+  - name: serves
+    script: {image: busybox, command: [sh], source: "true"}
+    sidecars: [{name: side, image: busybox, command: [sleep, "600"]}]
+    podSpecPatch: '{containers: [{name: proxy, image: busybox, command: [sleep, "600"]}]}'
+  - name: fails
+    container: {image: busybox, command: [sh, -c, "until [ -e $BENCH/failed ]; do sleep 0.1; done; sleep 1"]}
+    sidecars: [{name: side, image: busybox, command: [sh, -c, "touch $BENCH/failed; exit 3"]}]
+"#,
+    );
+    let outline = bench.run("-o json").exits(1).workflow().outline();
+    assert_eq!(
+        [&outline["wf[0].serves"], &outline["wf[0].fails"]],
+        ["Succeeded ", "Failed side: Error (exit code 3)"]
+    );
+}
+
+#[test]
+fn a_workflow_that_was_exported_after_its_end_runs_again() {
+    let bench = Bench::with(
+        "\n  templates: [{name: main, container: {image: busybox, command: [sh, -c, 'echo >> $BENCH/ran']}}]",
+    );
+    let mut exported = bench.run("-o json").exits(0).workflow().0;
+    exported["metadata"]["labels"]["workflows.argoproj.io/completed"] = "true".into();
+    bench.write("workflow.yaml", &exported.to_string());
+    bench.run("").exits(0);
+    assert_eq!(bench.lines("ran").len(), 2);
+}

@@ -81,6 +81,7 @@ pub fn launch(pod: Arc<Pod>, index: usize, events: Sender<(usize, Event)>) {
 }
 
 fn run(pod: &Pod, spec: &Value, tell: &(impl Fn(Event) + Sync)) -> Result<Exit, String> {
+    pod.refusal.clone().map_or(Ok(()), Err)?;
     let name = text(&spec["name"]);
     let mut env = env::of_container(pod, spec)?;
     let words = list(&spec["command"]).iter().chain(list(&spec["args"]));
@@ -165,6 +166,13 @@ fn furnish(
     let working =
         spec["workingDir"].as_str().filter(|dir| !dir.is_empty()).map(|dir| Path::new("/").join(dir));
     if !pod.sandboxed {
+        // The step would read and write the machine's folder of that name, and share it with all others.
+        if let Some(mount) = list(&spec["volumeMounts"]).iter().find(volumes::is_users) {
+            return Err(format!(
+                "cannot mount the volume {}: this kernel allows no mount namespace",
+                mount["name"]
+            ));
+        }
         let folder = working.filter(|folder| folder.is_dir()).unwrap_or_else(|| pod.scratch.join(HOME));
         return Ok((pod.scratch.clone(), artifacts, folder));
     }
@@ -181,10 +189,15 @@ fn furnish(
     Ok((scratch, sandbox::ARTIFACTS.into(), folder))
 }
 
+/// The pod's task, which is in the file `parcel` if it was too large for the pod.
+pub fn task(pod: &Value, parcel: &Path) -> exec::Task {
+    let parcel = || serde_json::from_slice(&fs::read(parcel).ok()?).ok();
+    exec::Task::of_pod(pod).or_else(parcel).unwrap_or_default()
+}
+
 /// Where the executor will put the input artifacts that are on no volume.
 fn input_paths(pod: &Pod) -> Vec<PathBuf> {
-    let parcel = || serde_json::from_slice(&fs::read(pod.shared().join(exec::TASK_FILE)).ok()?).ok();
-    let inputs = exec::Task::of_pod(&pod.object).or_else(parcel).unwrap_or_default().inputs;
+    let inputs = task(&pod.object, &pod.shared().join(exec::TASK_FILE)).inputs;
     let paths = inputs.iter().filter(|input| !input.in_place).filter_map(|input| input.artifact.text("path"));
     paths.map(Path::new).filter(|path| path.is_absolute()).map(|path| path.components().collect()).collect()
 }

@@ -5,6 +5,7 @@
 
 mod container;
 mod env;
+mod paths;
 mod probe;
 mod reaper;
 mod sandbox;
@@ -25,6 +26,7 @@ use tiphys_cluster::{Error, Kind, Preconditions, Result, found};
 use tiphys_model::{Time, exec};
 
 use self::container::Event;
+use self::paths::Paths;
 use self::status::{Role, Status};
 use crate::files::{DEFAULT_GRACE_SECONDS, Key, trouble};
 use crate::{Files, NODE_NAME, StateDir, pods, text};
@@ -46,6 +48,8 @@ struct Pod {
     scratch: PathBuf,
     /// Whether containers can have mounts of their own.
     sandboxed: bool,
+    /// Why no container may start.
+    refusal: Option<String>,
 }
 
 /// Takes the state folder and a pod's namespace, name and UID. With no arguments it only tells, by its
@@ -92,11 +96,15 @@ fn supervise(state: StateDir, key: Key, uid: &str) -> Result<()> {
     let (files, scratch) = (Files::new(&state), state.scratch(uid));
     let lock = fs::create_dir_all(&scratch).and_then(|()| File::open(&scratch));
     let lock = lock.and_then(|lock| lock.lock().map(|()| lock)).map_err(|cause| trouble(&scratch, cause))?;
-    let result = match take(&files, &key, uid) {
-        Ok(object) => {
+    let sandboxed = sandbox::gain_rights();
+    let result = match await_paths(&state, &key, uid, sandboxed)
+        .and_then(|paths| Ok((paths, take(&files, &key, uid)?)))
+    {
+        Ok((mut paths, object)) => {
             reaper::adopt_orphans();
-            let sandboxed = sandbox::gain_rights();
-            Supervisor::new(Pod { state, files, key, object, scratch: scratch.clone(), sandboxed }).run();
+            let refusal = paths.clear(state.path()).err();
+            let pod = Pod { state, files, key, object, scratch: scratch.clone(), sandboxed, refusal };
+            Supervisor::new(pod).run(paths);
             Ok(())
         }
         Err(Error::Conflict(_) | Error::NotFound(_)) => Ok(()),
@@ -108,12 +116,34 @@ fn supervise(state: StateDir, key: Key, uid: &str) -> Result<()> {
     result
 }
 
+/// The pod has no node meanwhile, so the wait counts against no deadline, and a delete ends it.
+fn await_paths(state: &StateDir, key: &Key, uid: &str, sandboxed: bool) -> Result<Paths> {
+    let files = Files::new(state);
+    let read = || {
+        let pod = files.find(key)?.ok_or_else(|| Error::NotFound("the pod is gone".into()))?;
+        check_free(&pod, key, uid).map(|()| pod)
+    };
+    let parcel = state.logs(&key.namespace, &key.name).join(exec::TASK_FILE);
+    let pod = read()?;
+    let mut paths = Paths::of(&pod, &container::task(&pod, &parcel), sandboxed);
+    while !paths.try_hold().map_err(|cause| Error::Unavailable(cause.to_string()))? {
+        std::thread::sleep(TICK);
+        read()?;
+    }
+    Ok(paths)
+}
+
+fn check_free(pod: &Value, key: &Key, uid: &str) -> Result<()> {
+    key.check(pod, &Preconditions::uid(uid))?;
+    if pod["spec"]["nodeName"].is_string() || pod["metadata"]["deletionTimestamp"].is_string() {
+        return Err(Error::Conflict("the pod is taken or deleted".into()));
+    }
+    Ok(())
+}
+
 fn take(files: &Files, key: &Key, uid: &str) -> Result<Value> {
     files.update(key, |pod| {
-        key.check(pod, &Preconditions::uid(uid))?;
-        if pod["spec"]["nodeName"].is_string() || pod["metadata"]["deletionTimestamp"].is_string() {
-            return Err(Error::Conflict("the pod is taken or deleted".into()));
-        }
+        check_free(pod, key, uid)?;
         pod["spec"]["nodeName"] = NODE_NAME.into();
         pod["status"] = Status::new(pod, Time::now()).to_json();
         Ok(())
@@ -127,6 +157,8 @@ struct Supervisor {
     sender: Sender<(usize, Event)>,
     events: Receiver<(usize, Event)>,
     began: Instant,
+    /// `activeDeadlineSeconds`, which a patch may cut.
+    deadline: Option<u64>,
     next_tick: Instant,
     /// Set once the containers have been told to stop: when they will be killed.
     kill_at: Option<Instant>,
@@ -138,6 +170,7 @@ impl Supervisor {
         Self {
             status: Status::new(&pod.object, Time::now()),
             published: pod.object["status"].clone(),
+            deadline: None,
             pod: Arc::new(pod),
             sender,
             events,
@@ -147,7 +180,7 @@ impl Supervisor {
         }
     }
 
-    fn run(mut self) {
+    fn run(mut self, paths: Paths) {
         // Where the worker left a task that was too large for the pod.
         let task = self.pod.logs().join(exec::TASK_FILE);
         if task.exists() && fs::create_dir_all(self.pod.shared()).is_ok() {
@@ -158,6 +191,7 @@ impl Supervisor {
         self.stop(self.own_grace());
         self.wait_until(|status| status.containers.iter().all(|container| !container.is_live()));
         reaper::kill_orphans();
+        drop(paths);
         self.status.ended = true;
         // A result must not be lost to a disk that is full for a while.
         while self.publish().is_err_and(|error| error.is_transient()) && self.pod.scratch.exists() {
@@ -207,6 +241,7 @@ impl Supervisor {
         self.next_tick = Instant::now() + TICK;
         match self.pod.files.find(&self.pod.key) {
             Ok(Some(pod)) if pod["metadata"]["uid"] == self.pod.object["metadata"]["uid"] => {
+                self.deadline = pod["spec"]["activeDeadlineSeconds"].as_u64();
                 if let Some(grace) = pod["metadata"]["deletionGracePeriodSeconds"].as_u64() {
                     self.stop(grace);
                 }
@@ -214,8 +249,8 @@ impl Supervisor {
             Ok(_) => self.stop(0),
             Err(_) => {}
         }
-        let deadline = self.pod.object["spec"]["activeDeadlineSeconds"].as_u64();
-        if self.kill_at.is_none() && deadline.is_some_and(|seconds| self.began.elapsed().as_secs() >= seconds)
+        if self.kill_at.is_none()
+            && self.deadline.is_some_and(|seconds| self.began.elapsed().as_secs() >= seconds)
         {
             self.status.timed_out = true;
             self.stop(self.own_grace());

@@ -15,13 +15,25 @@ use super::{Pod, env};
 use crate::files::{making_folders, valid_name};
 use crate::{list, text};
 
+/// The executor has a folder in place of its volumes.
+pub fn is_users(mount: &&Value) -> bool {
+    mount["name"] != exec::VOLUME && mount["name"] != exec::HANDOVER_VOLUME
+}
+
 pub fn mounts(pod: &Pod, container: &Value, env: &BTreeMap<String, String>) -> Result<Vec<Mount>, String> {
     // Containers start at the same time, and must not see a volume half filled.
     static FILLING: Mutex<()> = Mutex::new(());
     let _filling = FILLING.lock().unwrap_or_else(PoisonError::into_inner);
 
     let mut mounts = Vec::new();
-    for mount in list(&container["volumeMounts"]).iter().filter(|mount| mount["name"] != exec::VOLUME) {
+    // Of the executor's mounts only the script's is needed, since it moves inputs to their paths itself.
+    let is_script = |mount: &&Value| mount["name"] == exec::VOLUME && mount["subPath"] == exec::STAGING;
+    for mount in list(&container["volumeMounts"]).iter().filter(is_script) {
+        let source = pod.shared().join(exec::STAGING);
+        fs::create_dir_all(&source).map_err(blame(&source))?;
+        mounts.push(Mount { source, target: text(&mount["mountPath"]).into(), read_only: false });
+    }
+    for mount in list(&container["volumeMounts"]).iter().filter(is_users) {
         let name = &mount["name"];
         let volume = list(&pod.object["spec"]["volumes"]).iter().find(|volume| volume["name"] == *name);
         let volume = volume.ok_or_else(|| format!("the pod has no volume {name}"))?;
