@@ -7,6 +7,7 @@ mod halts;
 mod limits;
 mod loops;
 mod manual_retry;
+mod pods;
 mod promises;
 mod retries;
 mod values;
