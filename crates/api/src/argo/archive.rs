@@ -1,15 +1,16 @@
 //! The archive, which is every finished run in the store. Getting and resubmitting one are the
 //! handlers of a live workflow.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::response::Response;
-use serde_json::json;
+use serde_json::{Value, json};
 use tiphys_cluster::{Kind, found};
 
 use crate::call::{Call, reply};
 use crate::error::{Code, Result, invalid};
-use crate::listing::{Request, label_terms};
+use crate::listing::{Page, Request, label_terms};
 use crate::subject::{metadata, outline};
 
 /// Enough for the clean-up of a workflow that was deleted a moment ago.
@@ -17,11 +18,15 @@ const CLEANUP_PATIENCE: Duration = Duration::from_secs(8);
 const POLL: Duration = Duration::from_millis(200);
 
 pub async fn list(call: Call) -> Result<Response> {
-    let Request { mut filter, selector, offset, limit } = super::list_request(&call)?;
+    super::lists::reply(call, page).await
+}
+
+async fn page(call: Arc<Call>, after: Option<String>) -> Result<Page<Value>> {
+    let Request { mut filter, selector, offset, limit } = super::page_request(&call, after)?;
     filter.labels = label_terms(&selector.unwrap_or_default())?;
     let runs = call.api.store.archived_runs(&filter, offset, limit + 1).await?;
     let next = (runs.len() > limit).then(|| (offset + limit).to_string());
-    call.reply(super::list(runs.iter().take(limit).map(outline).collect(), next, ""))
+    Ok(Page { items: runs.iter().take(limit).map(outline).collect(), next, resource_version: String::new() })
 }
 
 pub async fn delete(call: Call) -> Result<Response> {

@@ -3,6 +3,7 @@
 pub mod actions;
 pub mod archive;
 pub mod info;
+mod lists;
 pub mod objects;
 pub mod sync;
 pub mod watch;
@@ -17,7 +18,7 @@ use crate::call::Call;
 use crate::error::{Code, Result};
 use crate::listing;
 
-/// The size of a page when none is asked for, too. The argo CLI follows `continue`.
+/// A list without a limit is read in pages of this size too.
 const MAX_PAGE: usize = 1000;
 
 fn page_limit(call: &Call) -> Result<usize> {
@@ -31,6 +32,13 @@ fn list(items: Vec<Value>, next: Option<String>, resource_version: &str) -> Valu
         metadata["continue"] = next.into();
     }
     json!({"metadata": metadata, "items": (!items.is_empty()).then_some(items)})
+}
+
+/// The options of the page that follows a `continue`.
+fn page_request(call: &Call, after: Option<String>) -> Result<listing::Request> {
+    let offset = after.map_or(Ok(0), |after| after.parse::<u32>());
+    let offset = offset.map_err(|_| Code::Invalid.because("listOptions.continue: not that of a page"))?;
+    Ok(listing::Request { offset: offset as usize, ..list_request(call)? })
 }
 
 /// Reads the options of a list of workflows, live or archived.
@@ -75,7 +83,7 @@ fn list_request(call: &Call) -> Result<listing::Request> {
     Ok(listing::Request {
         filter,
         selector: params.get("listOptions.labelSelector").map(Into::into),
-        offset: params.value::<u32>("listOptions.continue")?.unwrap_or(0) as usize,
+        offset: 0,
         limit: page_limit(call)?,
     })
 }

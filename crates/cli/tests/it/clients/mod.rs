@@ -5,6 +5,7 @@ mod access;
 mod argo;
 mod commands;
 mod hera;
+mod lists;
 mod logs;
 
 use std::collections::BTreeSet;
