@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tiphys_cluster::Objects;
 use tiphys_store::{Error, Leader, Store};
@@ -52,7 +52,7 @@ impl Replica {
     async fn stand_by(&self, holder: &str) -> Leader {
         loop {
             let taken = self.store.try_lead(holder, &self.url, self.config.lease()).await;
-            self.note_reachable(taken.as_ref().err());
+            self.note_ready(taken.as_ref().err());
             match taken {
                 Ok(Some(leader)) => return leader,
                 _ => sleep(STANDBY_POLL).await,
@@ -75,6 +75,7 @@ impl Replica {
     /// Returns when another replica has taken over.
     async fn keep(&self, leader: &Leader) {
         let lease = self.config.lease();
+        let (mut renewed_at, mut was_failing, mut has_lapsed) = (Instant::now(), false, false);
         loop {
             sleep(lease / 8).await;
             let late = |_| Err(Error::Unavailable("no answer to a renewal".into()));
@@ -82,20 +83,28 @@ impl Replica {
             if renewed == Err(Error::Fenced) {
                 return;
             }
-            let was_reachable = self.note_reachable(renewed.as_ref().err());
-            if let Some(term) = self.current.borrow().as_ref().filter(|_| renewed.is_err() || !was_reachable)
-            {
+            self.note_ready(renewed.as_ref().err());
+            if let Some(term) = self.current.borrow().as_ref().filter(|_| renewed.is_err() || was_failing) {
                 term.fleet.excuse_all();
+            }
+            was_failing = renewed.is_err();
+            if renewed.is_ok() {
+                renewed_at = Instant::now();
+            }
+            // The term goes on, but a leader that cannot write leads nothing, and must not seem to.
+            if has_lapsed != (renewed_at.elapsed() > lease) {
+                has_lapsed = !has_lapsed;
+                metrics::leading(!has_lapsed);
             }
         }
     }
 
-    /// Returns whether the database was reachable before.
-    fn note_reachable(&self, error: Option<&Error>) -> bool {
-        let was_reachable = self.config.ready.swap(error.is_none(), Ordering::Relaxed);
-        if let Some(error) = error.filter(|_| was_reachable) {
+    /// A database that only refuses writes leaves us ready: the API can still read, and say what is wrong.
+    fn note_ready(&self, error: Option<&Error>) {
+        let outage = error.filter(|_| self.store.own_refusal().is_none());
+        let was_ready = self.config.ready.swap(outage.is_none(), Ordering::Relaxed);
+        if let Some(error) = outage.filter(|_| was_ready) {
             tracing::warn!(%error, "waiting for the database");
         }
-        was_reachable
     }
 }

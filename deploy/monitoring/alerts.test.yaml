@@ -96,7 +96,36 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: A worker keeps failing to load or commit some shards.
-              description: Read that worker's log. A full disk under PostgreSQL is the first thing to rule out.
+              description: Read that worker's log.
+  - interval: 1m
+    input_series:
+      - {series: 'tiphys_database_reachable{instance="a"}', values: 1x9 0x9 1x9}
+      - {series: 'tiphys_database_refusing_writes{instance="a",reason="full"}', values: 0x9 1x9 0x9}
+      - {series: 'tiphys_database_refusing_writes{instance="a",reason="read_only"}', values: 0x29}
+    alert_rule_test:
+      - {alertname: TiphysDatabaseUnreachable, eval_time: 15m, exp_alerts: []}
+      - {alertname: TiphysDatabaseRefusesWrites, eval_time: 9m, exp_alerts: []}
+      - {alertname: TiphysDatabaseRefusesWrites, eval_time: 21m, exp_alerts: []}
+      - alertname: TiphysDatabaseRefusesWrites
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: full}
+            exp_annotations:
+              summary: The database refuses writes (full). Workflows wait, and none fails for it.
+              description: Give its disk room, make it writable, or point its address at the primary. The servers' logs have the error.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="tiphys",instance="a"}', values: 1x9 0x9 1x9}
+      - {series: 'up{job="other",instance="b"}', values: 0x29}
+    alert_rule_test:
+      - {alertname: TiphysScrapeFailing, eval_time: 14m, exp_alerts: []}
+      - alertname: TiphysScrapeFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tiphys, instance: a}
+            exp_annotations:
+              summary: Prometheus cannot read a server's metrics.
+              description: A server that has not reached the database since its start has no certificate that Prometheus trusts. Read its log, and see that the scrape uses https and the present ca.crt.
   # Every coordinator is gone.
   - interval: 1m
     input_series:

@@ -17,12 +17,26 @@ spec:
             summary: No coordinator leads, so no workflow starts or finishes.
             description: Look at the coordinators' pods and logs, and at whether they reach the database.
         - alert: TiphysDatabaseUnreachable
-          expr: tiphys_database_reachable == 0
+          expr: tiphys_database_reachable == 0 unless ignoring (reason) tiphys_database_refusing_writes == 1
           for: 2m
           labels: {severity: critical}
           annotations:
             summary: A server cannot reach the database. Its workflows wait, and none fails for it.
             description: Restore PostgreSQL or the way to it. The server's log has the error, and it resumes by itself.
+        - alert: TiphysDatabaseRefusesWrites
+          expr: max by (reason) (tiphys_database_refusing_writes) == 1
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "The database refuses writes ({{ $labels.reason }}). Workflows wait, and none fails for it."
+            description: Give its disk room, make it writable, or point its address at the primary. The servers' logs have the error.
+        - alert: TiphysScrapeFailing
+          expr: up{job="tiphys"} == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Prometheus cannot read a server's metrics.
+            description: A server that has not reached the database since its start has no certificate that Prometheus trusts. Read its log, and see that the scrape uses https and the present ca.crt.
         - alert: TiphysUnownedSlots
           expr: max(tiphys_slots_unowned) > 0
           for: 5m
@@ -57,4 +71,4 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A worker keeps failing to load or commit some shards.
-            description: Read that worker's log. A full disk under PostgreSQL is the first thing to rule out.
+            description: Read that worker's log.

@@ -4,22 +4,25 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::ConnectOptions;
-use sqlx::postgres::PgConnectOptions;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-
 use crate::pool::{Pool, TIMEOUT, Target};
 use crate::sql::sql;
+use crate::target::target;
 use crate::{Error, Result, Tx, values};
 
 /// Enough to share out evenly among tens of workers, and few enough to name in one label selector.
 pub const SLOTS: u16 = 64;
 
 /// For PostgreSQL and for SQLite. A schema's version is the number of these that it has had.
-const MIGRATIONS: [(&str, &str); 1] = [(
-    include_str!("../migrations/postgres/0001_initial.sql"),
-    include_str!("../migrations/sqlite/0001_initial.sql"),
-)];
+const MIGRATIONS: &[(&str, &str)] = &[
+    (
+        include_str!("../migrations/postgres/0001_initial.sql"),
+        include_str!("../migrations/sqlite/0001_initial.sql"),
+    ),
+    (
+        include_str!("../migrations/postgres/0002_install.sql"),
+        include_str!("../migrations/sqlite/0002_install.sql"),
+    ),
+];
 const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
 /// "tiphys" in ASCII.
 const MIGRATION_LOCK: i64 = 0x7469_7068_7973;
@@ -51,9 +54,9 @@ pub struct Store {
 impl Store {
     /// Opens `postgres://...` or `sqlite://PATH`, and waits for as long as the database is unavailable.
     pub async fn connect(url: &str) -> Result<Self> {
-        let mut pause = Duration::from_millis(50);
+        let (target, mut pause) = (target(url)?, Duration::from_millis(50));
         loop {
-            match Self::try_connect(url).await {
+            match Self::open(target.clone()).await {
                 Err(error) if error.is_transient() => tracing::warn!(%error, "waiting for the database"),
                 result => return result,
             }
@@ -64,10 +67,15 @@ impl Store {
 
     /// Like [`Store::connect`], but tries once.
     pub async fn try_connect(url: &str) -> Result<Self> {
-        let pool = Pool::new(target(url)?);
+        Self::open(target(url)?).await
+    }
+
+    async fn open(target: Target) -> Result<Self> {
+        let pool = Pool::new(target, Arc::default());
         let mut tx = pool.begin(true).await?;
         let identity = Arc::new(migrate(&mut tx).await?);
         tx.commit().await?;
+        pool.health.database.get_or_init(|| identity.database.clone());
         Ok(Self { pool, identity })
     }
 
@@ -102,35 +110,6 @@ impl fmt::Debug for Store {
     }
 }
 
-fn target(url: &str) -> Result<Target> {
-    let invalid = |cause: sqlx::Error| Error::Setup(format!("invalid database URL: {cause}"));
-    match url.split_once(':') {
-        Some(("postgres" | "postgresql", _)) => {
-            let mut options: PgConnectOptions = url.parse().map_err(invalid)?;
-            if options.get_application_name().is_none() {
-                options = options.application_name("tiphys");
-            }
-            Ok(Target::Postgres(Box::new(options.disable_statement_logging())))
-        }
-        Some(("sqlite", _)) => {
-            let options: SqliteConnectOptions = url.parse().map_err(invalid)?;
-            let file = options.get_filename();
-            if file.parent().is_some_and(|folder| folder != "" && !folder.is_dir()) || file.is_dir() {
-                return Err(Error::Setup(format!("cannot make a database file at {}", file.display())));
-            }
-            // NORMAL keeps every commit through the death of a process, though not of the machine.
-            let options = options
-                .create_if_missing(true)
-                .journal_mode(SqliteJournalMode::Wal)
-                .synchronous(SqliteSynchronous::Normal)
-                .busy_timeout(TIMEOUT - Duration::from_secs(5))
-                .statement_cache_capacity(256);
-            Ok(Target::Sqlite(Box::new(options.disable_statement_logging())))
-        }
-        _ => Err(Error::Setup("the database URL must start with postgres:// or sqlite://".into())),
-    }
-}
-
 /// One transaction under one lock, so that servers may start at once and die at any point.
 async fn migrate(tx: &mut Tx) -> Result<Identity> {
     match tx.backend() {
@@ -145,7 +124,16 @@ async fn migrate(tx: &mut Tx) -> Result<Identity> {
             }
         }
     }
-    tx.script("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)", TIMEOUT).await?;
+    // A read-only database refuses `IF NOT EXISTS` too, and a server must start on one to say what it is.
+    let exists = match tx.backend() {
+        Backend::Postgres => {
+            "SELECT 1 FROM pg_tables WHERE tablename = 'migrations' AND schemaname = current_schema()"
+        }
+        Backend::Sqlite => "SELECT 1 FROM sqlite_schema WHERE name = 'migrations'",
+    };
+    if sql(exists).optional(&mut *tx).await?.is_none() {
+        tx.script("CREATE TABLE migrations (version BIGINT PRIMARY KEY)", TIMEOUT).await?;
+    }
     let found: usize = sql("SELECT COALESCE(MAX(version), 0) FROM migrations").one(&mut *tx).await?.get(0)?;
     if found > MIGRATIONS.len() {
         return Err(Error::Setup(format!(
@@ -153,7 +141,7 @@ async fn migrate(tx: &mut Tx) -> Result<Identity> {
             MIGRATIONS.len()
         )));
     }
-    for (index, (postgres, sqlite)) in MIGRATIONS.into_iter().enumerate().skip(found) {
+    for (index, (postgres, sqlite)) in MIGRATIONS.iter().copied().enumerate().skip(found) {
         let script = if tx.backend() == Backend::Postgres { postgres } else { sqlite };
         tx.script(script, MIGRATION_TIMEOUT).await?;
         sql("INSERT INTO migrations (version) VALUES ($1)").bind(index + 1).run(&mut *tx).await?;

@@ -1,5 +1,7 @@
 //! What can go wrong, by what the caller does next.
 
+use crate::Refusal;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,6 +47,9 @@ impl From<sqlx::Error> for Error {
         const SQLITE_TOOBIG: &str = "18";
         match &error {
             sqlx::Error::Database(cause) if cause.is_unique_violation() => Self::Conflict,
+            sqlx::Error::Database(cause) if Refusal::of(&error).is_some() => {
+                Self::Unavailable(cause.message().into())
+            }
             sqlx::Error::Database(cause) => {
                 let code = cause.code().unwrap_or_default();
                 // SQLSTATE classes: cardinality violation, data exception and program limit exceeded.

@@ -3,6 +3,7 @@
 //! The store decides nothing. It fences writes, and turns rows into the records of `tiphys-model`.
 
 mod archive;
+mod authority;
 mod chores;
 mod commands;
 mod commit;
@@ -10,6 +11,7 @@ mod conditions;
 mod connect;
 mod control;
 mod error;
+mod health;
 mod hosting;
 mod leadership;
 mod mail;
@@ -24,14 +26,17 @@ mod search;
 mod semaphores;
 pub mod sql;
 mod steps;
+mod target;
 mod value;
 
 pub use archive::{ArchiveFilter, LabelTerm};
+pub use authority::Certified;
 pub use chores::Chore;
 pub use commands::PendingCommand;
 pub use commit::{Landed, SlotLease};
 pub use connect::{Backend, Identity, SLOTS, Store};
 pub use error::{Error, Result};
+pub use health::Refusal;
 pub use hosting::{DueDiscard, Loaded, Mailbox};
 pub use leadership::{Leader, SlotOwner};
 pub use observe::{PodSample, ShardMark};

@@ -42,6 +42,11 @@ impl Store {
         steps::add(&mut tx, id, loops.collect(), &mut picture.summary).await?;
         let waiters = picture.summary.locks.iter().filter(|used| !used.held);
         picture.contended = standings(&mut tx, waiters.flat_map(|used| &used.locks).collect()).await?;
+        // A picture becomes a status, which says nothing of other namespaces' workflows to its readers.
+        let ours = format!("{}/", picture.run.namespace);
+        for standing in &mut picture.contended {
+            standing.holders.retain(|holder| holder.starts_with(&ours));
+        }
         Ok(Some(picture))
     }
 

@@ -12,6 +12,7 @@ use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{Connection as _, Executor, PgConnection, SqliteConnection};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::health::Health;
 use crate::sql::{Outcome, Sql};
 use crate::{Backend, Error, Result, metrics};
 
@@ -59,6 +60,7 @@ impl Connection {
 }
 
 pub(crate) struct Pool {
+    pub health: Arc<Health>,
     target: Target,
     idle: Mutex<Vec<(Connection, Instant)>>,
     places: Arc<Semaphore>,
@@ -67,13 +69,13 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub fn new(target: Target) -> Arc<Self> {
+    pub fn new(target: Target, health: Arc<Health>) -> Arc<Self> {
         let (places, writer) = (Arc::new(Semaphore::new(CONNECTIONS)), Arc::new(Semaphore::new(1)));
-        Arc::new(Self { target, idle: Mutex::default(), places, writer })
+        Arc::new(Self { health, target, idle: Mutex::default(), places, writer })
     }
 
     pub fn sibling(&self) -> Arc<Self> {
-        Self::new(self.target.clone())
+        Self::new(self.target.clone(), self.health.clone())
     }
 
     pub fn backend(&self) -> Backend {
@@ -116,6 +118,7 @@ impl Pool {
             Some((connection, _)) => connection,
             None => self.limit(CONNECT_TIMEOUT, self.open()).await?,
         };
+        self.health.ensure_same_database()?;
         Ok(Loan { pool: self.clone(), connection: Some(connection), _permits: (place, writer) })
     }
 
@@ -126,9 +129,13 @@ impl Pool {
                     Ok(Connection::Sqlite(SqliteConnection::connect_with(options).await?))
                 }
                 Target::Postgres(options) => {
-                    let mut connection = Connection::Postgres(PgConnection::connect_with(options).await?);
-                    connection.script(POSTGRES_SESSION).await?;
-                    Ok(connection)
+                    let mut connection = PgConnection::connect_with(options).await?;
+                    connection.execute(POSTGRES_SESSION).await?;
+                    // No connection outlives its database, so this is where a new one first shows.
+                    if self.health.database.get().is_some() {
+                        self.health.identify(database_id(&mut connection).await?.as_ref());
+                    }
+                    Ok(Connection::Postgres(connection))
                 }
             }
         })
@@ -136,20 +143,33 @@ impl Pool {
 
     async fn limit<T>(&self, limit: Duration, work: BoxFuture<'_, sqlx::Result<T>>) -> Result<T> {
         let result = match tokio::time::timeout(limit, work).await {
-            Ok(result) => result.map_err(Error::from),
+            Ok(result) => result.inspect_err(|error| self.health.note(error)).map_err(Error::from),
             Err(_) => Err(Error::Unavailable(format!("no answer in {limit:?}"))),
         };
         let outage = result.as_ref().is_err_and(Error::is_transient);
         if outage {
             // Whatever broke this connection has most likely broken the others.
-            self.idle().clear();
+            self.close_idle();
         }
-        metrics::answered(!outage);
+        metrics::answered(!outage, self.health.is_refusing());
         result
+    }
+
+    pub fn close_idle(&self) {
+        self.idle().clear();
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<(Connection, Instant)>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// `None` if the database has no tables of ours.
+async fn database_id(connection: &mut PgConnection) -> sqlx::Result<Option<String>> {
+    const UNDEFINED_TABLE: &str = "42P01";
+    match sqlx::query_scalar("SELECT database_id FROM meta").fetch_one(connection).await {
+        Err(sqlx::Error::Database(cause)) if cause.code().as_deref() == Some(UNDEFINED_TABLE) => Ok(None),
+        found => found.map(Some),
     }
 }
 

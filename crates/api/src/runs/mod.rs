@@ -10,9 +10,13 @@ mod steps;
 mod summary;
 mod why;
 
+use std::collections::BTreeSet;
+
 use axum::response::Response;
+use futures::future::join_all;
 use serde_json::json;
-use tiphys_model::{Command, Time};
+use tiphys_cluster::{Access, Kind};
+use tiphys_model::{Command, LockStanding, Time};
 use tiphys_store::ArchiveFilter;
 
 use self::overview::Overview;
@@ -25,6 +29,8 @@ use crate::types::{RunBrief, RunList, RunQuery, RunSummary, TerminateRequest};
 
 const USUAL_PAGE: u32 = 100;
 const MAX_RUNS: u32 = 500;
+/// Each is a request to the API server. Further holders are counted, and not named.
+const HOLDERS_JUDGED: usize = 16;
 
 pub async fn list(call: Call) -> Result<Response> {
     let RunQuery { label_selector, search, limit, after } = call.params.typed()?;
@@ -53,14 +59,32 @@ async fn describe(call: &Call, with_samples: bool) -> Result<RunSummary> {
     let brief = RunBrief::of(&call.workflow().await?);
     let now = Time::now();
     match Overview::read(&call.api, &brief.uid, with_samples).await {
-        Ok(overview) => Ok(summary::summarize(brief, &overview, now)),
+        Ok(mut overview) => {
+            hide_holders(call, &mut overview.contended).await;
+            Ok(summary::summarize(brief, &overview, now))
+        }
         Err(error) if error.code == Code::Unavailable => Ok(RunSummary {
             run: brief,
             now: timestamp(now),
-            why: why::database_down(),
+            why: why::database_down(call.api.store.own_refusal()),
             ..RunSummary::default()
         }),
         Err(error) => Err(error),
+    }
+}
+
+/// Locks reach across namespaces, so a holder is named only to a caller who may get that workflow.
+async fn hide_holders(call: &Call, standings: &mut [LockStanding]) {
+    let holders: BTreeSet<&String> = standings.iter().flat_map(|standing| &standing.holders).collect();
+    let judged = holders.into_iter().take(HOLDERS_JUDGED).map(async |holder| {
+        let (namespace, name) = holder.split_once('/')?;
+        let (namespace, name) = (Some(namespace.into()), Some(name.into()));
+        let access = Access { verb: "get", kind: Kind::Workflow, subresource: None, namespace, name };
+        call.api.judge.require(&call.token, &access).await.is_ok().then(|| holder.clone())
+    });
+    let allowed: BTreeSet<String> = join_all(judged).await.into_iter().flatten().collect();
+    for standing in standings {
+        standing.holders.retain(|holder| allowed.contains(holder));
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tiphys_engine::Program;
 use tiphys_model::{Halt, Head, LockStanding, Run, RunId, ShardId, Summary, Wait};
-use tiphys_store::{PodSample, ShardMark};
+use tiphys_store::{PodSample, Refusal, ShardMark};
 
 use crate::Api;
 use crate::cache::Lru;
@@ -77,6 +77,8 @@ pub struct Overview {
     pub run: Option<Run>,
     pub program: Option<Arc<Program>>,
     pub has_leader: bool,
+    /// Why the database takes no writes.
+    pub refusal: Option<Refusal>,
     pub shards: Vec<ShardView>,
     /// The shards that their owners cannot load, and why.
     pub unreadable: Vec<(ShardId, String)>,
@@ -94,8 +96,9 @@ impl Overview {
 
     async fn read_patiently(api: &Api, uid: &str, with_samples: bool) -> Result<Self> {
         let store = &api.store;
-        let (run, has_leader) = tokio::try_join!(store.run_by_uid(uid), store.has_leader())?;
-        let Some(run) = run else { return Ok(Self { has_leader, ..Self::default() }) };
+        let (run, has_leader, refusal) =
+            tokio::try_join!(store.run_by_uid(uid), store.has_leader(), store.refusal())?;
+        let Some(run) = run else { return Ok(Self { has_leader, refusal, ..Self::default() }) };
         let (marks, slots) = tokio::try_join!(store.shard_marks(run.id), store.slot_owners())?;
         let owners: BTreeMap<_, _> =
             slots.into_iter().filter_map(|slot| Some((slot.slot, slot.owner?))).collect();
@@ -108,7 +111,7 @@ impl Overview {
             Err(_) if !unreadable.is_empty() => None,
             program => program?,
         };
-        let mut overview = Self { has_leader, program, unreadable, ..Self::default() };
+        let mut overview = Self { has_leader, refusal, program, unreadable, ..Self::default() };
         for mark in marks {
             let Some(facts) = facts.get(&mark.id).cloned() else { continue };
             let worker = owners.get(&mark.slot).filter(|_| !mark.sealed).cloned();

@@ -1,6 +1,7 @@
 //! What holds a run, in words. No I/O.
 
 use tiphys_model::{LockStanding, Phase, ShardId, Wait, Waiting};
+use tiphys_store::Refusal;
 
 use super::overview::{Overview, ShardView};
 use crate::types::{Cause, NodeRef, Reason, RunBrief, ShardState, Why};
@@ -18,16 +19,29 @@ impl Reason {
     }
 }
 
-pub fn database_down() -> Why {
-    let reason = Reason::new(
-        Cause::Database,
-        "The database is unavailable, so no pod starts and no result is recorded.",
-    );
-    Why {
-        reasons: vec![
-            reason.hint("Pods keep their results, and the run goes on by itself when the database is back."),
-        ],
-    }
+/// `refusal` is what the database said last, since a full disk can also stop it altogether.
+pub fn database_down(refusal: Option<Refusal>) -> Why {
+    Why { reasons: vec![database(refusal)] }
+}
+
+fn database(refusal: Option<Refusal>) -> Reason {
+    let state = refusal.map_or("is unavailable", Refusal::describe);
+    let remedy = match refusal {
+        None => "it is back",
+        Some(Refusal::Full) => "its disk has room",
+        Some(Refusal::ReadOnly) => "it takes writes, or its address leads to the primary",
+        Some(Refusal::Denied | Refusal::Broken) => "that is mended. The servers' logs have the error",
+    };
+    Reason::new(Cause::Database, format!("The database {state}, so no pod starts and no result is recorded."))
+        .hint(format!("Pods keep their results, and the run goes on by itself when {remedy}."))
+}
+
+fn unknown_run(brief: &RunBrief) -> Reason {
+    Reason::new(
+        Cause::Admission,
+        "The database does not know this run: another controller started it, or the database has been replaced.",
+    )
+    .hint(format!("If nothing else runs it, it will never end. To run it afresh: argo resubmit {} -n {}", brief.name, brief.namespace))
 }
 
 pub fn why(brief: &RunBrief, overview: &Overview) -> Why {
@@ -37,7 +51,11 @@ pub fn why(brief: &RunBrief, overview: &Overview) -> Why {
         let details = Vec::from_iter(Some(brief.message.clone()).filter(|message| !message.is_empty()));
         return Why { reasons: vec![Reason { details, ..reason }] };
     }
-    let mut reasons = Vec::new();
+    // All else that is stored dates from before that, and would blame the wrong thing.
+    if let Some(Refusal::Full | Refusal::ReadOnly) = overview.refusal {
+        return database_down(overview.refusal);
+    }
+    let mut reasons = Vec::from_iter(overview.refusal.map(|refusal| database(Some(refusal))));
     if !overview.has_leader {
         let reason = Reason::new(
             Cause::NoLeader,
@@ -48,6 +66,7 @@ pub fn why(brief: &RunBrief, overview: &Overview) -> Why {
         );
     }
     match overview.run.as_ref().map(|run| run.phase) {
+        None if brief.phase == Phase::Running.to_string() => reasons.push(unknown_run(brief)),
         None => {
             reasons.push(Reason::new(Cause::Admission, "The coordinator has not admitted the workflow yet."))
         }
@@ -169,8 +188,7 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
             )
         }
         Wait::Releasing => say(Cause::Releasing, ("ended pod is", "ended pods are"), "being released"),
-        #[allow(unreachable_patterns)]
-        _ => say(Cause::Outage, pods_wait, "for a service that is down"),
+        Wait::Outage => say(Cause::Outage, pods_wait, "for a service that is down"),
     };
     reason.count = waiting.count;
     let is_node = waiting.path.depth() > 0 && !waiting.name.is_empty();
@@ -186,10 +204,12 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
 
 fn holders(standing: &LockStanding) -> String {
     let LockStanding { lock, held, holders, .. } = standing;
+    let times = if *held > 1 { format!(" {held} times,") } else { String::new() };
     match held {
         0 => format!("{lock} has no holder"),
-        1 => format!("{lock} is held by {}", holders.join(", ")),
-        _ => format!("{lock} is held {held} times, by {}", holders.join(", ")),
+        1 if holders.is_empty() => format!("{lock} is held by a workflow that you may not get"),
+        _ if holders.is_empty() => format!("{lock} is held{times} by workflows that you may not get"),
+        _ => format!("{lock} is held{times} by {}", holders.join(", ")),
     }
 }
 
