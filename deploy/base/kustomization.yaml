@@ -9,12 +9,14 @@ resources:
   - rbac/coordinator.yaml
   - rbac/users.yaml
   - rbac/worker.yaml
+  - authority.yaml
   - coordinator.yaml
   - worker.yaml
 # Every flag reads TIPHYS_<FLAG>. Merge yours into these, and the pods roll when they change.
 configMapGenerator:
   - name: tiphys-coordinator
     literals:
+      - TIPHYS_AUTHORITY_CONFIG_MAP=tiphys-authority
       - TIPHYS_EXECUTOR_IMAGE=tiphys-executor:0.1.0
       - TIPHYS_LOG_FORMAT=json
   - name: tiphys-worker

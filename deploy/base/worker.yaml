@@ -12,7 +12,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: tiphys, app.kubernetes.io/component: worker}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090", prometheus.io/scheme: https}
     spec:
       serviceAccountName: tiphys-worker
       # A Service's variables would begin with TIPHYS_ too.
@@ -37,15 +37,17 @@ spec:
           env:
             - name: TIPHYS_DATABASE_URL
               valueFrom: {secretKeyRef: {name: tiphys-database, key: url}}
+            - name: PGSSLROOTCERT
+              valueFrom: {secretKeyRef: {name: tiphys-database, key: ca.crt, optional: true}}
             - {name: TIPHYS_METRICS, value: "0.0.0.0:9090"}
           ports:
             - {name: metrics, containerPort: 9090}
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: metrics, scheme: HTTPS}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: metrics, scheme: HTTPS}
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
@@ -77,4 +79,4 @@ spec:
   publishNotReadyAddresses: true
   selector: {app.kubernetes.io/name: tiphys, app.kubernetes.io/component: worker}
   ports:
-    - {name: metrics, port: 9090, targetPort: metrics}
+    - {name: metrics, port: 9090, targetPort: metrics, appProtocol: https}

@@ -93,6 +93,11 @@ impl Visit<'_> {
             return Ok((spec, program.err()));
         }
         let mut spec = self.term.store.run_spec(run.id).await?.unwrap_or_default();
+        // A run may be retried months later, when the API is reached in another way or caches are kept apart.
+        let present = &self.term.config.settings;
+        spec.settings.api_url.clone_from(&present.api_url);
+        spec.settings.api_ca.clone_from(&present.api_ca);
+        spec.settings.shared_caches = present.shared_caches;
         let parameters = &object["spec"]["arguments"]["parameters"];
         if parameters.is_array() {
             *parameter_list(&mut spec.source.workflow) = parameters.clone();

@@ -1,11 +1,13 @@
 //! The REST client behind the `tiphys` client commands.
 
 use std::error::Error as _;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::redirect::Policy;
 use reqwest::{Certificate, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -32,6 +34,18 @@ pub struct Endpoint {
     /// PEM certificates to trust, in place of the system's.
     pub authority: Option<Vec<u8>>,
     pub skip_verify: bool,
+}
+
+impl Endpoint {
+    /// Whether a request would cross a network unencrypted.
+    pub fn is_exposed(&self) -> bool {
+        Url::parse(&self.url).is_ok_and(|url| url.scheme() == "http" && !is_loopback(&url))
+    }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.to_canonical().is_loopback())
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -76,8 +90,12 @@ impl Client {
             headers.insert(AUTHORIZATION, value);
         }
         let setup = |error: reqwest::Error| Error::Endpoint(format!("cannot set up TLS: {}", cause(&error)));
-        let mut builder =
-            reqwest::Client::builder().default_headers(headers).connect_timeout(CONNECT_TIMEOUT);
+        let builder = reqwest::Client::builder().default_headers(headers).connect_timeout(CONNECT_TIMEOUT);
+        // The token goes to the address that was given, and nowhere else. The API never redirects.
+        let mut builder = builder.redirect(Policy::none());
+        if is_loopback(&base) {
+            builder = builder.no_proxy();
+        }
         if let Some(pem) = &endpoint.authority {
             builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem).map_err(setup)?);
         } else if base.scheme() == "http" {
@@ -183,7 +201,11 @@ impl Client {
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> Error {
-        Error::Unreachable { url: self.origin(), cause: cause(error) }
+        let mut cause = cause(error);
+        if cause.contains("UnknownIssuer") {
+            cause += ". Pass the ca.crt of the ConfigMap tiphys-authority as --certificate-authority";
+        }
+        Error::Unreachable { url: self.origin(), cause }
     }
 
     fn origin(&self) -> String {

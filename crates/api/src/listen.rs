@@ -2,66 +2,111 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use axum::Router;
+use axum::extract::Request;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tiphys_store::Certified;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{ServerConfig, crypto};
+use tokio_rustls::rustls::{self, ServerConfig, crypto};
 use tokio_util::sync::CancellationToken;
+
+use crate::error::Code;
 
 /// For the handshake and for each request's headers, so that idle peers cannot use up our sockets.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long requests may take to finish at shutdown. Watches never would, and their clients reconnect.
 const GRACE: Duration = Duration::from_secs(2);
+/// The first byte of every TLS connection, and of no HTTP request.
+const HANDSHAKE: u8 = 22;
 
-/// A certificate chain and its key, in PEM files. They are read again when they are renewed.
-pub struct Tls {
+/// A listener's certificate. Clones share it.
+#[derive(Clone)]
+pub struct Tls(Arc<Mutex<Identity>>);
+
+struct Identity {
+    acceptor: TlsAcceptor,
+    files: Option<Files>,
+}
+
+struct Files {
     certificate: PathBuf,
     key: PathBuf,
     modified: Option<SystemTime>,
-    acceptor: TlsAcceptor,
 }
 
 impl Tls {
+    /// From a chain and its key in PEM files, which are read again when they are renewed.
     pub fn load(certificate: &Path, key: &Path) -> io::Result<Self> {
+        Identity::load(certificate, key).map(|identity| Self(Arc::new(identity.into())))
+    }
+
+    pub fn new(certified: &Certified) -> io::Result<Self> {
+        Identity::new(certified).map(|identity| Self(Arc::new(identity.into())))
+    }
+
+    /// For the connections that come from now on.
+    pub fn replace(&self, certified: &Certified) -> io::Result<()> {
+        *self.identity() = Identity::new(certified)?;
+        Ok(())
+    }
+
+    fn acceptor(&self) -> TlsAcceptor {
+        let mut identity = self.identity();
+        if let Some(files) = identity.files.as_ref().filter(|it| modified(&it.certificate) != it.modified) {
+            match Identity::load(&files.certificate, &files.key) {
+                Ok(renewed) => *identity = renewed,
+                Err(error) => tracing::warn!(%error, "keeping the previous certificate"),
+            }
+        }
+        identity.acceptor.clone()
+    }
+
+    fn identity(&self) -> MutexGuard<'_, Identity> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Identity {
+    fn new(Certified { certificate, key }: &Certified) -> io::Result<Self> {
+        let chain = CertificateDer::from_pem_slice(certificate.as_bytes()).map_err(io::Error::other)?;
+        let secret = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(io::Error::other)?;
+        Ok(Self { acceptor: acceptor(vec![chain], secret).map_err(io::Error::other)?, files: None })
+    }
+
+    fn load(certificate: &Path, key: &Path) -> io::Result<Self> {
         let blame = |file: &Path, cause: &dyn std::fmt::Display| {
             io::Error::other(format!("{}: {cause}", file.display()))
         };
-        let modified = modified(certificate);
+        let files =
+            Files { certificate: certificate.into(), key: key.into(), modified: modified(certificate) };
         let chain = CertificateDer::pem_file_iter(certificate)
             .and_then(Iterator::collect)
             .map_err(|cause| blame(certificate, &cause))?;
         let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| blame(key, &cause))?;
-        let config = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
-            .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
-            .map_err(|cause| blame(certificate, &cause))?;
-        Ok(Self {
-            certificate: certificate.into(),
-            key: key.into(),
-            modified,
-            acceptor: Arc::new(config).into(),
-        })
+        let acceptor = acceptor(chain, secret).map_err(|cause| blame(certificate, &cause))?;
+        Ok(Self { acceptor, files: Some(files) })
     }
+}
 
-    fn acceptor(&mut self) -> TlsAcceptor {
-        if modified(&self.certificate) != self.modified {
-            match Self::load(&self.certificate, &self.key) {
-                Ok(renewed) => *self = renewed,
-                Err(error) => tracing::warn!(%error, "keeping the previous certificate"),
-            }
-        }
-        self.acceptor.clone()
-    }
+fn acceptor(
+    chain: Vec<CertificateDer<'static>>,
+    secret: PrivateKeyDer<'static>,
+) -> Result<TlsAcceptor, rustls::Error> {
+    let builder = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()));
+    let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
+    Ok(Arc::new(builder.with_single_cert(chain, secret)?).into())
 }
 
 fn modified(file: &Path) -> Option<SystemTime> {
@@ -69,7 +114,7 @@ fn modified(file: &Path) -> Option<SystemTime> {
 }
 
 /// Serves until `shutdown`.
-pub async fn serve(listener: TcpListener, router: Router, mut tls: Option<Tls>, shutdown: CancellationToken) {
+pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, shutdown: CancellationToken) {
     let mut connections = JoinSet::new();
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
@@ -85,9 +130,15 @@ pub async fn serve(listener: TcpListener, router: Router, mut tls: Option<Tls>, 
         // Only latency depends on it.
         let _ = socket.set_nodelay(true);
         let (acceptor, router, shutdown) =
-            (tls.as_mut().map(Tls::acceptor), router.clone(), shutdown.clone());
+            (tls.as_ref().map(Tls::acceptor), router.clone(), shutdown.clone());
         connections.spawn(async move {
             let Some(acceptor) = acceptor else { return converse(socket, router, shutdown).await };
+            let mut first = [0];
+            let Ok(Ok(1)) = tokio::time::timeout(PATIENCE, socket.peek(&mut first)).await else { return };
+            if first != [HANDSHAKE] {
+                return converse(socket, router.layer(middleware::from_fn(refuse_plain_text)), shutdown)
+                    .await;
+            }
             match tokio::time::timeout(PATIENCE, acceptor.accept(socket)).await {
                 Ok(Ok(socket)) => converse(socket, router, shutdown).await,
                 Ok(Err(error)) => tracing::debug!(%error, "TLS handshake failed"),
@@ -97,6 +148,15 @@ pub async fn serve(listener: TcpListener, router: Router, mut tls: Option<Tls>, 
     }
     drop(listener);
     let _ = tokio::time::timeout(GRACE, async { while connections.join_next().await.is_some() {} }).await;
+}
+
+/// A run keeps the API's address for as long as it lasts. If that was `http://` when it started, its pods
+/// have no other way to hand in their results. Their tokens open one attempt each, and nothing of the cluster.
+async fn refuse_plain_text(request: Request, next: Next) -> Response {
+    match request.uri().path().starts_with("/api/v1/executor/") {
+        true => next.run(request).await,
+        false => Code::Invalid.because("this port speaks TLS: use https://").into_response(),
+    }
 }
 
 async fn converse(

@@ -47,6 +47,8 @@ enum Command {
     /// Stop the coordinators and workers first, or they put the finalizers back. Running pods are left to
     /// finish, and pods that were never started are deleted, since nothing could start them any more.
     Release(release::Flags),
+    #[command(hide = true)]
+    TrialDatabase(server::trial_database::Flags),
     #[command(name = run::worker::COMMAND, hide = true)]
     LocalWorker(run::worker::Flags),
 }
@@ -82,6 +84,7 @@ async fn perform(command: Command) -> ExitCode {
         Command::Coordinator(flags) => exit::report(server::coordinator::run(*flags).await),
         Command::Worker(flags) => exit::report(server::worker::run(flags).await),
         Command::Release(flags) => exit::report(release::run(flags).await),
+        Command::TrialDatabase(flags) => exit::report(server::trial_database::run(flags).await),
         Command::LocalWorker(flags) => exit::report(run::worker::run(flags).await),
     }
 }

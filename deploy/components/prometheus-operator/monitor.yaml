@@ -9,6 +9,10 @@ spec:
     matchLabels: {app.kubernetes.io/name: tiphys}
   endpoints:
     - port: metrics
+      scheme: https
+      tlsConfig:
+        serverName: tiphys
+        ca: {configMap: {name: tiphys-authority, key: ca.crt}}
       interval: 30s
       # Some series have a `namespace` of their own: the workflow's.
       honorLabels: true

@@ -56,12 +56,20 @@ impl Connection {
         let kubeconfig =
             if token.is_some() && namespace.is_some() { Kubeconfig::default() } else { Kubeconfig::load()? };
         let read = |file: &PathBuf| fs::read(file).with_context(|| format!("cannot read {}", file.display()));
-        let endpoint = Endpoint {
+        let mut endpoint = Endpoint {
             url,
-            token: if token.is_some() { token } else { kubeconfig.token()? },
+            token,
             authority: self.certificate_authority.as_ref().map(read).transpose()?,
             skip_verify: self.insecure_skip_verify,
         };
+        if endpoint.token.is_none() {
+            ensure!(
+                !endpoint.is_exposed(),
+                "{} is plain HTTP, so the kubeconfig's token is not sent there: use https://, or set ARGO_TOKEN",
+                endpoint.url
+            );
+            endpoint.token = kubeconfig.token()?;
+        }
         let namespace = namespace.or_else(|| kubeconfig.namespace()).unwrap_or_else(|| "default".into());
         Ok(Session { client: Client::new(&endpoint)?, namespace })
     }

@@ -2,14 +2,18 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::value_parser;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tiphys_api::Tls;
+use tiphys_cluster::{Kind, Kubernetes, Objects};
 use tiphys_coordinator::Config;
 use tiphys_model::Settings;
 
+use super::tls::Listener;
 use super::{Common, Started, given, listen, read, with_variable};
 use crate::exit::{Outcome, usage};
 
@@ -81,30 +85,39 @@ struct RunFlags {
     /// The URL at which pods reach the API, for large inputs and results
     #[arg(long, value_name = "URL")]
     api_url: Option<String>,
-    /// The PEM certificates with which pods verify the API
+    /// The PEM certificates that sign the API's, if you give it one or put a proxy before it
     #[arg(long, value_name = "FILE")]
     api_ca: Option<PathBuf>,
     /// Argo's artifactRepository, as YAML
     #[arg(long, value_name = "FILE")]
     artifact_repository: Option<PathBuf>,
+    /// Use the coordinator's own cloud identity in that repository, for artifact GC and archived logs
+    #[arg(long, requires = "artifact_repository")]
+    use_cloud_identity: bool,
     /// Argo's workflowDefaults, as YAML
     #[arg(long, value_name = "FILE")]
     workflow_defaults: Option<PathBuf>,
-    /// Where memoization caches are kept [default: --namespace, or our own]
+    /// Has the artifact repositories and the caches that namespaces share [default: --namespace, or our own]
     #[arg(long, value_name = "NAMESPACE")]
     controller_namespace: Option<String>,
+    /// Let every namespace read and write the same memoization caches, as Argo does
+    #[arg(long)]
+    shared_caches: bool,
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "TLS, in PEM files")]
+#[command(next_help_heading = "TLS")]
 struct TlsFlags {
-    /// The certificate chain for --grpc
+    /// A ConfigMap of our own namespace, in which to publish ca.crt for clients
+    #[arg(long, value_name = "NAME")]
+    authority_config_map: Option<String>,
+    /// A PEM certificate chain for --grpc, in place of the one that Tiphys makes
     #[arg(long, value_name = "FILE", requires = "grpc_key")]
     grpc_certificate: Option<PathBuf>,
     /// Its key
     #[arg(long, value_name = "FILE", requires = "grpc_certificate")]
     grpc_key: Option<PathBuf>,
-    /// The certificate chain for --http
+    /// The same for --http
     #[arg(long, value_name = "FILE", requires = "http_key")]
     http_certificate: Option<PathBuf>,
     /// Its key
@@ -114,33 +127,75 @@ struct TlsFlags {
 
 pub async fn run(flags: Flags) -> Outcome {
     let mut config = flags.config().map_err(usage)?;
-    let tls = flags.tls.http_certificate.as_ref().zip(flags.tls.http_key.as_ref());
-    let tls =
-        tls.map(|(certificate, key)| tiphys_api::Tls::load(certificate, key)).transpose().map_err(usage)?;
+    let files = flags.tls.http_certificate.as_ref().zip(flags.tls.http_key.as_ref());
+    let mut api_tls =
+        files.map(|(certificate, key)| Tls::load(certificate, key)).transpose().map_err(usage)?;
+    let names = |name, address, url: &Option<String>, has_certificate| match has_certificate {
+        true => Ok(None),
+        false => flags.common.tls.names(&Listener { name, address, url: url.as_deref() }).map_err(usage),
+    };
+    let grpc_names = names("grpc", flags.grpc, &config.advertise, config.tls.is_some())?;
+    let api_names = names("http", flags.http, &config.settings.api_url, api_tls.is_some())?;
+
+    let coordinate = async |Started { store, cluster, authority, ready, shutdown }| {
+        config.ready = ready;
+        let settings = &mut config.settings;
+        let named = given(&flags.runs.controller_namespace).or(config.namespace.clone());
+        settings.controller_namespace = named.unwrap_or_else(|| cluster.default_namespace().into());
+        // With one namespace there is nobody to keep apart, and every entry of its caches is its own.
+        settings.shared_caches |= config.namespace.as_ref() == Some(&settings.controller_namespace);
+        if let Some(names) = api_names {
+            api_tls = Some(Tls::new(&authority.issue(names)?)?);
+            settings.api_ca.get_or_insert_default().insert_str(0, authority.certificate());
+        }
+        if let Some(names) = grpc_names {
+            let issued = authority.issue(names)?;
+            config.tls = Some(tiphys_coordinator::Tls {
+                certificate: issued.certificate.into(),
+                key: issued.key.into(),
+            });
+        }
+        if let Some(name) = given(&flags.tls.authority_config_map) {
+            tokio::spawn(publish(cluster.clone(), name, authority.certificate().into()));
+        }
+
+        let api = tiphys_api::Config {
+            namespace: config.namespace.clone(),
+            instance_id: config.settings.instance_id.clone(),
+            workflow_defaults: config.workflow_defaults.clone(),
+            identity_repository: config
+                .settings
+                .artifact_repository
+                .clone()
+                .filter(|_| config.use_cloud_identity),
+            ..tiphys_api::Config::default()
+        };
+        let router = tiphys_api::router(api, store.clone(), cluster.clone(), cluster.clone());
+        let listener = listen("--http", flags.http).await?;
+        let api = tokio::spawn(tiphys_api::serve(listener, router, api_tls, shutdown.clone()));
+        tiphys_coordinator::run(config, store, cluster, shutdown).await?;
+        Ok(api.await?)
+    };
     let register = || {
         tiphys_coordinator::metrics::register();
         tiphys_api::metrics::register();
     };
-    let Some(Started { store, cluster, ready, shutdown }) =
-        flags.common.start(flags.metrics, register, tiphys_coordinator::metrics::render_large_runs).await?
-    else {
-        return Ok(());
-    };
-    config.ready = ready;
-    let named = given(&flags.runs.controller_namespace).or(config.namespace.clone());
-    config.settings.controller_namespace = named.unwrap_or_else(|| cluster.default_namespace().into());
+    flags
+        .common
+        .serve(flags.metrics, register, tiphys_coordinator::metrics::render_large_runs, coordinate)
+        .await
+}
 
-    let api = tiphys_api::Config {
-        namespace: config.namespace.clone(),
-        instance_id: config.settings.instance_id.clone(),
-        workflow_defaults: config.workflow_defaults.clone(),
-        ..tiphys_api::Config::default()
-    };
-    let router = tiphys_api::router(api, store.clone(), cluster.clone(), cluster.clone());
-    let api =
-        tokio::spawn(tiphys_api::serve(listen("--http", flags.http).await?, router, tls, shutdown.clone()));
-    tiphys_coordinator::run(config, store, cluster, shutdown).await?;
-    Ok(api.await?)
+/// Again and again, since whatever applies the manifests may empty the ConfigMap.
+async fn publish(cluster: Arc<Kubernetes>, name: String, certificate: String) {
+    let patch = json!({"data": {"ca.crt": certificate}});
+    loop {
+        let published = cluster.patch(Kind::ConfigMap, cluster.default_namespace(), &name, &patch).await;
+        if let Err(error) = &published {
+            tracing::warn!(%error, name, "cannot publish the authority's certificate");
+        }
+        tokio::time::sleep(Duration::from_secs(if published.is_ok() { 60 } else { 10 })).await;
+    }
 }
 
 impl Flags {
@@ -157,6 +212,7 @@ impl Flags {
             api_ca: runs.api_ca.as_ref().map(pem).transpose()?,
             artifact_repository: runs.artifact_repository.as_deref().map(yaml).transpose()?,
             instance_id: given(&self.instance_id),
+            shared_caches: runs.shared_caches,
             ..Settings::default()
         };
         let identity = |(certificate, key): (&PathBuf, &PathBuf)| {
@@ -175,6 +231,7 @@ impl Flags {
             status_qps: self.status_qps,
             event_qps: self.event_qps,
             archive_retention: self.archive_retention,
+            use_cloud_identity: runs.use_cloud_identity,
             ..Config::default()
         })
     }

@@ -9,6 +9,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
+use tiphys_api::Tls;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -24,7 +25,12 @@ const UPKEEP: Duration = Duration::from_secs(5);
 
 /// Installs the recorder, and answers for as long as the process lives: through its shutdown too.
 /// `more` renders the metrics that do not go through the recorder.
-pub fn serve(listener: TcpListener, ready: Arc<AtomicBool>, more: fn() -> String) -> Result<()> {
+pub fn serve(
+    listener: TcpListener,
+    tls: Option<Tls>,
+    ready: Arc<AtomicBool>,
+    more: fn() -> String,
+) -> Result<()> {
     let builder = PrometheusBuilder::new().set_buckets(&SIZES)?;
     let recorder =
         builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?.install_recorder()?;
@@ -42,7 +48,7 @@ pub fn serve(listener: TcpListener, ready: Arc<AtomicBool>, more: fn() -> String
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness));
-    tokio::spawn(tiphys_api::serve(listener, router, None, CancellationToken::new()));
+    tokio::spawn(tiphys_api::serve(listener, router, tls, CancellationToken::new()));
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(UPKEEP).await;

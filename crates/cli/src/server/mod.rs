@@ -1,20 +1,29 @@
 //! What the two servers have in common: flags, logs, signals and the order in which they start.
 
+mod authority;
 pub mod coordinator;
 mod health;
+mod tls;
+pub mod trial_database;
 pub mod worker;
 
 use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tiphys_api::Tls;
 use tiphys_cluster::Kubernetes;
 use tiphys_store::Store;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+use self::authority::Authority;
+use self::tls::Listener;
 use crate::exit::{Outcome, usage};
 use crate::logging;
 use crate::signals::Signals;
@@ -32,6 +41,8 @@ struct Common {
     log_level: String,
     #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
     log_format: logging::Format,
+    #[command(flatten)]
+    tls: tls::Flags,
 }
 
 /// Makes a flag read `TIPHYS_<FLAG>`. `--help` hides the values, since one holds a password.
@@ -44,31 +55,66 @@ fn with_variable(flag: clap::Arg) -> clap::Arg {
 struct Started {
     store: Store,
     cluster: Arc<Kubernetes>,
+    authority: Authority,
     ready: Arc<AtomicBool>,
     shutdown: CancellationToken,
 }
 
 impl Common {
-    /// `None` if it was told to end while it waited for the database.
-    async fn start(
+    /// Waits for the database, and then runs `server` to its end.
+    async fn serve(
         &self,
         metrics: SocketAddr,
         register: impl FnOnce(),
         more_metrics: fn() -> String,
-    ) -> Outcome<Option<Started>> {
+        server: impl AsyncFnOnce(Started) -> Outcome,
+    ) -> Outcome {
         logging::start(&self.log_level, self.log_format);
         let shutdown = cancel_on_signal()?;
         let ready = Arc::default();
-        health::serve(listen("--metrics", metrics).await?, Arc::clone(&ready), more_metrics)?;
+        // Probes must be answered before the database is reached. They verify nothing, so any authority will do.
+        let (candidate, listener) =
+            (Authority::generate()?, Listener { name: "metrics", address: metrics, url: None });
+        let interim = self.tls.certify(&listener, &candidate).map_err(usage)?;
+        let tls = interim.as_ref().map(Tls::new).transpose()?;
+        health::serve(listen("--metrics", metrics).await?, tls.clone(), Arc::clone(&ready), more_metrics)?;
         tiphys_store::metrics::register();
         tiphys_cluster::metrics::register();
         register();
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %metrics, "starting");
 
         let cluster = Arc::new(Kubernetes::connect(self.kubeconfig.as_deref()).await.map_err(usage)?);
-        let store = shutdown.run_until_cancelled(Store::connect(&self.database_url)).await;
-        Ok(store.transpose().map_err(usage)?.map(|store| Started { store, cluster, ready, shutdown }))
+        let Some(opened) = shutdown.run_until_cancelled(self.open(&candidate)).await else { return Ok(()) };
+        let (store, authority) = opened.map_err(usage)?;
+        if let Some((tls, certified)) = tls.zip(self.tls.certify(&listener, &authority)?) {
+            tls.replace(&certified)?;
+        }
+        let monitored = store.apart();
+        let started = Started { store, cluster, authority, ready, shutdown: shutdown.clone() };
+        tokio::select! {
+            outcome = server(started) => outcome,
+            () = monitored.monitor() => if shutdown.is_cancelled() { Ok(()) } else { Ok(start_again()?) },
+        }
     }
+
+    /// `candidate` becomes the database's authority, if that has none yet.
+    async fn open(&self, candidate: &Authority) -> tiphys_store::Result<(Store, Authority)> {
+        loop {
+            let store = Store::connect(&self.database_url).await?;
+            match store.authority(&candidate.0).await {
+                Err(error) if error.is_transient() => tracing::warn!(%error, "waiting for the database"),
+                stored => return Ok((store, Authority(stored?))),
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
+
+/// Every id, epoch, secret and certificate in memory is the old database's, so nothing of this process is kept.
+fn start_again() -> Result<()> {
+    tracing::warn!("the database has been replaced, and the runs of the old one are lost: starting again");
+    let error = Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).exec();
+    Err(error).context("cannot start again")
 }
 
 /// A deployment's template sets a variable to nothing where it means to leave it out.

@@ -26,23 +26,24 @@ pub struct Flags {
     /// Requests about pods at once. Each takes a connection to the API server
     #[arg(long, value_name = "N", default_value_t = Config::default().max_in_flight as u16, value_parser = value_parser!(u16).range(1..))]
     max_in_flight: u16,
-    /// The PEM certificates with which an https coordinator is verified
+    /// The PEM certificates that sign the coordinators' --grpc-certificate
     #[arg(long, value_name = "FILE")]
     grpc_ca: Option<PathBuf>,
 }
 
 pub async fn run(flags: Flags) -> Outcome {
-    let leader_authority = flags.grpc_ca.as_deref().map(read).transpose().map_err(usage)?;
-    let started = flags.common.start(flags.metrics, metrics::register, metrics::render_custom).await?;
-    let Some(Started { store, cluster, ready, shutdown }) = started else { return Ok(()) };
-    let config = Config {
-        namespace: given(&flags.namespace),
-        qps: flags.qps,
-        max_in_flight: flags.max_in_flight.into(),
-        leader_authority,
-        ready,
-        ..Config::default()
+    let trusted = flags.grpc_ca.as_deref().map(read).transpose().map_err(usage)?.unwrap_or_default();
+    let work = async |Started { store, cluster, authority, ready, shutdown }| {
+        let config = Config {
+            namespace: given(&flags.namespace),
+            qps: flags.qps,
+            max_in_flight: flags.max_in_flight.into(),
+            leader_authority: Some([authority.certificate().as_bytes(), &trusted].concat()),
+            ready,
+            ..Config::default()
+        };
+        tiphys_worker::run(config, store, cluster.clone(), cluster, shutdown).await;
+        Ok(())
     };
-    tiphys_worker::run(config, store, cluster.clone(), cluster, shutdown).await;
-    Ok(())
+    flags.common.serve(flags.metrics, metrics::register, metrics::render_custom, work).await
 }
