@@ -267,7 +267,9 @@ impl Stack {
             Cluster::RealNode { address, .. } => address,
         };
         let http_address = SocketAddr::new(http_host, http.number());
-        server.flag("--grpc", grpc.address().to_string());
+        // Off loopback both speak TLS, as in a cluster. A proxy's target must be on loopback.
+        let grpc_host = if self.settings.proxies { grpc.address().ip() } else { http_host };
+        server.flag("--grpc", SocketAddr::new(grpc_host, grpc.number()).to_string());
         server.flag("--http", http_address.to_string());
         if self.settings.proxies {
             let advertised = proxy(&mut server, Link::Workers, grpc.address())?;
@@ -275,7 +277,7 @@ impl Stack {
         }
         if let Cluster::RealNode { .. } = self.cluster {
             server.flag("--executor-image", "tiphys-executor:local");
-            server.flag("--api-url", format!("http://{http_address}"));
+            server.flag("--api-url", format!("https://{http_address}"));
         }
         server.arguments.extend(self.settings.coordinator_flags.iter().map(Into::into));
         (server.http, server.ports) = (Some(http_address), vec![grpc, http]);

@@ -1,5 +1,6 @@
 //! Runs the real command-line clients against a [`Stack`].
 
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
@@ -70,7 +71,19 @@ impl Stack {
     /// The base URL of the REST API of the first coordinator that is up.
     pub fn api_url(&self) -> Result<String> {
         let address = self.coordinators.iter().filter(|it| it.is_up()).find_map(|it| it.http_address());
-        Ok(format!("http://{}", address.context("no coordinator is up")?))
+        let address = address.context("no coordinator is up")?;
+        Ok(format!("{}://{address}", if address.ip().is_loopback() { "http" } else { "https" }))
+    }
+
+    /// A PEM file with the authority that signs the certificates of listeners that are not on loopback.
+    pub fn authority(&self) -> Result<PathBuf> {
+        let stored = || Ok(Some(self.sql("SELECT certificate FROM authority")?).filter(|it| !it.is_empty()));
+        let certificate = self.wait_for("the database has an authority", stored)?;
+        // Clients of several threads may read it at once, so it is never rewritten in place.
+        let (new, path) =
+            (format!("{:?}.crt", std::thread::current().id()), self.scratch.path().join("ca.crt"));
+        std::fs::rename(self.file(&new, &certificate)?, &path)?;
+        Ok(path)
     }
 
     fn succeed(&self, command: Command, arguments: &[&str]) -> Result<String> {
@@ -86,17 +99,23 @@ impl Stack {
         command.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.scratch.path().join("cache"));
         command.env("ARGO_NAMESPACE", &self.namespace);
         if mode == Mode::Http1 {
-            use_rest_api(&mut command, &self.api_url()?, &self.token()?);
+            let url = self.api_url()?;
+            use_rest_api(&mut command, &url, &self.token()?);
+            if url.starts_with("https") {
+                let authority = self.authority()?;
+                command.env("TIPHYS_CERTIFICATE_AUTHORITY", &authority).env("SSL_CERT_FILE", &authority);
+            }
         }
         Ok(command)
     }
 }
 
-/// Points `argo` or `tiphys` at the REST API behind an `http://` URL.
+/// Points `argo` or `tiphys` at the REST API behind a URL.
 pub(crate) fn use_rest_api(command: &mut Command, url: &str, token: &str) {
-    command.env("ARGO_SERVER", url.trim_start_matches("http://"));
+    let (scheme, address) = url.split_once("://").unwrap_or(("http", url));
+    command.env("ARGO_SERVER", address);
     command.env("ARGO_TOKEN", format!("Bearer {token}"));
-    command.envs([("ARGO_HTTP1", "true"), ("ARGO_SECURE", "false")]);
+    command.envs([("ARGO_HTTP1", "true"), ("ARGO_SECURE", if scheme == "https" { "true" } else { "false" })]);
 }
 
 /// The developer's own settings would point a test at their real cluster, or through their proxy.

@@ -136,6 +136,14 @@ impl Stack {
         &self.workers[index]
     }
 
+    pub fn coordinator_mut(&mut self, index: usize) -> &mut Server {
+        &mut self.coordinators[index]
+    }
+
+    pub fn worker_mut(&mut self, index: usize) -> &mut Server {
+        &mut self.workers[index]
+    }
+
     pub fn servers(&self) -> impl Iterator<Item = &Server> {
         self.coordinators.iter().chain(&self.workers)
     }

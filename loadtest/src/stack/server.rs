@@ -68,6 +68,19 @@ impl Server {
         self.arguments.extend([name.into(), value.into()]);
     }
 
+    /// Adds or changes a flag that has a value, from the next [`Self::restart`].
+    pub fn set_flag(&mut self, name: &str, value: &str) {
+        match self.arguments.iter().position(|argument| argument == name) {
+            Some(index) => self.arguments[index + 1] = value.into(),
+            None => self.flag(name, value),
+        }
+    }
+
+    /// The same for an environment variable.
+    pub fn set_env(&mut self, name: &str, value: &str) {
+        self.environment.push((name.into(), value.into()));
+    }
+
     /// Such as `worker-0`.
     pub fn name(&self) -> &str {
         &self.name

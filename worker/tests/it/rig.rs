@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use tiphys_engine::{Program, root_head};
 use tiphys_local::{Files, StateDir};
 use tiphys_model::mail::ToShard;
-use tiphys_model::{Node, RunId, RunSpec, ShardId, Slot, Source, Time};
+use tiphys_model::{Node, RunId, RunSpec, Settings, ShardId, Slot, Source, Time};
 use tiphys_store::Store;
 use tiphys_store::sql::{self, sql};
 use tiphys_worker::Config;
@@ -91,7 +91,10 @@ impl Rig {
     /// Returns the run's root shard.
     pub async fn submit(&self, name: &str, spec: Value) -> ShardId {
         let workflow = json!({"metadata": {"name": name, "namespace": "default", "uid": name}, "spec": spec});
-        let spec = RunSpec { source: Source { workflow, ..Source::default() }, ..RunSpec::default() };
+        // As under a coordinator that manages one namespace.
+        let settings = Settings { shared_caches: true, ..Settings::default() };
+        let spec =
+            RunSpec { source: Source { workflow, ..Source::default() }, settings, ..RunSpec::default() };
         let mut tx = self.store.begin().await.unwrap();
         let insert = sql("INSERT INTO runs (spec) VALUES ($1) RETURNING id").bind(sql::json(&spec).unwrap());
         let run: RunId = insert.one(&mut tx).await.unwrap().get(0).unwrap();

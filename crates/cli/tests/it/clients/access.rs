@@ -19,7 +19,7 @@ fn grant_everything(stack: &Stack, user: &str, namespace: &str) -> Result<()> {
 }
 
 fn is_the_executors(route: &Route) -> bool {
-    [exec::TASK_ROUTE, exec::REPORT_ROUTE, exec::PROGRESS_ROUTE].contains(&route.path)
+    route.path.starts_with("/api/v1/executor/")
 }
 
 #[test]

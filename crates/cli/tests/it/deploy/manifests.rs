@@ -111,7 +111,8 @@ fn every_overlay_passes_a_dry_run_and_its_pods_are_restricted() -> Result<()> {
 fn the_images_are_tagged_with_this_version() -> Result<()> {
     let tag = regex::Regex::new(r"\btiphys(?:-executor)?:(\d+\.\d+\.\d+)")?;
     let base = ["coordinator", "worker", "kustomization"].map(|name| format!("deploy/base/{name}.yaml"));
-    for file in base.iter().map(String::as_str).chain(["deploy/Dockerfile", "docs/install.md"]) {
+    let others = ["deploy/components/trial-database/postgres.yaml", "deploy/Dockerfile", "docs/install.md"];
+    for file in base.iter().map(String::as_str).chain(others) {
         let mut tags: Vec<_> = tag.captures_iter(&read(file)?).map(|found| found[1].to_owned()).collect();
         tags.dedup();
         assert_eq!(tags, [env!("CARGO_PKG_VERSION")], "{file}");

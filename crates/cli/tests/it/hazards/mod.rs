@@ -1,9 +1,11 @@
 //! A small run of each fault, on real processes with a scripted kubelet. Each ends with the checker's verdict.
 
 mod api_server;
+mod database;
 mod fleet;
 mod meddling;
 mod secrets;
+mod tenants;
 
 use anyhow::Result;
 use serde_json::json;

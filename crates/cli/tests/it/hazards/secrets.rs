@@ -55,7 +55,9 @@ fn shown(stack: &Stack) -> Result<String> {
 fn no_secret_is_in_a_log_a_metrics_page_or_a_status_after_a_run_with_faults() -> Result<()> {
     let builder = builder().own_database().lease_seconds(3).env("TIPHYS_LOG_LEVEL", "debug");
     let builder = builder.coordinator_flags(["--api-url", "http://127.0.0.1:1"]).script(|_| Script::hold());
-    let Some(stack) = builder.start() else { return Ok(()) };
+    let Some(mut stack) = builder.start() else { return Ok(()) };
+    let url = stack.database_url().replacen('@', &format!(":{DATABASE_PASSWORD}@"), 1);
+    stack.worker_mut(0).set_flag("--database-url", &format!("{url}?sslpassword={DATABASE_PASSWORD}"));
     let templates = "
   templates:
   - {name: main, steps: [[{name: first, template: script}], [{name: second, template: script}]]}
@@ -104,7 +106,7 @@ fn no_secret_is_in_a_log_a_metrics_page_or_a_status_after_a_run_with_faults() ->
         let Link { token, .. } = serde_json::from_str(link.context("the pod has no link")?)?;
         secrets.push(("an attempt's token", token.rsplit('~').next().unwrap_or_default().to_owned()));
     }
-    assert!(text.contains("DEBUG") && secrets.len() == 8);
+    assert!(text.contains("DEBUG") && text.contains("sslpassword") && secrets.len() == 8);
     for (what, secret) in secrets {
         assert!(secret.len() >= 16, "{what} is too short to search for");
         assert_eq!(text.lines().find(|line| line.contains(&secret)), None, "{what} is shown");

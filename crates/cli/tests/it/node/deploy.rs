@@ -1,5 +1,9 @@
 //! Tiphys itself as pods, from the manifests of `deploy/`.
 
+mod full_disk;
+mod install_page;
+mod tls;
+
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
@@ -72,7 +76,7 @@ fn install(stack: &Stack, database_url: &str) -> Result<()> {
         json!({"patch": patch.to_string()})
     };
     // A patch puts its variables first, and one can refer only to those before it.
-    let address = json!([{"name": "POD_IP"}, {"name": "TIPHYS_API_URL", "value": "http://$(POD_IP):2746"}]);
+    let address = json!([{"name": "POD_IP"}, {"name": "TIPHYS_API_URL", "value": "https://$(POD_IP):2746"}]);
     let settings = ["TIPHYS_EXECUTOR_IMAGE=tiphys-executor:local", "TIPHYS_SHARD_SIZE=1"];
     let overlay = json!({
         "namespace": "tiphys",
