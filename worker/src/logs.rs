@@ -1,14 +1,19 @@
 //! Copies the logs that no executor lived to archive, from the kubelet to where they outlast their pod.
+//!
+//! The repository is reached only with the Secrets that its location names. Where that cannot be done,
+//! the database takes the log, so that an outage of storage holds up no terminate.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dashmap::DashMap;
 use futures::TryStreamExt;
-use tiphys_cluster::{Error, LogOptions, Pods};
+use tiphys_artifacts::{Access, Bucket, Identity, Location, Secrets};
+use tiphys_cluster::{Error, Kind, LogOptions, Objects, Pods, found};
 use tiphys_engine::Program;
 use tiphys_model::pod::PodRef;
-use tiphys_model::{Answer, OwedLog};
+use tiphys_model::{Answer, OwedLog, RunId};
 use tiphys_store::Store;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -28,7 +33,16 @@ const REMOVED: &[u8] = b"unable to retrieve container logs for ";
 pub struct LogKeeper {
     store: Store,
     pods: Arc<dyn Pods>,
+    objects: Arc<dyn Objects>,
+    access: Access,
     turns: Semaphore,
+    /// When each run's repository last failed.
+    outages: DashMap<RunId, Instant>,
+}
+
+enum Kept {
+    InRepository,
+    InDatabase,
 }
 
 enum Setback {
@@ -40,23 +54,28 @@ enum Setback {
 }
 
 impl LogKeeper {
-    pub fn new(store: Store, pods: Arc<dyn Pods>) -> Self {
-        Self { store, pods, turns: Semaphore::new(AT_ONCE) }
+    pub fn new(store: Store, pods: Arc<dyn Pods>, objects: Arc<dyn Objects>) -> Self {
+        let access = Access::of_server(Identity::Nowhere);
+        Self { store, pods, objects, access, turns: Semaphore::new(AT_ONCE), outages: DashMap::new() }
     }
 
     pub async fn keep(&self, program: &Program, pod: &PodRef, logs: &[OwedLog]) -> Answer {
-        let mut trouble = None;
+        let (mut archived, mut trouble) = (Vec::new(), None);
         for log in logs {
-            trouble = self.keep_one(program, pod, log).await.err().or(trouble);
+            match self.keep_one(program, pod, log).await {
+                Ok(Kept::InRepository) => archived.push(log.artifact.clone()),
+                Ok(Kept::InDatabase) => {}
+                Err(cause) => trouble = Some(cause),
+            }
         }
-        Answer::LogsKept { archived: Vec::new(), trouble }
+        Answer::LogsKept { archived, trouble }
     }
 
-    async fn keep_one(&self, program: &Program, pod: &PodRef, log: &OwedLog) -> Result<(), String> {
+    async fn keep_one(&self, program: &Program, pod: &PodRef, log: &OwedLog) -> Result<Kept, String> {
         let mut unanswered_since = None;
         loop {
             match self.try_keep(program, pod, log).await {
-                Ok(()) => return Ok(()),
+                Ok(kept) => return Ok(kept),
                 Err(Setback::Lost(cause)) => return Err(cause),
                 Err(Setback::Unanswered(cause)) => {
                     if unanswered_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
@@ -69,11 +88,18 @@ impl LogKeeper {
         }
     }
 
-    async fn try_keep(&self, program: &Program, pod: &PodRef, log: &OwedLog) -> Result<(), Setback> {
+    async fn try_keep(&self, program: &Program, pod: &PodRef, log: &OwedLog) -> Result<Kept, Setback> {
         let _turn = self.turns.acquire().await;
-        let text = self.read(program.namespace(), pod, &log.container).await?;
+        let text = match self.read(program.namespace(), pod, &log.container).await {
+            // The executor stores what it has when it gets SIGTERM.
+            Err(Setback::Lost(_)) if self.archive(program, log, None).await => return Ok(Kept::InRepository),
+            read => read?,
+        };
+        if self.archive(program, log, Some(&text)).await {
+            return Ok(Kept::InRepository);
+        }
         match self.store.put_log(program.run, &pod.uid, &log.container, &text).await {
-            Ok(()) => Ok(()),
+            Ok(()) => Ok(Kept::InDatabase),
             Err(tiphys_store::Error::Data(cause)) => Err(Setback::Lost(cause)),
             Err(_) => Err(Setback::Outage),
         }
@@ -105,5 +131,45 @@ impl LogKeeper {
             Ok(Err(error)) => Err(Setback::Lost(error.to_string())),
             Err(_) => Err(Setback::Unanswered("its node does not answer".into())),
         }
+    }
+
+    /// Whether the repository now has the log: `text`, or more of it from the executor.
+    async fn archive(&self, program: &Program, log: &OwedLog, text: Option<&[u8]>) -> bool {
+        self.outages.retain(|_, since| since.elapsed() < PATIENCE);
+        if self.outages.contains_key(&program.run) {
+            return false;
+        }
+        let written = timeout(TRY_TIMEOUT, self.write(program, log, text)).await;
+        written.unwrap_or_else(|_| Err("no answer".into())).unwrap_or_else(|cause| {
+            let (namespace, workflow) = (program.namespace(), program.name());
+            tracing::info!(namespace, workflow, cause, "the logs of killed steps go to the database");
+            self.outages.insert(program.run, Instant::now());
+            false
+        })
+    }
+
+    async fn write(&self, program: &Program, log: &OwedLog, text: Option<&[u8]>) -> Result<bool, String> {
+        let settings = &program.spec.settings;
+        let Some(location) = Location::of(&log.artifact, settings.artifact_repository.as_ref()) else {
+            return Ok(false);
+        };
+        let secret =
+            async |name: String| found(self.objects.get(Kind::Secret, program.namespace(), &name).await);
+        let secrets = Secrets::read(&location, secret).await.map_err(|error| error.to_string())?;
+        let bucket = match Bucket::open(&location, &secrets, &self.access) {
+            Err(error) if error.lacks_credentials() => return Ok(false),
+            bucket => bucket.map_err(|error| error.to_string())?,
+        };
+        let stored = bucket.info(&location.key).await.map_err(|error| error.to_string())?;
+        // Stores give whole seconds.
+        let stored = stored.filter(|stored| stored.modified.as_secs() >= log.since.as_secs());
+        let Some(text) = text.filter(|text| stored.as_ref().is_none_or(|it| it.size < text.len() as u64))
+        else {
+            return Ok(stored.is_some());
+        };
+        let mark =
+            tiphys_engine::pod::upload_mark(settings).map(|run| tiphys_artifacts::mark(&run, &log.artifact));
+        let put = bucket.put(&location.key, text.to_vec().into(), mark.as_deref()).await;
+        put.map(|()| true).map_err(|error| error.to_string())
     }
 }

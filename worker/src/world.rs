@@ -61,7 +61,7 @@ impl World {
     pub fn new(store: Store, pods: Arc<dyn Pods>, objects: Arc<dyn Objects>) -> Self {
         let (store_queries, cluster_queries) =
             (Semaphore::new(STORE_QUERIES), Semaphore::new(CLUSTER_QUERIES));
-        let logs = LogKeeper::new(store.clone(), pods.clone());
+        let logs = LogKeeper::new(store.clone(), pods.clone(), objects.clone());
         Self { store, pods, programs: Programs::default(), objects, logs, store_queries, cluster_queries }
     }
 

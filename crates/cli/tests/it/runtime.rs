@@ -252,13 +252,13 @@ fn items_writing_to(path: &str, scratch: &str) -> Bench {
         r#"
   templates:
   - name: main
-    steps: [[{{name: item, template: item, withSequence: {{count: "8"}}, arguments: {{parameters: [{{name: n, value: "{{{{item}}}}"}}]}}}}]]
+    steps: [[{{name: item, template: item, withSequence: {{count: "8"}}, arguments: {{parameters: [{{name: i, value: "{{{{item}}}}"}}]}}}}]]
   - name: item
-    inputs: {{parameters: [{{name: n}}]}}
+    inputs: {{parameters: [{{name: i}}]}}
     outputs: {{parameters: [{{name: out, valueFrom: {{path: {path}, default: none}}}}]}}
     container:
       image: busybox
-      command: [sh, -c, 'echo $0 > {scratch}; [ $(($0 % 2)) = 1 ] || cat {scratch} > {path}; sleep 0.2', "{{{{inputs.parameters.n}}}}"]
+      command: [sh, -c, 'echo $0 > {scratch}; [ $(($0 % 2)) = 1 ] || cat {scratch} > {path}; sleep 0.2', "{{{{inputs.parameters.i}}}}"]
 "#
     ))
 }
