@@ -6,6 +6,7 @@ mod containers;
 mod executor;
 mod outputs;
 mod placement;
+mod secrets;
 mod task;
 #[cfg(test)]
 mod tests;

@@ -313,10 +313,10 @@ fn artifacts_take_the_repositorys_keys_and_secrets() {
         main["volumeMounts"][1],
         json!({"name": exec::VOLUME, "mountPath": "/a", "subPath": "inputs/a"})
     );
-    assert_eq!(names(&init["volumeMounts"]), [exec::VOLUME, "v"]);
-    for container in [init, main] {
-        assert!(names(&container["env"]).contains(&exec::secret_variable("creds", "id").as_str()));
-    }
+    assert_eq!(names(&init["volumeMounts"]), [exec::VOLUME, "v", exec::HANDOVER_VOLUME]);
+    let secret = exec::secret_variable("creds", "id");
+    let copies = |container: &Value| names(&container["env"]).iter().filter(|name| **name == secret).count();
+    assert_eq!([init, main].map(copies), [1, 0]);
 }
 
 #[test]

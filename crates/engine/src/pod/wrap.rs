@@ -1,14 +1,12 @@
 //! Puts the executor into a pod that needs it, and Argo's variables into every pod.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
-use tiphys_model::exec::{self, Link, Step, Task};
+use tiphys_model::exec::{self, Link, Task};
 
 use super::build::{append, list, take, take_list, text};
 use super::containers::{is_own, mount_holding};
 use super::task::into_text;
-use super::{Manifest, Request, executor, token};
+use super::{Manifest, Request, executor, secrets, token};
 
 /// Linux starts no program with an argument or a variable of 128 KiB. This leaves room for `$(VAR)`.
 const MAX_STRING_BYTES: usize = 120 << 10;
@@ -33,7 +31,8 @@ pub(super) fn install(
     let mut containers = take_list(spec, "containers");
     // Patches written for Argo set the resources of its own two containers.
     let is_argos = |container: &Value, name: &str| container["name"] == name && container["image"].is_null();
-    containers.retain(|container| !is_argos(container, "wait"));
+    let wait_patch =
+        containers.iter().position(|container| is_argos(container, "wait")).map(|at| containers.remove(at));
     let init_patch =
         before.iter().position(|container| is_argos(container, "init")).map(|at| before.remove(at));
 
@@ -55,11 +54,11 @@ pub(super) fn install(
         let delivery = deliver(request, &task, &mut download)?;
         if task.step.is_some() {
             for main in containers.iter_mut().filter(|each| each["name"] == exec::MAIN_CONTAINER) {
-                let secrets = input_secrets(&task).into_iter().chain(output_secrets(&task));
+                let secrets = secrets::of_inputs(&task).into_iter().chain(secrets::of_outputs(&task));
                 append(
                     main,
                     "env",
-                    delivery.iter().cloned().chain(secrets.collect::<Secrets>().into_values()),
+                    delivery.iter().cloned().chain(secrets.collect::<secrets::Secrets>().into_values()),
                 );
                 mount(main);
                 executor::confine_step(main, spec);
@@ -67,8 +66,21 @@ pub(super) fn install(
         } else {
             let mut init = init_container(request, &task, &containers, delivery, init_patch);
             executor::avoid_root(&mut init, spec);
-            before.insert(0, init);
             containers.iter_mut().for_each(|container| wrap(container, &task));
+            let main = containers.iter_mut().find(|each| each["name"] == exec::MAIN_CONTAINER);
+            if let Some(main) = main.filter(|_| !task.artifacts.is_empty() || task.logs.is_some()) {
+                if request.run.settings.executor_version == 0 {
+                    // A run keeps the executor's image that it was admitted with.
+                    append(main, "env", secrets::of_outputs(&task).into_values());
+                } else {
+                    secrets::hand_over(&task, &mut init, main, spec);
+                }
+            }
+            // That is where Argo's users set a proxy or a region for their uploads.
+            for field in ["env", "envFrom"] {
+                append(&mut init, field, wait_patch.iter().flat_map(|patch| list(&patch[field])).cloned());
+            }
+            before.insert(0, init);
         }
         append(spec, "volumes", [json!({"name": exec::VOLUME, "emptyDir": {}})]);
     }
@@ -196,7 +208,7 @@ fn init_container(
             .for_each(|(field, value)| init[field] = value);
     }
 
-    append(&mut init, "env", env.into_iter().chain(input_secrets(task).into_values()));
+    append(&mut init, "env", env.into_iter().chain(secrets::of_inputs(task).into_values()));
     mount(&mut init);
     for path in
         task.inputs.iter().filter(|input| input.in_place).filter_map(|input| input.artifact.text("path"))
@@ -229,53 +241,9 @@ fn wrap(container: &mut Value, task: &Task) {
         let log = variable(exec::TERMINATION_LOG_VAR, path);
         append(container, "env", [log]);
     }
-    if is_main {
-        append(container, "env", output_secrets(task).into_values());
-        if task.script.is_some() && container["args"].is_null() {
-            // The script's path is an argument, so the image's `CMD` does not apply.
-            container["args"] = json!([]);
-        }
-    }
-}
-
-/// Variables by name. The kubelet fills them in, so no secret passes through Tiphys.
-type Secrets = BTreeMap<String, Value>;
-
-fn input_secrets(task: &Task) -> Secrets {
-    let mut secrets = artifact_secrets(task, task.inputs.iter().map(|input| &input.artifact));
-    match &task.step {
-        Some(Step::Http(spec)) => find_secrets(spec, &mut secrets),
-        Some(Step::Data(spec)) => {
-            task.repository.iter().chain([spec]).for_each(|each| find_secrets(each, &mut secrets))
-        }
-        Some(Step::Resource { .. }) | None => {}
-    }
-    secrets
-}
-
-fn output_secrets(task: &Task) -> Secrets {
-    artifact_secrets(task, task.artifacts.iter().chain(&task.logs))
-}
-
-fn artifact_secrets<'a>(task: &Task, artifacts: impl Iterator<Item = &'a tiphys_model::Artifact>) -> Secrets {
-    let mut secrets = Secrets::new();
-    for (_, location) in artifacts.filter_map(|artifact| exec::locate(artifact, task.repository.as_ref())) {
-        find_secrets(&location.into(), &mut secrets);
-    }
-    secrets
-}
-
-/// Argo names every selector of a Secret's key `secretKeyRef` or `...Secret`.
-fn find_secrets(value: &Value, found: &mut Secrets) {
-    list(value).iter().for_each(|item| find_secrets(item, found));
-    for (field, value) in value.as_object().into_iter().flatten() {
-        match (value["name"].as_str(), value["key"].as_str()) {
-            (Some(name), Some(key)) if field.ends_with("Secret") || field == "secretKeyRef" => {
-                let name = exec::secret_variable(name, key);
-                found.insert(name.clone(), json!({"name": name, "valueFrom": {"secretKeyRef": value}}));
-            }
-            _ => find_secrets(value, found),
-        }
+    if is_main && task.script.is_some() && container["args"].is_null() {
+        // The script's path is an argument, so the image's `CMD` does not apply.
+        container["args"] = json!([]);
     }
 }
 
