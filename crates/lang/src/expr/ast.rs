@@ -81,6 +81,38 @@ impl Node {
         uses
     }
 
+    /// Whether Argo knows its type without evaluating it. It knows none inside a map, where most
+    /// variables and all of sprig are.
+    pub fn is_typed(&self) -> bool {
+        const TYPED: &str = "int float string type len toJson toJSON toBase64 fromBase64 trim trimPrefix \
+            trimSuffix upper lower replace repeat join indexOf lastIndexOf hasPrefix hasSuffix";
+        match self {
+            Node::Literal(_) | Node::Map(_) => true,
+            Node::Variable(_, links) => links.is_empty(),
+            Node::List(items) => items.iter().all(Node::is_typed),
+            Node::Call(function, _) => {
+                !function.is_sprig && TYPED.split_whitespace().any(|name| name == function.name)
+            }
+            Node::Unary(_, operand) => operand.is_typed(),
+            Node::Fold(first, rest) => {
+                first.is_typed()
+                    && rest.iter().all(|(operator, node)| *operator != Operator::Coalesce && node.is_typed())
+            }
+            _ => false,
+        }
+    }
+
+    /// The `let` binding whose map a call such as `sprig.set` changes.
+    pub fn changed_local(&self) -> Option<usize> {
+        let Node::Call(function, arguments) = self else { return None };
+        let changes =
+            function.is_sprig && matches!(function.name, "set" | "unset" | "merge" | "mergeOverwrite");
+        match arguments.first().filter(|_| changes)? {
+            Node::Local(index) => Some(*index),
+            inner => inner.changed_local(),
+        }
+    }
+
     /// From left to right.
     pub fn children(&self) -> Vec<&Node> {
         match self {

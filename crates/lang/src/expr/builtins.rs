@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
+use super::context::Context;
 use super::function::{self, Args, Function, MANY, accessor, function, ok};
 use super::value::{Fields, Value, position};
 use super::{Result, fail, jsonpath, operators, strings, time};
@@ -26,7 +27,10 @@ const CONVERSIONS: &[Function] = &[
     function("fromJSON", 1..=1, |cx, a| strings::from_json(cx, a.text(0)?)),
     function("jsonpath", 2..=2, |cx, a| jsonpath::query(cx, a.text(0)?, a.text(1)?)),
     function("toBase64", 1..=1, |_, a| ok(strings::to_base64(a.text(0)?))),
-    function("fromBase64", 1..=1, |_, a| strings::from_base64(a.text(0)?)),
+    function("fromBase64", 1..=1, |_, a| match strings::decode_base64(a.text(0)?) {
+        Some(bytes) => ok(strings::from_bytes(&bytes)),
+        None => fail("the text is not valid base64"),
+    }),
 ];
 
 const NUMBERS: &[Function] = &[
@@ -39,7 +43,7 @@ const NUMBERS: &[Function] = &[
     function("max", 1..=MANY, |_, a| extreme(a, Ordering::Greater)),
     function("min", 1..=MANY, |_, a| extreme(a, Ordering::Less)),
     function("mean", 1..=MANY, |_, a| {
-        floats(a).and_then(|all| ok(all.iter().sum::<f64>() / all.len().max(1) as f64))
+        floats(a).and_then(|all| ok(all.iter().fold(0.0, |sum, term| sum + term) / all.len().max(1) as f64))
     }),
     function("median", 1..=MANY, |_, a| median(a)),
     function("bitand", 2..=2, |_, a| ok(a.int(0)? & a.int(1)?)),
@@ -58,16 +62,16 @@ const TEXT: &[Function] = &[
     }),
     function("trimPrefix", 1..=2, |_, a| ok(strings::strip_prefix(a.text(0)?, a.text_or(1, " ")?))),
     function("trimSuffix", 1..=2, |_, a| ok(strings::strip_suffix(a.text(0)?, a.text_or(1, " ")?))),
-    function("upper", 1..=1, |_, a| ok(a.text(0)?.to_uppercase())),
-    function("lower", 1..=1, |_, a| ok(a.text(0)?.to_lowercase())),
-    function("split", 2..=3, |cx, a| cx.list(strings::split(a.text(0)?, a.text(1)?, a.limit(2)?, false))),
-    function("splitAfter", 2..=3, |cx, a| cx.list(strings::split(a.text(0)?, a.text(1)?, a.limit(2)?, true))),
+    function("upper", 1..=1, |_, a| ok(a.text(0)?.chars().map(strings::upper).collect::<String>())),
+    function("lower", 1..=1, |_, a| ok(a.text(0)?.chars().map(strings::lower).collect::<String>())),
+    function("split", 2..=3, |cx, a| split(cx, a, false)),
+    function("splitAfter", 2..=3, |cx, a| split(cx, a, true)),
     function("replace", 3..=4, |cx, a| {
         ok(strings::replace(cx, a.text(0)?, a.text(1)?, a.text(2)?, a.limit(3)?)?)
     }),
     function("repeat", 2..=2, |cx, a| ok(strings::repeat(cx, a.text(0)?, a.count(1)?)?)),
     function("join", 1..=2, |cx, a| {
-        strings::join(cx, &Args(a.list(0)?).each(Args::text)?, a.text_or(1, "")?)
+        strings::join(cx, &Args::of(a.list(0)?).each(Args::text)?, a.text_or(1, "")?)
     }),
     function("indexOf", 2..=2, |_, a| ok(a.text(0)?.find(a.text(1)?).map_or(-1, |at| at as i64))),
     function("lastIndexOf", 2..=2, |_, a| ok(a.text(0)?.rfind(a.text(1)?).map_or(-1, |at| at as i64))),
@@ -88,8 +92,8 @@ const COLLECTIONS: &[Function] = &[
     }),
     function("fromPairs", 1..=1, |_, a| from_pairs(a)),
     function("reverse", 1..=1, |_, a| Ok(a.list(0)?.iter().rev().collect())),
-    function("uniq", 1..=1, |_, a| unique(a.list(0)?)),
-    function("concat", 1..=MANY, |_, a| ok(a.each(Args::list)?.concat())),
+    function("uniq", 1..=1, |_, a| unique(a.list(0)?, |_| "")),
+    function("concat", 1..=MANY, |_, a| ok(Value::from(a.each(Args::list)?.concat()).null_if_empty())),
     function("flatten", 1..=1, |_, a| ok(flatten(a.list(0)?))),
     function("sort", 1..=2, |_, a| {
         operators::sort(
@@ -114,6 +118,11 @@ fn float(a: Args<'_>) -> Result<Value> {
     }
 }
 
+fn split(cx: &Context<'_>, a: Args<'_>, keep: bool) -> Result<Value> {
+    let parts = cx.list(strings::split(a.text(0)?, a.text(1)?, a.limit(2)?, keep))?;
+    Ok(if a.limit(2)? == 0 { parts.null_if_empty() } else { parts })
+}
+
 fn shift(a: Args<'_>) -> Result<u32> {
     Ok(a.count(1)?.min(64) as u32)
 }
@@ -131,12 +140,12 @@ fn flatten(items: &[Value]) -> Vec<Value> {
 }
 
 fn floats(a: Args<'_>) -> Result<Vec<f64>> {
-    Args(&flatten(a.0)).each(Args::float)
+    Args::of(&flatten(a.all)).each(Args::float)
 }
 
 fn extreme(a: Args<'_>, wanted: Ordering) -> Result<Value> {
     floats(a)?;
-    ok(flatten(a.0)
+    ok(flatten(a.all)
         .into_iter()
         .reduce(|best, next| if operators::compare(&next, &best) == Some(wanted) { next } else { best }))
 }
@@ -165,18 +174,19 @@ fn get(a: Args<'_>) -> Result<Value> {
 }
 
 fn from_pairs(a: Args<'_>) -> Result<Value> {
-    let pairs = Args(a.list(0)?).each(|pairs, index| match pairs.list(index)? {
+    let pairs = Args::of(a.list(0)?).each(|pairs, index| match pairs.list(index)? {
         [key, value] => Ok((key.to_key(), value.clone())),
         _ => fail("a pair needs two items"),
     });
     ok(Fields::from_iter(pairs?))
 }
 
-pub(super) fn unique(items: &[Value]) -> Result<Value> {
+/// Equal items are both kept if `class` tells them apart.
+pub(super) fn unique(items: &[Value], class: fn(&Value) -> &'static str) -> Result<Value> {
     let mut seen = HashSet::new();
     let mut kept = Vec::new();
     for item in items {
-        if seen.insert(item.to_json()?) {
+        if seen.insert((class(item), item.to_json()?)) {
             kept.push(item.clone());
         }
     }

@@ -66,7 +66,11 @@ impl<'s> Context<'s> {
     }
 
     pub fn step(&mut self) -> Result<()> {
-        deduct(&self.budget.steps, 1, "steps")
+        self.steps(1)
+    }
+
+    pub fn steps(&mut self, count: usize) -> Result<()> {
+        deduct(&self.budget.steps, count, "steps")
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<()> {

@@ -48,7 +48,11 @@ impl<'c, 's> Evaluator<'c, 's> {
             Node::If(parts) => self.branch(parts),
             Node::Block(statements, result) => self.block(statements, result),
             Node::Call(function, arguments) => {
-                self.all(arguments).and_then(|arguments| function.call(self.cx, &arguments))
+                let result = self.all(arguments).and_then(|arguments| function.call(self.cx, &arguments));
+                if let (Some(index), Ok(changed)) = (node.changed_local(), &result) {
+                    self.locals[index] = changed.clone();
+                }
+                result
             }
             Node::Loop(kind, arguments) => kind.run(self, arguments),
         }
@@ -97,7 +101,7 @@ impl<'c, 's> Evaluator<'c, 's> {
     fn fold(&mut self, first: &Node, rest: &[(Operator, Node)]) -> Result<Value> {
         let mut left = self.eval(first)?;
         let mut right = Value::Nil;
-        for (operator, operand) in rest {
+        for (index, (operator, operand)) in rest.iter().enumerate() {
             let settled = match operator {
                 Operator::And | Operator::Chained(_) => !left.condition()?,
                 Operator::Or => left.condition()?,
@@ -108,6 +112,13 @@ impl<'c, 's> Evaluator<'c, 's> {
                 continue;
             }
             let previous = std::mem::replace(&mut right, self.eval(operand)?);
+            if let Operator::Binary(binary) | Operator::Negated(binary) = operator
+                && let Err(mismatch) = binary.check_types(&left, &right)
+                && first.is_typed()
+                && rest[..=index].iter().all(|(_, operand)| operand.is_typed())
+            {
+                return Err(mismatch);
+            }
             let mut apply = |binary: &Binary, left| binary.apply(self.cx, left, &right);
             left = match operator {
                 Operator::And | Operator::Or | Operator::Coalesce => right.clone(),

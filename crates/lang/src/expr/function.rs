@@ -11,7 +11,7 @@ use super::{ExprError, Result, fail};
 /// As the end of an arity: any number of arguments.
 pub(super) const MANY: usize = usize::MAX;
 
-type Body = fn(&mut Context<'_>, Args<'_>) -> Result<Value>;
+pub(super) type Body = fn(&mut Context<'_>, Args<'_>) -> Result<Value>;
 
 #[derive(Debug)]
 pub(super) struct Function {
@@ -21,14 +21,16 @@ pub(super) struct Function {
     body: Body,
     /// Only looks into a collection, so its cost does not depend on the collection's size.
     peeks: bool,
+    /// Go calls sprig's functions by reflection, which takes nil for an empty string, map or number.
+    pub is_sprig: bool,
 }
 
 pub(super) const fn function(name: &'static str, arity: RangeInclusive<usize>, body: Body) -> Function {
-    Function { name, arity, body, peeks: false }
+    Function { name, arity, body, peeks: false, is_sprig: false }
 }
 
 pub(super) const fn accessor(name: &'static str, arity: RangeInclusive<usize>, body: Body) -> Function {
-    Function { name, arity, body, peeks: true }
+    Function { name, arity, body, peeks: true, is_sprig: false }
 }
 
 pub(super) fn find(table: &'static [Function], name: &str) -> Option<&'static Function> {
@@ -40,10 +42,15 @@ pub(super) fn ok(value: impl Into<Value>) -> Result<Value> {
 }
 
 impl Function {
+    pub const fn of_sprig(mut self) -> Self {
+        self.is_sprig = true;
+        self
+    }
+
     pub fn call(&self, cx: &mut Context<'_>, arguments: &[Value]) -> Result<Value> {
         let peeks = self.peeks && arguments.first().is_some_and(|first| first.depth() > 0);
         arguments[usize::from(peeks)..].iter().try_for_each(|argument| cx.spend(argument.bytes()))?;
-        match (self.body)(cx, Args(arguments)) {
+        match (self.body)(cx, Args { all: arguments, takes_nil: self.is_sprig }) {
             Ok(value) if peeks => Ok(value),
             Ok(value) => cx.keep(value),
             Err(ExprError::Eval(message)) => fail(format!("{}: {message}", self.name)),
@@ -53,20 +60,32 @@ impl Function {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Args<'a>(pub &'a [Value]);
+pub(super) struct Args<'a> {
+    pub all: &'a [Value],
+    takes_nil: bool,
+}
 
 impl<'a> Args<'a> {
+    pub fn of(all: &'a [Value]) -> Self {
+        Self { all, takes_nil: false }
+    }
+
+    /// `empty` if the argument is a nil that stands for it.
+    fn otherwise<T>(self, index: usize, empty: T, wanted: &str) -> Result<T> {
+        if self.takes_nil && self.at(index).is_nil() { Ok(empty) } else { self.wrong(index, wanted) }
+    }
+
     /// Nil if the argument was left out.
     pub fn at(self, index: usize) -> &'a Value {
-        self.0.get(index).unwrap_or(const { &Value::Nil })
+        self.all.get(index).unwrap_or(const { &Value::Nil })
     }
 
     pub fn from(self, index: usize) -> &'a [Value] {
-        self.0.get(index..).unwrap_or_default()
+        self.all.get(index..).unwrap_or_default()
     }
 
     pub fn has(self, index: usize) -> bool {
-        index < self.0.len()
+        index < self.all.len()
     }
 
     pub fn wrong<T>(self, index: usize, wanted: &str) -> Result<T> {
@@ -74,7 +93,7 @@ impl<'a> Args<'a> {
     }
 
     pub fn text(self, index: usize) -> Result<&'a str> {
-        self.at(index).as_text().map_or_else(|| self.wrong(index, "a string"), Ok)
+        self.at(index).as_text().map_or_else(|| self.otherwise(index, "", "a string"), Ok)
     }
 
     pub fn text_or(self, index: usize, default: &'a str) -> Result<&'a str> {
@@ -82,7 +101,7 @@ impl<'a> Args<'a> {
     }
 
     pub fn int(self, index: usize) -> Result<i64> {
-        self.at(index).as_index().map_or_else(|| self.wrong(index, "a number"), Ok)
+        self.at(index).as_index().map_or_else(|| self.otherwise(index, 0, "a number"), Ok)
     }
 
     pub fn count(self, index: usize) -> Result<usize> {
@@ -103,7 +122,8 @@ impl<'a> Args<'a> {
     }
 
     pub fn map(self, index: usize) -> Result<&'a Fields> {
-        if let Value::Map(map) = self.at(index) { Ok(map) } else { self.wrong(index, "a map") }
+        static EMPTY: Fields = Fields::new();
+        if let Value::Map(map) = self.at(index) { Ok(map) } else { self.otherwise(index, &EMPTY, "a map") }
     }
 
     pub fn time(self, index: usize) -> Result<&'a Zoned> {
@@ -113,13 +133,13 @@ impl<'a> Args<'a> {
     /// In nanoseconds, which is also how Go reads a plain integer here.
     pub fn duration(self, index: usize) -> Result<i64> {
         match self.at(index) {
-            Value::Duration(nanos) | Value::Int(nanos) => Ok(*nanos),
+            Value::Duration(nanos) | Value::Int(nanos) | Value::Int64(nanos) => Ok(*nanos),
             _ => self.wrong(index, "a duration"),
         }
     }
 
     /// Every argument, through one of the accessors above.
     pub fn each<T>(self, get: impl Fn(Self, usize) -> Result<T>) -> Result<Vec<T>> {
-        (0..self.0.len()).map(|index| get(self, index)).collect()
+        (0..self.all.len()).map(|index| get(self, index)).collect()
     }
 }

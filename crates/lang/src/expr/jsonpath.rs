@@ -148,6 +148,13 @@ impl Walker<'_, '_> {
             Step::Descend => return self.descend(value, rest).map(Some),
             _ if value.depth() == 0 => None,
             Step::Wildcard => return self.each(children(&value), rest).map(Some),
+            // Numbers pick from a list, and names from a map.
+            Step::Slice { .. } if matches!(value, Value::Map(_)) => None,
+            Step::Union(keys)
+                if keys.iter().any(|key| key.as_text().is_some() != matches!(value, Value::Map(_))) =>
+            {
+                None
+            }
             Step::Union(keys) => {
                 return self.several(keys.iter().filter_map(|key| child(&value, key)).collect(), rest);
             }

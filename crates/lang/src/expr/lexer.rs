@@ -140,6 +140,11 @@ fn escape(chars: &mut Chars<'_>) -> Option<char> {
         'v' => return Some('\u{b}'),
         c @ ('\\' | '"' | '\'') => return Some(c),
         'x' => (1..3, 16),
+        'u' if text[1..].starts_with('{') => {
+            let (digits, rest) = text[2..].split_once('}')?;
+            *chars = rest.chars();
+            return u32::from_str_radix(digits, 16).ok().and_then(char::from_u32);
+        }
         'u' => (1..5, 16),
         'U' => (1..9, 16),
         '0'..='3' => (0..3, 8),

@@ -102,7 +102,7 @@ impl Expr {
     }
 
     pub fn eval(&self, scope: &dyn Scope) -> Result<serde_json::Value> {
-        self.eval_within(scope, &Budget::default(), 0)
+        self.value(scope, &Budget::default(), 0)?.to_json()
     }
 
     /// The variables that `scope` lacks and that no `??` or `?.` makes optional. As in Argo, nothing
@@ -125,14 +125,15 @@ impl Expr {
         root.map_or(Ok(()), |root| Err(ExprError::UnknownVariable(crate::gofmt::excerpt(root))))
     }
 
-    /// Each `index` draws other random values from the same scope.
+    /// `None` for nil. Each `index` draws other random values from the same scope.
     pub(crate) fn eval_within(
         &self,
         scope: &dyn Scope,
         budget: &Budget,
         index: u64,
-    ) -> Result<serde_json::Value> {
-        self.value(scope, budget, index)?.to_json()
+    ) -> Result<Option<serde_json::Value>> {
+        let value = self.value(scope, budget, index)?;
+        (!value.is_nil()).then(|| value.to_json()).transpose()
     }
 
     fn value(&self, scope: &dyn Scope, budget: &Budget, index: u64) -> Result<Value> {

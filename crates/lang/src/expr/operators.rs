@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::context::Context;
 use super::value::Value;
-use super::{Result, fail, time};
+use super::{Result, fail, strings, time};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Unary {
@@ -19,9 +19,12 @@ impl Unary {
         Ok(match (self, operand) {
             (Unary::Not, _) => (!operand.condition()?).into(),
             (Unary::Minus, Value::Int(int)) => int.wrapping_neg().into(),
+            (Unary::Minus, Value::Int64(int)) => Value::Int64(int.wrapping_neg()),
             (Unary::Minus, Value::Float(float)) => (-float).into(),
             (Unary::Minus, Value::Duration(nanos)) => Value::Duration(nanos.wrapping_neg()),
-            (Unary::Plus, Value::Int(_) | Value::Float(_) | Value::Duration(_)) => operand.clone(),
+            (Unary::Plus, Value::Int(_) | Value::Int64(_) | Value::Float(_) | Value::Duration(_)) => {
+                operand.clone()
+            }
             _ => return fail(format!("a sign needs a number, not {}", operand.describe())),
         })
     }
@@ -118,7 +121,9 @@ impl Binary {
                 Some((first, last)) => Some(cx.list(first..=last).and_then(|list| cx.keep(list))?),
                 None => None,
             },
-            (Binary::Remainder, Value::Int(_), Value::Int(0)) => return fail("division by zero"),
+            (Binary::Remainder, Value::Int(_) | Value::Int64(_), Value::Int(0) | Value::Int64(0)) => {
+                return fail("division by zero");
+            }
             (Binary::Add, Value::Text(a), Value::Text(b)) => Some([&**a, &**b].concat().into()),
             _ if self.orders() => match compare(left, right) {
                 Some(ordering) => Some(self.accepts(ordering).into()),
@@ -128,6 +133,26 @@ impl Binary {
             _ => self.on_numbers(left, right).or_else(|| self.on_times(left, right)),
         };
         result.map_or_else(|| self.mismatch(left, right), Ok)
+    }
+
+    /// Argo checks types before it evaluates. Where it knows both, it refuses to compare two that can
+    /// never be equal.
+    pub fn check_types(self, left: &Value, right: &Value) -> Result<()> {
+        let other = match (self, right) {
+            (Binary::Equal | Binary::NotEqual, _) => right,
+            (Binary::In, Value::List(list))
+                if list.windows(2).all(|pair| pair[0].kind() == pair[1].kind()) =>
+            {
+                list.first().unwrap_or(left)
+            }
+            _ => return Ok(()),
+        };
+        let are_numbers = left.as_float().and(other.as_float()).is_some();
+        if left.kind() == other.kind() || are_numbers || left.is_nil() || other.is_nil() {
+            Ok(())
+        } else {
+            self.mismatch(left, other).map(drop)
+        }
     }
 
     fn mismatch(self, left: &Value, right: &Value) -> Result<Value> {
@@ -161,13 +186,13 @@ impl Binary {
             (Binary::Subtract, None) => (a - b).into(),
             (Binary::Multiply, None) => (a * b).into(),
             (Binary::Divide, _) => (a / b).into(),
-            (Binary::Power, _) => a.powf(b).into(),
+            (Binary::Power, _) => power(a, b).into(),
             _ => return None,
         })
     }
 
     fn on_times(self, left: &Value, right: &Value) -> Option<Value> {
-        use Value::{Duration, Float, Int, Time};
+        use Value::{Duration, Float, Int, Int64, Time};
         Some(match (self, left, right) {
             (Binary::Add, Time(time), Duration(nanos)) | (Binary::Add, Duration(nanos), Time(time)) => {
                 time::add(time, *nanos).into()
@@ -176,9 +201,8 @@ impl Binary {
             (Binary::Subtract, Time(a), Time(b)) => time::between(b, a),
             (Binary::Add, Duration(a), Duration(b)) => Duration(a.wrapping_add(*b)),
             (Binary::Subtract, Duration(a), Duration(b)) => Duration(a.wrapping_sub(*b)),
-            (Binary::Multiply, Duration(a), Int(b)) | (Binary::Multiply, Int(a), Duration(b)) => {
-                Duration(a.wrapping_mul(*b))
-            }
+            (Binary::Multiply, Duration(a), Int(b) | Int64(b))
+            | (Binary::Multiply, Int(a) | Int64(a), Duration(b)) => Duration(a.wrapping_mul(*b)),
             (Binary::Multiply, Duration(a), Float(b)) | (Binary::Multiply, Float(b), Duration(a)) => {
                 Float(*a as f64 * b)
             }
@@ -187,10 +211,25 @@ impl Binary {
     }
 }
 
+/// Go squares its way to a whole exponent, which rounds otherwise than the system's `pow`.
+fn power(base: f64, exponent: f64) -> f64 {
+    let (mut result, mut square, mut bits) = (1.0, base, exponent.abs() as u64);
+    while bits > 0 {
+        result *= if bits & 1 == 1 { square } else { 1.0 };
+        (square, bits) = (square * square, bits >> 1);
+    }
+    match exponent {
+        _ if exponent.fract() != 0.0 || !result.is_normal() => base.powf(exponent),
+        ..0.0 => 1.0 / result,
+        _ => result,
+    }
+}
+
 /// `None` if the two cannot be ordered.
 pub(super) fn compare(left: &Value, right: &Value) -> Option<Ordering> {
     match (left, right) {
-        (Value::Int(a), Value::Int(b)) | (Value::Duration(a), Value::Duration(b)) => Some(a.cmp(b)),
+        (Value::Int(a) | Value::Int64(a), Value::Int(b) | Value::Int64(b))
+        | (Value::Duration(a), Value::Duration(b)) => Some(a.cmp(b)),
         (Value::Text(a), Value::Text(b)) => Some(a.cmp(b)),
         (Value::Time(a), Value::Time(b)) => Some(a.cmp(b)),
         _ => left.as_float()?.partial_cmp(&right.as_float()?),
@@ -220,7 +259,7 @@ pub(super) fn slice(value: &Value, from: i64, to: i64) -> Result<Value> {
     let range = |length| clamped(from, to, length);
     match value {
         Value::List(list) => Ok(list[range(list.len())].into()),
-        Value::Text(text) => Ok((*String::from_utf8_lossy(&text.as_bytes()[range(text.len())])).into()),
+        Value::Text(text) => Ok(strings::from_bytes(&text.as_bytes()[range(text.len())]).into()),
         _ => fail(format!("cannot slice {}", value.describe())),
     }
 }

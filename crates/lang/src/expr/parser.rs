@@ -20,6 +20,8 @@ const MAX_DEPTH: usize = 64;
 /// Each pipe makes the tree deeper without making the parser recurse.
 const MAX_PIPES: usize = 64;
 
+pub(super) const METHODS: [&[Function]; 2] = [time::METHODS, sprig::VERSION_METHODS];
+
 const RESERVED: &[&str] =
     &["and", "or", "in", "matches", "contains", "startsWith", "endsWith", "let", "if", "else"];
 
@@ -337,7 +339,9 @@ impl<'s> Parser<'s> {
         name: &str,
     ) -> Result<&'static Function> {
         let found = found.filter(|_| self.dialect == Dialect::Expr);
-        let in_argo = prefix == "." || (prefix == "sprig." && sprig::UNSUPPORTED.contains(&name));
+        // Any method that Go exports can be called in Argo.
+        let in_argo = (prefix == "." && name.starts_with(char::is_uppercase))
+            || (prefix == "sprig." && sprig::UNSUPPORTED.contains(&name));
         let error = if in_argo { ExprError::Unsupported } else { ExprError::UnknownFunction };
         found.ok_or_else(|| error(format!("{prefix}{}", excerpt(name))))
     }
@@ -405,7 +409,8 @@ impl<'s> Parser<'s> {
         if self.spelling(0) != "(" {
             return Ok(Access::Key(Node::Literal(name.into())));
         }
-        let method = self.supported(function::find(time::METHODS, name), ".", name)?;
+        let method =
+            self.supported(METHODS.iter().find_map(|table| function::find(table, name)), ".", name)?;
         let mut arguments = Vec::new();
         self.arguments(&mut arguments, None)?;
         self.check_count(name, &method.arity, arguments.len())?;

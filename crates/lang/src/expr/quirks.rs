@@ -23,7 +23,7 @@ pub(super) fn find(root: &Node) -> Vec<String> {
 
 fn quirk(node: &Node) -> Option<String> {
     match node {
-        Node::Call(function, arguments) if super::sprig::has(function) => {
+        Node::Call(function, arguments) if function.is_sprig => {
             let name = function.name;
             let time = TIME_OR_PRESENT.iter().find(|(known, _)| *known == name);
             if time.is_some_and(|(_, index)| is_text(&arguments[*index])) {

@@ -1,7 +1,7 @@
 //! Text operations that expr and sprig share. Each checks the budget before it multiplies its input.
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig, STANDARD};
 
 use super::context::Context;
 use super::value::{VALUE_BYTES, Value};
@@ -61,12 +61,33 @@ pub(super) fn to_base64(bytes: impl AsRef<[u8]>) -> Value {
     STANDARD.encode(bytes).into()
 }
 
-/// Line breaks are skipped, as the `base64` command wraps its output.
-pub(super) fn from_base64(text: &str) -> Result<Value> {
-    match STANDARD.decode(text.replace(['\r', '\n'], "")) {
-        Ok(bytes) => Ok((*String::from_utf8_lossy(&bytes)).into()),
-        Err(_) => fail("the text is not valid base64"),
+/// As in Go, line breaks are skipped, and so are the spare bits of the last character.
+pub(super) fn decode_base64(text: &str) -> Option<Vec<u8>> {
+    const LENIENT: GeneralPurpose = GeneralPurpose::new(
+        &base64::alphabet::STANDARD,
+        GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+    );
+    LENIENT.decode(text.replace(['\r', '\n'], "")).ok()
+}
+
+/// Each byte that is not UTF-8 becomes U+FFFD, as it does when Go writes JSON.
+pub(super) fn from_bytes(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|_| char::REPLACEMENT_CHARACTER));
     }
+    text
+}
+
+/// Go maps one character to one, so `ß` has no capital.
+pub(super) fn upper(c: char) -> char {
+    let mut capital = c.to_uppercase();
+    capital.next().filter(|_| capital.next().is_none()).unwrap_or(c)
+}
+
+pub(super) fn lower(c: char) -> char {
+    c.to_lowercase().next().unwrap_or(c)
 }
 
 pub(super) fn to_json(cx: &Context<'_>, value: &Value, style: JsonStyle) -> Result<Value> {

@@ -24,6 +24,9 @@ fn scope() -> MapScope {
         ("workflow.labels.app.kubernetes.io/name", json!("etl")),
         ("workflow.creationTimestamp", json!("2020-01-02T03:04:05Z")),
         ("cronworkflow.lastScheduledTime", json!("2024-03-09T13:05:07Z")),
+        ("workflow.creationTimestamp.Y", json!("2020")),
+        ("retries", json!("1")),
+        ("steps.flip-coin.outputs.artifacts.f", json!({"name": "f", "s3": {"key": "k/f"}})),
         ("item", json!({"id": 7, "tags": ["x", "y"]})),
     ];
     MapScope { now: Time(1_709_993_107_000), ..variables.into_iter().collect() }
@@ -59,7 +62,13 @@ fn flat_names_read_as_nested_maps() {
         ("asInt(inputs.parameters.n) + 1", json!(4)),
         ("steps['flip-coin'].outputs.result", json!("heads")),
         ("steps[inputs.parameters.step].status", json!("Succeeded")),
-        ("let step = steps['flip-coin']; step.outputs", json!({"result": "heads"})),
+        ("let step = steps['flip-coin']; step.outputs.result", json!("heads")),
+        ("workflow.creationTimestamp", json!({"Y": "2020"})),
+        (
+            "let f = steps['flip-coin'].outputs.artifacts.f; [f.S3.Key, f.S3.Bucket, f.Optional, f.GCS]",
+            json!(["k/f", "", false, null]),
+        ),
+        ("steps['flip-coin'].outputs.artifacts.f", json!({"name": "f", "s3": {"key": "k/f"}})),
         ("keys(inputs.parameters)", json!(["n", "step"])),
         ("'skipped' in steps", json!(true)),
         ("workflow.labels['app.kubernetes.io/name']", json!("etl")),
@@ -78,7 +87,7 @@ fn only_the_last_key_may_be_missing_without_a_question_mark() {
     {
         assert_eq!(eval(&format!("{source} ?? 'fallback'")), Ok(json!("fallback")), "{source}");
     }
-    for name in ["steps.nope.status", "retries", "tasks.a"] {
+    for name in ["steps.nope.status", "pod", "tasks.a"] {
         assert_eq!(eval(name), Err(ExprError::UnknownVariable(name.to_owned())));
     }
 }
@@ -121,7 +130,8 @@ fn time_comes_from_the_scope() {
     assert_eq!(eval("now()"), Ok(json!("2024-03-09T14:05:07Z")));
     assert_eq!(eval("(now() - cronworkflow.lastScheduledTime).Seconds()"), Ok(json!(3600)));
     assert_eq!(eval("sprig.ago(sprig.dateModify('-90s', sprig.now()))"), Ok(json!("1m30s")));
-    assert_eq!(eval("sprig.date('2006', workflow.creationTimestamp)"), Ok(json!("2020")));
+    assert_eq!(eval("sprig.date('2006', '2020-01-02T03:04:05Z')"), Ok(json!("2024")));
+    assert_eq!(eval("sprig.durationRound(sprig.dateModify('-49h', now()))"), Ok(json!("2d")));
 }
 
 #[test]
@@ -139,6 +149,24 @@ fn random_values_follow_from_the_seed() {
 }
 
 #[test]
+fn an_item_that_has_keys_is_a_map_of_them() {
+    let map = MapScope::from_iter([("item", r#"{"a":1}"#), ("item.a", "1")]);
+    assert_eq!(eval_text("toJson(item)", &map).as_deref(), Ok(r#"{"a":"1"}"#));
+    assert_eq!(eval_text("item", &MapScope::from_iter([("item", "[1]")])).as_deref(), Ok("[1]"));
+}
+
+#[test]
+fn what_is_salted_differs_each_time_and_reads_back() {
+    let source = "[sprig.bcrypt('pw'), sprig.encryptAES('k', 'é'), sprig.encryptAES('k', 'é'), sprig.shuffle('abcdefghijklé')]";
+    let [hash, first, second, shuffled]: [String; 4] = serde_json::from_value(eval(source).unwrap()).unwrap();
+    assert!(hash.starts_with("$2a$10$") && bcrypt::verify("pw", &hash).unwrap());
+    assert_ne!(first, second);
+    assert_eq!(eval(&format!("sprig.decryptAES('k', '{first}')")), Ok(json!("é")));
+    assert_ne!(shuffled, "abcdefghijklé");
+    assert_eq!(eval(&format!("join(sort(split('{shuffled}', '')))")), Ok(json!("abcdefghijklé")));
+}
+
+#[test]
 fn an_output_parameter_is_printed_and_not_marshalled() {
     assert_eq!(eval_text("[item.tags, {a: 1.0}]", &scope()).as_deref(), Ok("[[x y] map[a:1]]"));
     assert!(eval_text("steps.skipped.outputs.result", &scope()).is_err());
@@ -151,7 +179,7 @@ fn errors_name_the_place_and_the_cause() {
         ("split('a')", "split takes 2 to 3 arguments, not 1"),
         ("false && sprig.genCA('a', 1)", "the function sprig.genCA is not supported"),
         ("sprig.env('HOME')", "there is no function sprig.env"),
-        ("false && now().Zone()", "the function .Zone is not supported"),
+        ("false && now().GoString()", "the function .GoString is not supported"),
         ("upper(item)", "upper: expected a string, got a map"),
         (
             "inputs.parameters.n > 1",
@@ -207,18 +235,19 @@ fn the_deepest_expression_allowed_fits_half_a_threads_stack() {
 fn functions() -> impl Iterator<Item = (&'static str, &'static function::Function)> {
     let plain = builtins::TABLES.into_iter().flatten().map(|function| ("", function));
     let sprig = sprig::TABLES.into_iter().flatten().map(|function| ("sprig.", function));
-    plain.chain(sprig).chain(time::METHODS.iter().map(|method| (".", method)))
+    plain.chain(sprig).chain(parser::METHODS.into_iter().flatten().map(|method| (".", method)))
 }
 
 #[test]
 fn every_function_answers_for_any_arguments() {
     let odd =
         "[nil, 0, -1, 9223372036854775807, -9223372036854775807 - 1, 0 / 0, '', 'é/', [], [[], 'a'], {a: {}},
-        date('9999-12-01'), duration('-2562047h')]";
+        date('9999-12-01'), duration('-2562047h'), sprig.semver('1'), sprig.int64(-1)]";
     let scope = scope();
     let odd = [Expr::parse(odd).unwrap().value(&scope, &Budget::default(), 0).unwrap()];
-    let odd = function::Args(&odd).list(0).unwrap();
-    for (prefix, function) in functions() {
+    let odd = function::Args::of(&odd).list(0).unwrap();
+    // bcrypt is slow on purpose, and takes nothing but text.
+    for (prefix, function) in functions().filter(|(_, it)| !matches!(it.name, "bcrypt" | "htpasswd")) {
         let receiver = usize::from(prefix == ".");
         let mut refused_all = true;
         for count in function.arity.clone().map(|count| count + receiver).take_while(|count| *count <= 3) {
@@ -240,6 +269,8 @@ fn every_function_answers_for_any_arguments() {
             "AddDate",
             "ternary",
             "fail",
+            "semver",
+            "semverCompare",
         ];
         assert!(
             !refused_all || particular.contains(&function.name),

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Span, Zoned};
 use super::context::Context;
 use super::function::{Args, Function, function, ok};
 use super::value::Value;
-use super::{Result, fail};
+use super::{Result, fail, sprig};
 use crate::duration::parse_nanos;
 use crate::gofmt::{self, excerpt, layout};
 
@@ -28,7 +28,7 @@ const LAYOUTS: &[&str] = &[
 ];
 
 pub(super) const FUNCTIONS: &[Function] = &[
-    function("now", 0..=0, |cx, _| ok(cx.now())),
+    function("now", 0..=1, |cx, a| if a.has(0) { in_zone(&cx.now(), a, 0) } else { ok(cx.now()) }),
     function("duration", 1..=1, |_, a| duration(a.text(0)?).map(Value::Duration)),
     function("date", 1..=3, |_, a| date(a)),
     function("timezone", 1..=1, |_, a| zone(a.text(0)?).map(Value::Zone)),
@@ -62,14 +62,17 @@ pub(super) const METHODS: &[Function] = &[
     function("Sub", 1..=1, |_, a| ok(between(a.time(1)?, a.time(0)?))),
     function("Before", 1..=1, |_, a| ok(a.time(0)? < a.time(1)?)),
     function("After", 1..=1, |_, a| ok(a.time(0)? > a.time(1)?)),
-    function("Equal", 1..=1, |_, a| ok(a.time(0)? == a.time(1)?)),
-    function("Compare", 1..=1, |_, a| ok(a.time(0)?.cmp(a.time(1)?) as i64)),
+    function("Equal", 1..=1, |_, a| ok(compare(a)?.is_eq())),
+    function("Compare", 1..=1, |_, a| ok(compare(a)? as i64)),
     function("UTC", 0..=0, |_, a| ok(a.time(0)?.with_time_zone(TimeZone::UTC))),
     function("Local", 0..=0, |_, a| ok(a.time(0)?.with_time_zone(TimeZone::UTC))),
     function("Location", 0..=0, |_, a| Ok(Value::Zone(a.time(0)?.time_zone().clone()))),
-    function("In", 1..=1, |_, a| match a.at(1) {
-        Value::Zone(zone) => ok(a.time(0)?.with_time_zone(zone.clone())),
-        _ => a.wrong(1, "a timezone()"),
+    function("In", 1..=1, |_, a| in_zone(a.time(0)?, a, 1)),
+    // Of the several results that these two have in Go, an expression gets the first.
+    function("Zone", 0..=0, |cx, a| format(cx, a.time(0)?, "MST")),
+    function("ISOWeek", 0..=0, |_, a| ok(i64::from(a.time(0)?.date().iso_week_date().year()))),
+    function("IsDST", 0..=0, |_, a| {
+        a.time(0).and_then(|time| ok(time.time_zone().to_offset_info(time.timestamp()).dst().is_dst()))
     }),
     function("Truncate", 1..=1, |_, a| snap(a.at(0), a.duration(1)?, false)),
     function("Round", 1..=1, |_, a| snap(a.at(0), a.duration(1)?, true)),
@@ -82,6 +85,18 @@ pub(super) const METHODS: &[Function] = &[
     function("Nanoseconds", 0..=0, |_, a| ok(a.duration(0)?)),
     function("Abs", 0..=0, |_, a| Ok(Value::Duration(a.duration(0)?.saturating_abs()))),
 ];
+
+fn in_zone(time: &Zoned, a: Args<'_>, index: usize) -> Result<Value> {
+    match a.at(index) {
+        Value::Zone(zone) => ok(time.with_time_zone(zone.clone())),
+        _ => a.wrong(index, "a timezone()"),
+    }
+}
+
+/// Versions have `Equal` and `Compare` too.
+fn compare(a: Args<'_>) -> Result<std::cmp::Ordering> {
+    if let Value::Version(_) = a.at(0) { sprig::compare_versions(a) } else { Ok(a.time(0)?.cmp(a.time(1)?)) }
+}
 
 pub(super) fn add(time: &Zoned, nanos: i64) -> Zoned {
     time.saturating_add(SignedDuration::from_nanos(nanos))

@@ -9,9 +9,11 @@ use jiff::Zoned;
 use jiff::tz::TimeZone;
 use serde_json::Value as Json;
 
+use super::sprig::Version;
 use super::{Result, fail};
 use crate::duration::format_nanos;
 use crate::gofmt::{excerpt, float_text, layout};
+use crate::schema::{self, Shape};
 
 /// What one value is taken to occupy, apart from its text.
 pub(super) const VALUE_BYTES: usize = 32;
@@ -24,6 +26,8 @@ pub(super) enum Value {
     Nil,
     Bool(bool),
     Int(i64),
+    /// What sprig's arithmetic gives. A few functions tell it from a plain integer.
+    Int64(i64),
     Float(f64),
     Text(Arc<str>),
     List(Arc<Measured<Vec<Value>>>),
@@ -34,6 +38,17 @@ pub(super) enum Value {
     Zone(TimeZone),
     /// A month or a weekday: a number that prints as its name.
     Named(i8, &'static str),
+    Version(Arc<Version>),
+}
+
+/// What a collection is in Go, where that shows.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Form {
+    Plain,
+    /// An empty list that JSON has as `null`.
+    Null,
+    /// A struct, which is this record of the schema.
+    Record(&'static str),
 }
 
 /// A collection that knows how much there is to walk. Shared parts count each time they occur,
@@ -43,6 +58,7 @@ pub(super) struct Measured<T> {
     items: T,
     bytes: usize,
     depth: usize,
+    form: Form,
 }
 
 impl<T> Deref for Measured<T> {
@@ -50,6 +66,21 @@ impl<T> Deref for Measured<T> {
 
     fn deref(&self) -> &T {
         &self.items
+    }
+}
+
+impl Measured<Fields> {
+    /// `None` if there is no such key. A struct has all its fields, whether they are set or not.
+    pub fn field(&self, key: &str) -> Option<Value> {
+        let Form::Record(record) = self.form else { return self.get(key).cloned() };
+        let (name, shape) = schema::go_field(record, key)?;
+        Some(match (self.get(name).cloned(), shape) {
+            (Some(value), Shape::Record(inner)) => value.into_record(inner),
+            (Some(value), _) => value,
+            (None, Shape::Text) => "".into(),
+            (None, Shape::Bool) => false.into(),
+            (None, _) => Value::Nil,
+        })
     }
 }
 
@@ -82,7 +113,7 @@ impl Value {
         match self {
             Value::Nil => "nil",
             Value::Bool(_) => "bool",
-            Value::Int(_) | Value::Named(..) => "int",
+            Value::Int(_) | Value::Int64(_) | Value::Named(..) => "int",
             Value::Float(_) => "float",
             Value::Text(_) => "string",
             Value::List(_) => "array",
@@ -90,6 +121,7 @@ impl Value {
             Value::Time(_) => "time.Time",
             Value::Duration(_) => "time.Duration",
             Value::Zone(_) => "time.Location",
+            Value::Version(_) => "semver.Version",
         }
     }
 
@@ -110,7 +142,7 @@ impl Value {
 
     pub fn as_int(&self) -> Option<i64> {
         match self {
-            Value::Int(int) => Some(*int),
+            Value::Int(int) | Value::Int64(int) => Some(*int),
             Value::Named(number, _) => Some(i64::from(*number)),
             _ => None,
         }
@@ -142,12 +174,47 @@ impl Value {
     /// `self[key]`. A missing key is nil, and an index out of range is an error.
     pub fn member(&self, key: &Value) -> Result<Value> {
         match (self, key.as_index()) {
-            (Value::Map(map), _) => Ok(map.get(&key.to_key()).cloned().unwrap_or_default()),
+            (Value::Map(map), _) => Ok(map.field(&key.to_key()).unwrap_or_default()),
             (Value::List(list), Some(index)) => match position(index, list.len()) {
                 Some(position) => Ok(list[position].clone()),
                 None => fail(format!("index {index} is out of range for an array of length {}", list.len())),
             },
             _ => fail(format!("cannot fetch {} from {}", excerpt(&key.to_string()), self.describe())),
+        }
+    }
+
+    /// Some of Go's functions give no list at all where they have no items.
+    pub fn null_if_empty(self) -> Value {
+        match &self {
+            Value::List(list) if list.is_empty() => {
+                Value::List(Arc::new(Measured { items: Vec::new(), form: Form::Null, ..**list }))
+            }
+            _ => self,
+        }
+    }
+
+    /// Lets a map that is a `record` of the schema be read by the names that its fields have in Go.
+    pub fn into_record(self, record: &'static str) -> Value {
+        match &self {
+            Value::Map(map) => Value::Map(Arc::new(Measured {
+                items: map.items.clone(),
+                form: Form::Record(record),
+                ..**map
+            })),
+            _ => self,
+        }
+    }
+
+    /// Go's `DeepEqual`, to which numbers of two types differ.
+    pub fn is_identical(&self, other: &Value) -> bool {
+        match (self, other) {
+            (Value::List(a), Value::List(b)) => {
+                a.len() == b.len() && a.iter().zip(b.iter()).all(|(a, b)| a.is_identical(b))
+            }
+            (Value::Map(a), Value::Map(b)) => {
+                a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| a.is_identical(b))
+            }
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other) && self == other,
         }
     }
 
@@ -175,15 +242,18 @@ impl Value {
         Ok(match self {
             Value::Nil => Json::Null,
             Value::Bool(flag) => (*flag).into(),
-            Value::Int(int) | Value::Duration(int) => (*int).into(),
+            Value::Int(int) | Value::Int64(int) | Value::Duration(int) => (*int).into(),
             Value::Named(number, _) => (*number).into(),
             Value::Float(float) if !float.is_finite() => return fail(format!("{self} is not a JSON number")),
+            Value::Float(float) if *float == 0.0 && float.is_sign_negative() => (*float).into(),
             Value::Float(float) if float.fract() == 0.0 && float.abs() < EXACT_INTEGERS => {
                 (*float as i64).into()
             }
             Value::Float(float) => (*float).into(),
-            Value::Text(_) | Value::Zone(_) => self.to_string().into(),
+            Value::Text(_) | Value::Version(_) => self.to_string().into(),
+            Value::Zone(_) => Json::Object(Default::default()),
             Value::Time(time) => layout::format(time, layout::RFC3339_NANO).into(),
+            Value::List(list) if list.form == Form::Null => Json::Null,
             Value::List(list) => list.iter().map(Value::to_json).collect::<Result<_>>()?,
             Value::Map(map) => {
                 map.iter().map(|(key, value)| Ok((&**key, value.to_json()?))).collect::<Result<_>>()?
@@ -204,7 +274,10 @@ impl PartialEq for Value {
         match (self, other) {
             (Value::Nil, Value::Nil) => true,
             (Value::Bool(a), Value::Bool(b)) => a == b,
-            (Value::Int(a), Value::Int(b)) | (Value::Duration(a), Value::Duration(b)) => a == b,
+            (Value::Int(a) | Value::Int64(a), Value::Int(b) | Value::Int64(b))
+            | (Value::Duration(a), Value::Duration(b)) => a == b,
+            (Value::Nil, Value::List(list)) | (Value::List(list), Value::Nil) => list.form == Form::Null,
+            (Value::Version(a), Value::Version(b)) => a == b,
             (Value::Text(a), Value::Text(b)) => a == b,
             (Value::List(a), Value::List(b)) => a.items == b.items,
             (Value::Map(a), Value::Map(b)) => a.items == b.items,
@@ -222,7 +295,8 @@ impl fmt::Display for Value {
         match self {
             Value::Nil => f.write_str("<nil>"),
             Value::Bool(flag) => write!(f, "{flag}"),
-            Value::Int(int) => write!(f, "{int}"),
+            Value::Int(int) | Value::Int64(int) => write!(f, "{int}"),
+            Value::Version(version) => version.fmt(f),
             Value::Float(float) => f.write_str(&float_text(*float)),
             Value::Text(text) => f.write_str(text),
             Value::Named(_, name) => f.write_str(name),
@@ -269,12 +343,12 @@ conversions! {
     &[Value] => |items| items.to_vec().into();
     Vec<Value> => |items| {
         let (bytes, depth) = measure(items.iter());
-        Value::List(Arc::new(Measured { items, bytes, depth }))
+        Value::List(Arc::new(Measured { items, bytes, depth, form: Form::Plain }))
     };
     Fields => |items| {
         let (bytes, depth) = measure(items.values());
         let bytes = items.keys().fold(bytes, |bytes, key| bytes.saturating_add(VALUE_BYTES + key.len()));
-        Value::Map(Arc::new(Measured { items, bytes, depth }))
+        Value::Map(Arc::new(Measured { items, bytes, depth, form: Form::Plain }))
     };
 }
 

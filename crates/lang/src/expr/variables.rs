@@ -57,7 +57,7 @@ pub(super) fn resolve(cx: &mut Context<'_>, keys: &[&str]) -> Result<Resolved> {
 pub(crate) fn exists(scope: &dyn Scope, keys: &[&str]) -> bool {
     let inside = |(stored, value): (usize, Value)| {
         let field = |value: Value, key: &&str| {
-            if let Value::Map(map) = value { map.get(*key).cloned() } else { None }
+            if let Value::Map(map) = value { map.field(key) } else { None }
         };
         keys[stored..].iter().try_fold(value, field).is_some()
     };
@@ -67,7 +67,8 @@ pub(crate) fn exists(scope: &dyn Scope, keys: &[&str]) -> bool {
         || !scope.names(&name).is_empty()
 }
 
-/// Names like `inputs.parameters` are JSON text in a simple tag, but maps in an expression.
+/// Names like `inputs.parameters` are text in a simple tag, but maps in an expression if there are names
+/// under them.
 fn is_group(keys: &[&str]) -> bool {
     matches!(
         keys,
@@ -75,7 +76,8 @@ fn is_group(keys: &[&str]) -> bool {
             ..,
             "inputs" | "outputs" | "workflow" | "cronworkflow",
             "parameters" | "artifacts" | "labels" | "annotations"
-        ]
+        ] | ["item"]
+            | ["workflow", "creationTimestamp"]
     )
 }
 
@@ -93,6 +95,9 @@ fn stored(scope: &dyn Scope, name: &str) -> Option<Value> {
             layout::parse(&text, layout::RFC3339, &TimeZone::UTC).into()
         }
         Lookup::Text(text) => (*text).into(),
+        Lookup::Json(json) if name.contains(".artifacts.") => {
+            Value::from_json(json, false).into_record("Artifact")
+        }
         Lookup::Json(json) => Value::from_json(json, false),
         Lookup::Absent => Value::Nil,
         Lookup::Unknown => return None,

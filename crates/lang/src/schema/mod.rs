@@ -27,6 +27,26 @@ pub(crate) fn clean(value: &Value, record: &'static str, field: &Field, out: &mu
     typed(value, &Type::Record(record), field, out).unwrap_or_else(|| Map::new().into())
 }
 
+/// As much of a field's type as says what Go holds when it is not set.
+pub(crate) enum Shape {
+    Text,
+    Bool,
+    Record(&'static str),
+    Other,
+}
+
+/// The field of `record` that Go calls `name`, such as `SubPath`.
+pub(crate) fn go_field(record: &str, name: &str) -> Option<(&'static str, Shape)> {
+    let (name, member) = RECORDS[record].iter().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
+    let shape = match member.expected {
+        Type::Text | Type::Value => Shape::Text,
+        Type::Bool => Shape::Bool,
+        Type::Record(inner) => Shape::Record(inner),
+        _ => Shape::Other,
+    };
+    Some((name, shape))
+}
+
 fn typed(value: &Value, expected: &Type, field: &Field, out: &mut Vec<Diagnostic>) -> Option<Value> {
     let whole = value.is_i64();
     match (expected, value) {

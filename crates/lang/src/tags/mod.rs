@@ -320,13 +320,13 @@ impl<'s> Renderer<'s> {
         }
         let may_fail = self.mode == Unresolved::Keep || !missing.is_empty();
         match expr.eval_within(self.scope, &self.budgets[pass as usize], self.expressions) {
-            Ok(Value::Null) if may_fail => Ok(None),
-            Ok(Value::Null) => {
+            Ok(None) if may_fail => Ok(None),
+            Ok(None) => {
                 let absent = expr.variables().into_iter().find(|name| self.scope.get(name) == Lookup::Absent);
                 let nil = || TagError::expression(source, ExprError::Eval("the result is nil".to_owned()));
                 Err(absent.map_or_else(nil, TagError::Absent))
             }
-            Ok(value) => Ok(Some(as_text(value))),
+            Ok(Some(value)) => Ok(Some(as_text(value))),
             Err(ExprError::UnknownVariable(name)) => self.unknown(&name).map(|()| None),
             Err(cause) if may_fail && cause.is_found_late() => Ok(None),
             Err(cause) => Err(TagError::expression(source, cause)),

@@ -3,9 +3,10 @@
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 
+use super::function;
 use crate::expr::Result;
 use crate::expr::context::Context;
-use crate::expr::function::{Function, function, ok};
+use crate::expr::function::{Args, Function, ok};
 use crate::expr::time::{self, SECOND, ZERO_TIME};
 use crate::expr::value::Value;
 use crate::gofmt::{self, layout};
@@ -29,10 +30,32 @@ pub(super) const FUNCTIONS: &[Function] = &[
         ok(time::snap(&time::between(&moment(cx, a.at(0)), &cx.now()), SECOND, true)?.to_string())
     }),
     function("duration", 1..=1, |_, a| {
-        let seconds = a.at(0).as_int().or_else(|| a.at(0).as_text()?.parse().ok()).unwrap_or(0);
+        let seconds = match a.at(0) {
+            Value::Int64(seconds) => *seconds,
+            other => other.as_text().and_then(|text| text.parse().ok()).unwrap_or(0),
+        };
         ok(Value::Duration(seconds.wrapping_mul(SECOND)).to_string())
     }),
+    function("durationRound", 1..=1, |cx, a| {
+        let nanos = match a.at(0) {
+            Value::Int64(nanos) => *nanos,
+            Value::Text(text) => time::duration(text).unwrap_or(0),
+            Value::Time(then) => Args::of(&[time::between(then, &cx.now())]).duration(0)?,
+            _ => 0,
+        };
+        ok(in_largest_unit(nanos.unsigned_abs()))
+    }),
 ];
+
+/// A unit counts only once it is exceeded, so one hour is `60m`.
+fn in_largest_unit(nanos: u64) -> String {
+    const DAY: u64 = 24 * 3600;
+    let units = [(365 * DAY, "y"), (30 * DAY, "mo"), (DAY, "d"), (3600, "h"), (60, "m"), (1, "s")];
+    let mut units = units.into_iter().map(|(seconds, name)| (seconds * SECOND.unsigned_abs(), name));
+    units
+        .find(|(unit, _)| nanos > *unit)
+        .map_or("0s".to_owned(), |(unit, name)| format!("{}{name}", nanos / unit))
+}
 
 fn format(cx: &Context<'_>, layout: &str, value: &Value, zone: &str) -> Result<Value> {
     time::format(
@@ -42,13 +65,11 @@ fn format(cx: &Context<'_>, layout: &str, value: &Value, zone: &str) -> Result<V
     )
 }
 
-/// sprig takes a time or Unix seconds, and the present for anything else. Manifests pass
-/// `workflow.creationTimestamp` and mean it, so RFC 3339 text counts as the time that it names.
+/// sprig takes a time or Unix seconds, and the present for anything else, text included.
 fn moment(cx: &Context<'_>, value: &Value) -> Zoned {
     let time = match value {
         Value::Time(time) => Some(Zoned::clone(time)),
-        Value::Int(seconds) => from_seconds(*seconds),
-        Value::Text(text) => layout::parse(text, layout::RFC3339, &TimeZone::UTC),
+        Value::Int(seconds) | Value::Int64(seconds) => from_seconds(*seconds),
         _ => None,
     };
     time.unwrap_or_else(|| cx.now())

@@ -1,47 +1,44 @@
-//! The part of the sprig library that manifests use, under `sprig.`.
+//! The sprig library, under `sprig.`.
 //!
-//! Many sprig functions swallow an error and give a zero value. Those have a `must` twin that
-//! fails instead; for the others the twin is only a second name.
+//! Many sprig functions swallow an error, and give a zero value or the error's text. Some of those have
+//! a `must` twin that fails instead; for the others the twin is only a second name.
 
 mod collections;
 mod dates;
+mod decimal;
 mod encoding;
 mod numbers;
 mod random;
+mod secrets;
 mod text;
+mod urls;
+mod versions;
+mod words;
 
-use super::function::{self, Function};
+use std::ops::RangeInclusive;
 
-pub(super) static TABLES: [&[Function]; 6] = [
+pub(super) use versions::{METHODS as VERSION_METHODS, Version, compare as compare_versions};
+
+use super::function::{self as plain, Body, Function};
+
+pub(super) const TABLES: [&[Function]; 10] = [
     text::FUNCTIONS,
+    words::FUNCTIONS,
     encoding::FUNCTIONS,
     numbers::FUNCTIONS,
     collections::FUNCTIONS,
     dates::FUNCTIONS,
     random::FUNCTIONS,
+    secrets::FUNCTIONS,
+    urls::FUNCTIONS,
+    versions::FUNCTIONS,
 ];
 
-/// What Argo has of sprig, and Tiphys refuses.
+/// What Argo has and Tiphys refuses. A lookup in DNS, or the search for a key, would hold up every other
+/// run of the worker, and is done again at each reload.
 pub(super) const UNSUPPORTED: &[&str] = &[
-    "abbrevboth",
-    "untitle",
-    "initials",
-    "swapcase",
-    "shuffle",
-    "wrap",
-    "wrapWith",
-    "hello",
-    "durationRound",
-    "typeOf",
-    "typeIs",
-    "typeIsLike",
     "getHostByName",
-    "b32enc",
-    "b32dec",
-    "bcrypt",
-    "htpasswd",
     "genPrivateKey",
-    "derivePassword",
     "buildCustomCert",
     "genCA",
     "genCAWithKey",
@@ -49,19 +46,20 @@ pub(super) const UNSUPPORTED: &[&str] = &[
     "genSelfSignedCertWithKey",
     "genSignedCert",
     "genSignedCertWithKey",
-    "encryptAES",
-    "decryptAES",
-    "semver",
-    "semverCompare",
-    "urlParse",
-    "urlJoin",
 ];
+
+const fn function(name: &'static str, arity: RangeInclusive<usize>, body: Body) -> Function {
+    plain::function(name, arity, body).of_sprig()
+}
+
+const fn accessor(name: &'static str, arity: RangeInclusive<usize>, body: Body) -> Function {
+    plain::accessor(name, arity, body).of_sprig()
+}
 
 const ALIASES: &[(&str, &str)] = &[
     ("biggest", "max"),
     ("date_in_zone", "dateInZone"),
     ("date_modify", "dateModify"),
-    ("int64", "int"),
     ("must_date_modify", "mustDateModify"),
     ("osBase", "base"),
     ("osClean", "clean"),
@@ -80,12 +78,7 @@ pub(super) fn find(name: &str) -> Option<&'static Function> {
     })
 }
 
-/// expr has functions of the same names.
-pub(super) fn has(function: &Function) -> bool {
-    exact(function.name).is_some_and(|own| std::ptr::eq(own, function))
-}
-
 fn exact(name: &str) -> Option<&'static Function> {
     let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, name)| name);
-    TABLES.iter().find_map(|table| function::find(table, name))
+    TABLES.iter().find_map(|table| plain::find(table, name))
 }

@@ -2,23 +2,34 @@
 
 use std::ops::RangeInclusive;
 
+use super::function;
 use crate::expr::context::Context;
-use crate::expr::function::{Function, function, ok};
+use crate::expr::function::{Function, ok};
 use crate::expr::value::Value;
 use crate::expr::{Result, fail, strings};
 
 pub(super) const FUNCTIONS: &[Function] = &[
-    function("randAlphaNum", 1..=1, |cx, a| text(cx, a.count(0)?, &[b'0'..=b'9', b'A'..=b'Z', b'a'..=b'z'])),
-    function("randAlpha", 1..=1, |cx, a| text(cx, a.count(0)?, &[b'A'..=b'Z', b'a'..=b'z'])),
-    function("randNumeric", 1..=1, |cx, a| text(cx, a.count(0)?, &[b'0'..=b'9'])),
-    function("randAscii", 1..=1, |cx, a| text(cx, a.count(0)?, &[b' '..=b'~'])),
+    function("randAlphaNum", 1..=1, |cx, a| text(cx, a.int(0)?, &[b'0'..=b'9', b'A'..=b'Z', b'a'..=b'z'])),
+    function("randAlpha", 1..=1, |cx, a| text(cx, a.int(0)?, &[b'A'..=b'Z', b'a'..=b'z'])),
+    function("randNumeric", 1..=1, |cx, a| text(cx, a.int(0)?, &[b'0'..=b'9'])),
+    function("randAscii", 1..=1, |cx, a| text(cx, a.int(0)?, &[b' '..=b'~'])),
     function("randBytes", 1..=1, |cx, a| ok(strings::to_base64(draw(cx, a.count(0)?, &[0..=u8::MAX])?))),
     function("randInt", 2..=2, |cx, a| match (a.int(0)?, a.int(1)?) {
         (low, high) if low < high => ok(low.wrapping_add_unsigned(cx.random() % high.abs_diff(low))),
         _ => fail("the maximum must be above the minimum"),
     }),
     function("uuidv4", 0..=0, |cx, _| ok(uuid(cx))),
+    function("shuffle", 1..=1, |cx, a| shuffle(cx, a.text(0)?)),
 ];
+
+fn shuffle(cx: &mut Context<'_>, text: &str) -> Result<Value> {
+    cx.steps(text.len())?;
+    let mut chars: Vec<char> = text.chars().collect();
+    for last in (1..chars.len()).rev() {
+        chars.swap(last, (cx.random() % (last as u64 + 1)) as usize);
+    }
+    ok(String::from_iter(chars))
+}
 
 fn draw(cx: &mut Context<'_>, count: usize, ranges: &[RangeInclusive<u8>]) -> Result<Vec<u8>> {
     let alphabet: Vec<u8> = ranges.iter().cloned().flatten().collect();
@@ -26,8 +37,8 @@ fn draw(cx: &mut Context<'_>, count: usize, ranges: &[RangeInclusive<u8>]) -> Re
     (0..count).map(|_| cx.step().map(|()| alphabet[(cx.random() % alphabet.len() as u64) as usize])).collect()
 }
 
-fn text(cx: &mut Context<'_>, count: usize, ranges: &[RangeInclusive<u8>]) -> Result<Value> {
-    ok(draw(cx, count, ranges)?.into_iter().map(char::from).collect::<String>())
+fn text(cx: &mut Context<'_>, count: i64, ranges: &[RangeInclusive<u8>]) -> Result<Value> {
+    ok(draw(cx, usize::try_from(count).unwrap_or(0), ranges)?.into_iter().map(char::from).collect::<String>())
 }
 
 fn uuid(cx: &mut Context<'_>) -> String {

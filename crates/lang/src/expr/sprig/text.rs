@@ -1,38 +1,37 @@
 //! sprig's functions on strings, paths and regular expressions. The subject is mostly the last argument.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
+use regex::Regex;
+
+use super::function;
 use crate::expr::context::Context;
-use crate::expr::function::{Args, Function, MANY, function, ok};
+use crate::expr::function::{Args, Function, MANY, ok};
 use crate::expr::value::{Fields, Value};
-use crate::expr::{ExprError, Result, operators, strings};
+use crate::expr::{ExprError, Result, fail, operators, strings};
 
 pub(super) const FUNCTIONS: &[Function] = &[
+    function("hello", 0..=0, |_, _| ok("Hello!")),
     function("trim", 1..=1, |_, a| ok(a.text(0)?.trim())),
     function("trimAll", 2..=2, |_, a| ok(strings::trim(a.text(1)?, a.text(0)?))),
     function("trimPrefix", 2..=2, |_, a| ok(strings::strip_prefix(a.text(1)?, a.text(0)?))),
     function("trimSuffix", 2..=2, |_, a| ok(strings::strip_suffix(a.text(1)?, a.text(0)?))),
     function("nospace", 1..=1, |_, a| ok(a.text(0)?.replace(char::is_whitespace, ""))),
-    function("upper", 1..=1, |_, a| ok(a.text(0)?.to_uppercase())),
-    function("lower", 1..=1, |_, a| ok(a.text(0)?.to_lowercase())),
-    function("title", 1..=1, |_, a| ok(title(a.text(0)?))),
-    function("snakecase", 1..=1, |_, a| ok(delimited(a.text(0)?, '_'))),
-    function("kebabcase", 1..=1, |_, a| ok(delimited(a.text(0)?, '-'))),
-    function("camelcase", 1..=1, |_, a| ok(pascal_case(a.text(0)?))),
+    function("upper", 1..=1, |_, a| ok(a.text(0)?.chars().map(strings::upper).collect::<String>())),
+    function("lower", 1..=1, |_, a| ok(a.text(0)?.chars().map(strings::lower).collect::<String>())),
     function("repeat", 2..=2, |cx, a| ok(strings::repeat(cx, a.text(1)?, a.count(0)?)?)),
     function("substr", 3..=3, |_, a| {
-        let end = Some(a.int(1)?).filter(|end| *end >= 0).unwrap_or(i64::MAX);
-        operators::slice(&a.text(2)?.into(), a.int(0)?.max(0), end)
+        let (start, end, length) = (a.int(0)?, a.int(1)?, a.text(2)?.len() as i64);
+        let end = if start >= 0 && !(0..=length).contains(&end) { length } else { end };
+        if !(start.max(0)..=length).contains(&end) {
+            return fail(format!("{start}:{end} is out of range for a string of length {length}"));
+        }
+        operators::slice(&a.text(2)?.into(), start.max(0), end)
     }),
     function("trunc", 2..=2, |_, a| match a.int(0)? {
         count @ ..0 => operators::slice(&a.text(1)?.into(), count, i64::MAX),
         count => operators::slice(&a.text(1)?.into(), 0, count),
-    }),
-    function("abbrev", 2..=2, |_, a| match (a.int(0)?, a.text(1)?) {
-        (width @ 4.., text) if text.len() as i64 > width => {
-            ok(format!("{}...", operators::slice(a.at(1), 0, width - 3)?))
-        }
-        (_, text) => ok(text),
     }),
     function("contains", 2..=2, |_, a| ok(a.text(1)?.contains(a.text(0)?))),
     function("hasPrefix", 2..=2, |_, a| ok(a.text(1)?.starts_with(a.text(0)?))),
@@ -41,12 +40,12 @@ pub(super) const FUNCTIONS: &[Function] = &[
         ok(strings::replace(cx, a.text(2)?, a.text(0)?, a.text(1)?, usize::MAX)?)
     }),
     function("quote", 0..=MANY, |_, a| {
-        ok(texts(a.0).iter().map(|text| quote(text)).collect::<Vec<_>>().join(" "))
+        ok(texts(a.all).iter().map(|text| quote(text)).collect::<Vec<_>>().join(" "))
     }),
     function("squote", 0..=MANY, |_, a| {
-        ok(texts(a.0).iter().map(|text| format!("'{text}'")).collect::<Vec<_>>().join(" "))
+        ok(texts(a.all).iter().map(|text| format!("'{text}'")).collect::<Vec<_>>().join(" "))
     }),
-    function("cat", 0..=MANY, |_, a| ok(texts(a.0).join(" "))),
+    function("cat", 0..=MANY, |_, a| ok(texts(a.all).join(" "))),
     function("indent", 2..=2, |cx, a| ok(indent(cx, a)?)),
     function("nindent", 2..=2, |cx, a| ok(format!("\n{}", indent(cx, a)?))),
     function("plural", 3..=3, |_, a| ok(a.text(usize::from(a.int(2)? != 1))?)),
@@ -54,7 +53,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     function("toStrings", 1..=1, |_, a| Ok(texts(items(a, 0)).into_iter().collect())),
     function("join", 2..=2, |cx, a| strings::join(cx, &texts(items(a, 1)), a.text(0)?)),
     function("sortAlpha", 1..=1, |_, a| {
-        let mut sorted = texts(items(a, 0));
+        let mut sorted = a.list(0).map_or_else(|_| vec![a.at(0).to_string()], texts);
         sorted.sort();
         Ok(sorted.into_iter().collect())
     }),
@@ -77,6 +76,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     function("regexFindAll", 3..=3, |cx, a| {
         let regex = cx.regex(a.text(0)?)?;
         cx.list(regex.find_iter(a.text(1)?).take(a.limit(2)?).map(|found| found.as_str()))
+            .map(Value::null_if_empty)
     }),
     function("regexSplit", 3..=3, regex_split),
     function("regexReplaceAll", 3..=3, |cx, a| regex_replace(cx, a, a.text(2)?)),
@@ -99,54 +99,19 @@ fn texts(values: &[Value]) -> Vec<String> {
     values.iter().filter(|value| !value.is_nil()).map(Value::to_string).collect()
 }
 
-fn title(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    let mut in_word = false;
-    for c in text.chars() {
-        if in_word {
-            out.push(c)
-        } else {
-            out.extend(c.to_uppercase())
-        }
-        in_word = c.is_alphanumeric() || c == '_';
-    }
-    out
-}
-
-fn pascal_case(text: &str) -> String {
-    let words = text.split(|c: char| c == '_' || c == '-' || c.is_whitespace()).map(str::chars);
-    words.flat_map(|mut word| word.next().into_iter().flat_map(char::to_uppercase).chain(word)).collect()
-}
-
-/// A word starts at a capital that follows a small letter or a digit, or that ends an acronym.
-fn delimited(text: &str, delimiter: char) -> String {
-    let mut out = String::with_capacity(text.len());
-    let mut chars = text.chars().peekable();
-    let mut previous = delimiter;
-    while let Some(c) = chars.next() {
-        let ends_acronym = previous.is_uppercase() && chars.peek().is_some_and(|next| next.is_lowercase());
-        if c.is_uppercase() && (previous.is_lowercase() || previous.is_numeric() || ends_acronym) {
-            out.push(delimiter);
-        }
-        if c == '_' || c == '-' || c.is_whitespace() {
-            out.push(delimiter)
-        } else {
-            out.extend(c.to_lowercase())
-        }
-        previous = c;
-    }
-    out
-}
-
 /// Go's `%q`.
 fn quote(text: &str) -> String {
+    static PRINTABLE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"[\pL\pM\pN\pP\pS]").expect("the pattern is valid"));
     let mut out = String::from('"');
     for c in text.chars() {
         let _ = match c {
             '"' | '\\' => write!(out, "\\{c}"),
             '\u{7}'..='\r' => write!(out, "\\{}", char::from(b"abtnvfr"[c as usize - 7])),
             _ if c.is_ascii_control() => write!(out, "\\x{:02x}", u32::from(c)),
-            _ => out.write_char(c),
+            _ if c.is_ascii() || PRINTABLE.is_match(c.encode_utf8(&mut [0; 4])) => out.write_char(c),
+            ..='\u{ffff}' => write!(out, "\\u{:04x}", u32::from(c)),
+            _ => write!(out, "\\U{:08x}", u32::from(c)),
         };
     }
     out + "\""
@@ -160,7 +125,7 @@ fn indent(cx: &Context<'_>, a: Args<'_>) -> Result<String> {
 /// The parts under the keys `_0`, `_1` and so on.
 fn numbered(cx: &Context<'_>, text: &str, separator: &str, limit: usize) -> Result<Value> {
     let parts = [cx.list(strings::split(text, separator, limit, false))?];
-    let fields = Args(&parts)
+    let fields = Args::of(&parts)
         .list(0)?
         .iter()
         .enumerate()
@@ -201,6 +166,7 @@ fn regex_split(cx: &mut Context<'_>, a: Args<'_>) -> Result<Value> {
     let mut start = 0;
     let parts = cuts.take(limit.saturating_sub(1)).chain(std::iter::once(text.len()..text.len())).take(limit);
     cx.list(parts.map(|cut| &text[std::mem::replace(&mut start, cut.end)..cut.start]))
+        .map(Value::null_if_empty)
 }
 
 fn regex_replace(cx: &mut Context<'_>, a: Args<'_>, replacement: &str) -> Result<Value> {
