@@ -47,7 +47,8 @@ impl Events {
         let Picture { run, summary, .. } = picture;
         let is_small = summary.nodes as usize + summary.pods.unstarted as usize <= view::STATUS_ROWS;
         let of_nodes = if is_small { of_nodes(&old["nodes"], &new["nodes"]) } else { Vec::new() };
-        of_workflow(old, new).into_iter().chain(of_nodes).for_each(|event| self.add(run, event));
+        let of_workflow = of_spec(old, new).into_iter().chain(of_workflow(old, new));
+        of_workflow.chain(of_nodes).for_each(|event| self.add(run, event));
     }
 
     pub(super) fn warn(&self, run: &Run, reason: &str, message: String) {
@@ -105,6 +106,16 @@ pub(super) async fn send(term: Arc<Term>) {
         }
     };
     events.for_each_concurrent(IN_FLIGHT, send).await;
+}
+
+/// The fields that were passed over, when their condition first shows.
+fn of_spec(old: &Value, new: &Value) -> Option<Event> {
+    let warning = |status: &Value| {
+        let condition = status["conditions"].as_array()?.iter().find(|it| it["type"] == "SpecWarning")?;
+        Some(text(&condition["message"]).to_owned())
+    };
+    let message = warning(new).filter(|_| warning(old).is_none())?;
+    Some(Event { reason: "WorkflowSpecWarning".into(), message, is_warning: true, annotations: Value::Null })
 }
 
 fn of_workflow(old: &Value, new: &Value) -> Option<Event> {
@@ -187,6 +198,13 @@ mod tests {
         assert_eq!(queued(4, &old, &new), all);
         assert_eq!(queued(301, &old, &new), all[..1]);
         assert!(queued(4, &new, &new).is_empty());
+    }
+
+    #[test]
+    fn an_ignored_field_is_told_once() {
+        let warned = json!({"conditions": [{"type": "SpecWarning", "message": "spec.x: unknown field"}]});
+        assert_eq!(queued(1, &json!({}), &warned), ["Warning WorkflowSpecWarning spec.x: unknown field"]);
+        assert!(queued(1, &warned, &warned).is_empty());
     }
 
     #[tokio::test]

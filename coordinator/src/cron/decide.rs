@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tiphys_cluster::Kind;
 use tiphys_lang::tags::{self, Unresolved};
-use tiphys_lang::{MapScope, expr, gofmt, when};
+use tiphys_lang::{MapScope, Seed, expr, gofmt, when};
 use tiphys_model::{Phase, Time, labels};
 
 use super::child::Child;
@@ -23,6 +23,7 @@ use crate::chores::object::{list, text, time};
 const LAST_SCHEDULE: &str = "cronworkflows.argoproj.io/last-used-schedule";
 const COMPLETED: &str = "cronworkflows.argoproj.io/completed";
 const SPEC_ERROR: &str = "SpecError";
+const SPEC_WARNING: &str = "SpecWarning";
 const SUBMISSION_ERROR: &str = "SubmissionError";
 
 /// However short its starting deadline, a tick is given this long to be noticed.
@@ -61,6 +62,7 @@ pub struct Pass<'a> {
     failed: i64,
     stopped: bool,
     spec_error: Option<String>,
+    spec_warning: Option<String>,
     submission_error: Option<String>,
     tally: Tally,
 }
@@ -105,6 +107,7 @@ impl<'a> Pass<'a> {
             children: Vec::new(),
             clock,
             spec_error: timetable.as_ref().err().map(ToString::to_string),
+            spec_warning: None,
             timetable: timetable.ok(),
             cursor: judged(cron),
             last_scheduled: time(&status["lastScheduledTime"]),
@@ -145,6 +148,11 @@ impl<'a> Pass<'a> {
         self.spec_error = Some(problem);
     }
 
+    /// Gives the cron a `SpecWarning`, which holds up no tick.
+    pub fn warn(&mut self, ignored: Option<String>) {
+        self.spec_warning = ignored;
+    }
+
     fn check_stop(&mut self) {
         let expression = text(&self.cron["spec"]["stopStrategy"]["expression"]);
         if !self.stopped && !expression.is_empty() {
@@ -157,7 +165,8 @@ impl<'a> Pass<'a> {
 
     fn scope(&self) -> MapScope {
         let metadata = &self.cron["metadata"];
-        let mut scope = MapScope { now: self.clock.now, ..MapScope::default() };
+        let seed = Seed::new(text(&self.cron["metadata"]["uid"])).at(self.cursor.0.to_be_bytes());
+        let mut scope = MapScope { now: self.clock.now, seed, ..MapScope::default() };
         let mut set = |name: &str, value: Value| scope.vars.insert(format!("cronworkflow.{name}"), value);
         set("name", metadata["name"].clone());
         set("namespace", metadata["namespace"].clone());
@@ -236,7 +245,7 @@ impl<'a> Pass<'a> {
     }
 
     fn when(&self) -> Result<bool, String> {
-        let substituted = tags::render(text(&self.cron["spec"]["when"]), &self.scope(), Unresolved::Keep);
+        let substituted = tags::render(text(&self.cron["spec"]["when"]), &self.scope(), Unresolved::Strict);
         when::evaluate_strict(&substituted.map_err(|error| error.to_string())?)
             .map_err(|error| error.to_string())
     }
@@ -276,7 +285,11 @@ impl<'a> Pass<'a> {
             let (api_version, kind) = (Kind::Workflow.api_version(), Kind::Workflow.as_str());
             json!({"apiVersion": api_version, "kind": kind, "namespace": metadata["namespace"], "name": child.name, "uid": child.uid})
         };
-        let errors = [(SPEC_ERROR, &self.spec_error), (SUBMISSION_ERROR, &self.submission_error)];
+        let errors = [
+            (SPEC_ERROR, &self.spec_error),
+            (SUBMISSION_ERROR, &self.submission_error),
+            (SPEC_WARNING, &self.spec_warning),
+        ];
         let conditions = errors.into_iter().filter_map(|(kind, message)| {
             let message = message.as_ref().map(|text| &text[..text.floor_char_boundary(MESSAGE_BYTES)])?;
             Some(json!({"type": kind, "status": "True", "message": message}))

@@ -27,6 +27,11 @@ const REVALIDATION: Duration = Duration::from_secs(30);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const PROBLEMS_NAMED: usize = 5;
 
+fn named<'p>(problems: impl Iterator<Item = &'p Diagnostic>) -> Option<String> {
+    let named: Vec<_> = problems.take(PROBLEMS_NAMED).map(Diagnostic::to_string).collect();
+    (!named.is_empty()).then(|| named.join("; "))
+}
+
 pub(super) struct Tender {
     term: Arc<Term>,
     name: Name,
@@ -36,11 +41,13 @@ pub(super) struct Tender {
     version: String,
     /// The spec that was last found valid.
     valid: Option<Value>,
+    /// Its unknown fields.
+    ignored: Option<String>,
 }
 
 impl Tender {
     pub fn new(term: Arc<Term>, name: Name, uid: String) -> Self {
-        Self { term, name, uid, since: Time::now(), version: String::new(), valid: None }
+        Self { term, name, uid, since: Time::now(), version: String::new(), valid: None, ignored: None }
     }
 
     pub async fn run(
@@ -91,6 +98,7 @@ impl Tender {
             self.valid = problem.is_none().then(|| cron["spec"].clone());
             problem.into_iter().for_each(|problem| pass.invalidate(problem));
         }
+        pass.warn(self.ignored.clone());
         let fired = self.fire(&cron, &mut pass).await;
 
         self.version = text(&cron["metadata"]["resourceVersion"]).into();
@@ -130,9 +138,12 @@ impl Tender {
     }
 
     /// The cron's own fields are linted. Its `workflowSpec` is compiled as a child's would be, with the defaults.
-    async fn problem(&self, cron: &Value, now: Time) -> Result<Option<String>> {
+    async fn problem(&mut self, cron: &Value, now: Time) -> Result<Option<String>> {
         let mut problems = tiphys_lang::lint(cron, &[]);
-        problems.retain(|it| it.is_error() && !it.to_string().starts_with("spec.workflowSpec"));
+        self.ignored = named(problems.iter().filter(|it| it.is_unknown_field));
+        problems.retain(|it| {
+            it.is_error() && !it.is_unknown_field && !it.to_string().starts_with("spec.workflowSpec")
+        });
         let mut prefix = "";
         if problems.is_empty() {
             let workflow = child::workflow(cron, now);
@@ -142,8 +153,7 @@ impl Tender {
             (prefix, problems) =
                 ("the workflow is invalid: ", tiphys_lang::compile(&source).err().unwrap_or_default());
         }
-        let named: Vec<_> = problems.iter().take(PROBLEMS_NAMED).map(Diagnostic::to_string).collect();
-        Ok((!named.is_empty()).then(|| format!("{prefix}{}", named.join("; "))))
+        Ok(named(problems.iter()).map(|named| format!("{prefix}{named}")))
     }
 
     async fn fire(&self, cron: &Value, pass: &mut Pass<'_>) -> Result<()> {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use tiphys_cluster::{Kind, found};
 use tiphys_engine::Program;
-use tiphys_lang::{expr, gofmt, yaml};
+use tiphys_lang::{Scope, expr, gofmt, yaml};
 use tiphys_model::{Phase, Run, RunId, RunSpec, Settings, Source, Time};
 
 use super::object::{Workflow, is_object_name};
@@ -145,7 +145,9 @@ fn with_metadata(spec: &mut RunSpec, program: Program) -> Result<Program, String
     }
     for (key, expression) in &extra.labels_from {
         let wrong = |cause: String| format!("invalid spec: spec.workflowMetadata.labelsFrom.{key}: {cause}");
-        match expr::Expr::parse(expression).and_then(|parsed| parsed.eval(&scope)) {
+        match expr::Expr::parse(expression)
+            .and_then(|parsed| parsed.eval(&scope.at(format!("labelsFrom.{key}"))))
+        {
             Ok(Value::String(value)) => labels.insert(key.clone(), value),
             Ok(other) => return Err(wrong(format!("the expression gives {other}, and must give a string"))),
             Err(error) => return Err(wrong(error.to_string())),

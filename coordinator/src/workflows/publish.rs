@@ -163,10 +163,14 @@ fn patch(
 }
 
 fn with_foreign_conditions(ours: &Value, old: &Value) -> Value {
-    let is_foreign =
-        |condition: &&Value| condition["type"] != "PodRunning" && condition["type"] != "Completed";
+    let ours = ours.as_array().map_or(&[][..], Vec::as_slice);
+    let is_foreign = |condition: &&Value| {
+        condition["type"] != "Completed"
+            && condition["type"] != "PodRunning"
+            && ours.iter().all(|own| own["type"] != condition["type"])
+    };
     let foreign = old.as_array().into_iter().flatten().filter(is_foreign);
-    ours.as_array().into_iter().flatten().chain(foreign).cloned().collect()
+    ours.iter().chain(foreign).cloned().collect()
 }
 
 /// The JSON merge patch that turns `old` into `new`.
@@ -224,6 +228,12 @@ mod tests {
             },
         });
         assert_eq!(patch(&running(), &run, None, "d/u/0", &status), Some(expected));
+    }
+
+    #[test]
+    fn a_condition_of_ours_is_not_kept_a_second_time_as_foreign() {
+        let ours = json!([{"type": "SpecWarning", "message": "new"}]);
+        assert_eq!(with_foreign_conditions(&ours, &json!([{"type": "SpecWarning", "message": "old"}])), ours);
     }
 
     #[test]

@@ -25,7 +25,7 @@ pub mod yaml;
 
 pub use diagnostic::{Diagnostic, Position, Severity};
 pub use field::{Field, Origin};
-pub use manifest::{KINDS, compile, is_lintable, lint, missing};
+pub use manifest::{KINDS, check, compile, is_lintable, lint, missing};
 pub use scope::{Lookup, MapScope, Placed, Scope};
 pub use seed::Seed;
 pub use validate::MAX_ITEMS;

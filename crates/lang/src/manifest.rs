@@ -5,7 +5,7 @@ use tiphys_model::{ObjectRef, Source};
 
 use crate::calls::{Graph, is_object_name};
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
-use crate::field::{At, Field};
+use crate::field::{At, Field, Origin};
 use crate::plan::Plan;
 use crate::schema;
 use crate::validate::{self, Purpose};
@@ -37,6 +37,20 @@ pub fn compile(source: &Source) -> Result<Plan, Vec<Diagnostic>> {
     validate::world(&world, Purpose::Run, &mut problems);
     problems.retain(Diagnostic::is_error);
     if problems.is_empty() { Ok(crate::compile::plan(world)) } else { Err(problems) }
+}
+
+/// All that is wrong with a workflow that is being submitted, its own unknown fields included.
+pub fn check(source: &Source) -> Vec<Diagnostic> {
+    let mut problems = Vec::new();
+    let world = workflow(source, &mut problems);
+    validate::world(&world, Purpose::Run, &mut problems);
+    problems.retain(concerns_subject);
+    problems
+}
+
+/// An unknown field of another object is for that object's own lint to refuse.
+fn concerns_subject(problem: &Diagnostic) -> bool {
+    !problem.is_unknown_field || *problem.field.origin() == Origin::Subject
 }
 
 /// Whether [`lint`] has something to say about `object`: it is of one of the [`KINDS`], or was meant to
@@ -88,6 +102,7 @@ pub fn lint(object: &Value, library: &[(ObjectRef, Option<Value>)]) -> Vec<Diagn
         World::new(&object["metadata"], spec, root.key("spec"), None, library)
     };
     validate::world(&world, purpose, &mut problems);
+    problems.retain(concerns_subject);
     problems
 }
 

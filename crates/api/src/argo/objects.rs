@@ -1,5 +1,7 @@
 //! Creating and checking all four of Argo's kinds, and the rest of the lives of templates and crons.
 
+use std::sync::Arc;
+
 use axum::response::Response;
 use serde_json::{Map, Value, json};
 use tiphys_cluster::{Kind, Paging, Preconditions, Selection, found};
@@ -8,12 +10,21 @@ use tiphys_model::{ObjectKind, ObjectRef, Source, labels};
 
 use crate::call::{Call, reply};
 use crate::error::{Result, invalid};
+use crate::listing::Page;
 use crate::subject::{blocking, metadata};
 use crate::submission::{CREATOR, label_value, object};
 
 /// So that one request cannot make us ask Kubernetes without end.
 const MAX_LOOKUPS: usize = 1000;
 const MAX_PROBLEMS: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Intent {
+    Lint,
+    Submit,
+    /// The manifest is made from an object on the cluster, whose unknown fields the controller passes over.
+    Copy,
+}
 
 /// The object in the request's body, and whether this is a dry run.
 fn submitted(call: &Call) -> Result<(Value, bool)> {
@@ -30,7 +41,7 @@ fn submitted(call: &Call) -> Result<(Value, bool)> {
 }
 
 /// Puts the object in the request's namespace and in this Tiphys's care, and validates it.
-async fn prepare(call: &Call, kind: Kind, mut manifest: Value, lint: bool) -> Result<Value> {
+async fn prepare(call: &Call, kind: Kind, mut manifest: Value, intent: Intent) -> Result<Value> {
     let given = metadata(&manifest, "namespace");
     if kind.is_namespaced() && !given.is_empty() && given != call.namespace {
         return Err(invalid(format!(
@@ -50,11 +61,11 @@ async fn prepare(call: &Call, kind: Kind, mut manifest: Value, lint: bool) -> Re
     );
     manifest["apiVersion"] = kind.api_version().into();
     manifest["kind"] = kind.as_str().into();
-    validate(call, kind, &manifest, lint).await?;
+    validate(call, kind, &manifest, intent).await?;
     Ok(manifest)
 }
 
-async fn validate(call: &Call, kind: Kind, manifest: &Value, lint: bool) -> Result<()> {
+async fn validate(call: &Call, kind: Kind, manifest: &Value, intent: Intent) -> Result<()> {
     let spec = if kind == Kind::CronWorkflow { &manifest["spec"]["workflowSpec"] } else { &manifest["spec"] };
     let mut source = Source {
         workflow: json!({"metadata": manifest["metadata"], "spec": spec}),
@@ -63,7 +74,7 @@ async fn validate(call: &Call, kind: Kind, manifest: &Value, lint: bool) -> Resu
     };
     // What is looked up but left out of the library is taken on trust: a ConfigMap may be made later,
     // and a cluster template does not know its namespace yet.
-    let runs_now = kind == Kind::Workflow && !lint;
+    let runs_now = kind == Kind::Workflow && intent != Intent::Lint;
     let is_needed = |wanted: &ObjectRef| match wanted.kind {
         ObjectKind::ClusterWorkflowTemplate => true,
         ObjectKind::WorkflowTemplate => kind.is_namespaced(),
@@ -90,10 +101,12 @@ async fn validate(call: &Call, kind: Kind, manifest: &Value, lint: bool) -> Resu
     }
     let manifest = manifest.clone();
     let problems = blocking(move || match runs_now {
-        true => tiphys_lang::compile(&source).err().unwrap_or_default(),
+        true => tiphys_lang::check(&source),
         false => tiphys_lang::lint(&manifest, &source.library),
     });
-    let problems: Vec<Diagnostic> = problems.await?.into_iter().filter(Diagnostic::is_error).collect();
+    let refuses =
+        |problem: &Diagnostic| problem.is_error() && !(problem.is_unknown_field && intent == Intent::Copy);
+    let problems: Vec<_> = problems.await?.into_iter().filter(refuses).collect();
     let mut lines: Vec<String> = problems.iter().take(MAX_PROBLEMS).map(ToString::to_string).collect();
     lines.extend(
         (problems.len() > MAX_PROBLEMS).then(|| format!("and {} more", problems.len() - MAX_PROBLEMS)),
@@ -101,8 +114,12 @@ async fn validate(call: &Call, kind: Kind, manifest: &Value, lint: bool) -> Resu
     if lines.is_empty() { Ok(()) } else { Err(invalid(lines.join("\n"))) }
 }
 
+/// Creates an object that is made from another, as by a resubmission.
 pub async fn create_object(call: &Call, kind: Kind, manifest: Value, dry_run: bool) -> Result<Value> {
-    let mut manifest = prepare(call, kind, manifest, false).await?;
+    store(call, kind, prepare(call, kind, manifest, Intent::Copy).await?, dry_run).await
+}
+
+async fn store(call: &Call, kind: Kind, mut manifest: Value, dry_run: bool) -> Result<Value> {
     let labels = object(&mut manifest, &["metadata", "labels"]).map_err(invalid)?;
     labels.retain(|label, _| !label.starts_with(CREATOR));
     labels.extend(call.user.iter().map(|user| (CREATOR.into(), label_value(&user.name).into())));
@@ -114,11 +131,12 @@ pub async fn create_object(call: &Call, kind: Kind, manifest: Value, dry_run: bo
 
 pub async fn create(call: Call) -> Result<Response> {
     let (manifest, dry_run) = submitted(&call)?;
-    reply(create_object(&call, call.kind(), manifest, dry_run).await?)
+    let manifest = prepare(&call, call.kind(), manifest, Intent::Submit).await?;
+    reply(store(&call, call.kind(), manifest, dry_run).await?)
 }
 
 pub async fn lint(call: Call) -> Result<Response> {
-    reply(prepare(&call, call.kind(), submitted(&call)?.0, true).await?)
+    reply(prepare(&call, call.kind(), submitted(&call)?.0, Intent::Lint).await?)
 }
 
 pub async fn get(call: Call) -> Result<Response> {
@@ -126,16 +144,19 @@ pub async fn get(call: Call) -> Result<Response> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
+    super::lists::reply(call, page).await
+}
+
+async fn page(call: Arc<Call>, after: Option<String>) -> Result<Page<Value>> {
     let params = &call.params;
     let selection = Selection {
         fields: params.get("listOptions.fieldSelector").unwrap_or_default().into(),
         ..call.selection(params.get("listOptions.labelSelector"))
     };
-    let limit = Some(super::page_limit(&call)? as u32);
-    let paging = Paging { limit, after: params.get("listOptions.continue").map(Into::into) };
+    let paging = Paging { limit: Some(super::page_limit(&call)? as u32), after };
     let mut page = call.objects.list(call.kind(), &selection, &paging).await?;
     page.items.retain(|item| metadata(item, "name").contains(params.get("namePattern").unwrap_or_default()));
-    call.reply(super::list(page.items, page.next, &page.resource_version))
+    Ok(Page { items: page.items, next: page.next, resource_version: page.resource_version })
 }
 
 /// The argo CLI names the object only in the body.
@@ -146,7 +167,7 @@ pub async fn update(call: Call) -> Result<Response> {
         return Err(invalid("metadata.name must name the object that is updated".into()));
     }
     call.object(call.kind(), name).await?;
-    let manifest = prepare(&call, call.kind(), manifest, false).await?;
+    let manifest = prepare(&call, call.kind(), manifest, Intent::Submit).await?;
     reply(call.objects.replace(call.kind(), &call.namespace, &manifest).await?)
 }
 
