@@ -1,13 +1,15 @@
 //! Who calls which template: the call sites of a template, what each one names, and all that is reached.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::Value;
-use tiphys_model::ObjectRef;
+use tiphys_model::{ObjectRef, Time};
 
 use crate::diagnostic::Diagnostic;
 use crate::field::{At, Field, list, scalar};
-use crate::scope::MapScope;
+use crate::scope::{Lookup, MapScope, Scope};
+use crate::seed::Seed;
 use crate::tags::{self, Unresolved};
 use crate::world::{Entry, Unit, World, template_object};
 
@@ -89,20 +91,57 @@ pub(crate) struct Graph<'w> {
     /// Templates are told apart by address, since inline ones have no name.
     ids: HashMap<*const Value, usize>,
     parameters: MapScope,
+    /// Whether to follow a name that only the run can fill to every template that fits it.
+    follows_tags: bool,
+    /// Templates that get their ids after all others. See [`Self::follow`].
+    last: Vec<Definition<'w>>,
+}
+
+/// Notes whether an expression asked for more than the workflow's parameters.
+struct Watched<'s> {
+    parameters: &'s MapScope,
+    needs_run: Cell<bool>,
+}
+
+impl Scope for Watched<'_> {
+    fn get(&self, name: &str) -> Lookup<'_> {
+        let is_other = name.starts_with("workflow.") && !name.starts_with("workflow.parameters");
+        self.needs_run.update(|needs| needs || is_other);
+        self.parameters.get(name)
+    }
+
+    fn names(&self, prefix: &str) -> Vec<String> {
+        self.parameters.names(prefix)
+    }
+
+    fn now(&self) -> Time {
+        self.needs_run.set(true);
+        self.parameters.now()
+    }
+
+    fn random_seed(&self) -> Seed {
+        self.needs_run.set(true);
+        self.parameters.random_seed()
+    }
 }
 
 impl<'w> Graph<'w> {
     /// What the workflow can run.
     pub fn reachable(world: &'w World<'w>) -> Self {
-        Self::new(world, &[])
+        Self::new(world, &[], true)
     }
 
     /// That, and also the workflow's other templates and what they call.
     pub fn whole(world: &'w World<'w>) -> Self {
-        Self::new(world, &world.local.templates)
+        Self::new(world, &world.local.templates, true)
     }
 
-    fn new(world: &'w World<'w>, roots: &'w [Entry]) -> Self {
+    /// The part of [`Self::whole`] that is called by its full name, which is all that Argo validates.
+    pub fn named(world: &'w World<'w>) -> Self {
+        Self::new(world, &world.local.templates, false)
+    }
+
+    fn new(world: &'w World<'w>, roots: &'w [Entry], follows_tags: bool) -> Self {
         let parameters = world.parameters.iter();
         let parameters =
             parameters.map(|(name, value)| (format!("workflow.parameters.{name}"), value.as_str()));
@@ -112,6 +151,8 @@ impl<'w> Graph<'w> {
             wanted: BTreeSet::new(),
             ids: HashMap::new(),
             parameters: parameters.collect(),
+            follows_tags,
+            last: Vec::new(),
         };
         for entry in roots {
             graph.add(Definition::new(&world.local, entry));
@@ -132,6 +173,9 @@ impl<'w> Graph<'w> {
                 }
             }
             next += 1;
+            if next == graph.templates.len() {
+                std::mem::take(&mut graph.last).into_iter().for_each(|template| graph.add(template));
+            }
         }
         graph.guess_objects(&open_references);
         graph
@@ -150,6 +194,14 @@ impl<'w> Graph<'w> {
         tags::render(text, &self.parameters, Unresolved::Defer).map_or_else(|_| text.to_owned(), Into::into)
     }
 
+    /// The same, but what depends on the time, on chance or on other variables is left to the run.
+    fn fill_name(&self, name: &str) -> String {
+        let scope = Watched { parameters: &self.parameters, needs_run: Cell::new(false) };
+        let filled =
+            tags::render(name, &scope, Unresolved::Defer).map_or_else(|_| name.to_owned(), Into::into);
+        if scope.needs_run.get() && !filled.contains("{{") { name.to_owned() } else { filled }
+    }
+
     pub fn callee(&self, call: &Call<'w>) -> Callee<'w> {
         let Call { unit, at } = call;
         if at.value.is_string() {
@@ -164,7 +216,7 @@ impl<'w> Graph<'w> {
     }
 
     fn by_name(&self, unit: &'w Unit, written: &At<'w>) -> Callee<'w> {
-        let Some(name) = written.value.as_str().map(|name| self.fill(name)) else {
+        let Some(name) = written.value.as_str().map(|name| self.fill_name(name)) else {
             return Callee::Unspecified;
         };
         if name.contains("{{") {
@@ -204,8 +256,14 @@ impl<'w> Graph<'w> {
     fn follow(&mut self, call: &Call<'w>) {
         match self.callee(call) {
             Callee::Template(template) => self.add(template),
-            Callee::Named { candidates, .. } => {
-                candidates.into_iter().for_each(|(_, template)| self.add(template))
+            Callee::Named { .. } if !self.follows_tags => {}
+            Callee::Named { name, candidates } => {
+                // Version 0.1.0 filled every name that it could, and its stored runs have the ids of that.
+                let filled = self.fill(&name);
+                let was_filled = candidates.iter().any(|(name, _)| *name == filled);
+                for (name, template) in candidates {
+                    if was_filled && name != filled { self.last.push(template) } else { self.add(template) }
+                }
             }
             Callee::NoObject(object, _) => self.want(object),
             Callee::NoTemplate { .. } | Callee::Unspecified => {}

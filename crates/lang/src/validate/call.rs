@@ -39,7 +39,7 @@ impl<'w> Checker<'w> {
                 let owner =
                     unit.object.as_ref().map(|object| format!(" in {:?} {}", object.kind, object.name));
                 let hint = self.suggest(&name, unit.by_name.keys());
-                self.error(
+                self.lack(
                     &field,
                     format!("no template{} is named {}{hint}", owner.unwrap_or_default(), quoted(&name)),
                 );
@@ -101,7 +101,7 @@ impl<'w> Checker<'w> {
                 let misspelt = self.suggest(name, &given).replace("did you mean", "is it misspelt as");
                 let message =
                     format!("{callee} needs the input {noun} {}, which is not supplied", quoted(name));
-                self.error(&call.field, message + &misspelt);
+                self.lack(&call.field, message + &misspelt);
             }
         }
     }

@@ -48,8 +48,8 @@ impl<'w> Checker<'w> {
     }
 
     fn image(&mut self, container: &At<'_>, body: &str) {
-        if !self.has_default(body, "image") {
-            self.require(container, &["image"]);
+        if container.value.is_object() && !container.has("image") && !self.has_default(body, "image") {
+            self.lack(&container.field.key("image"), "is required");
         }
     }
 

@@ -16,7 +16,7 @@ mod values;
 mod variables;
 
 use self::variables::Globals;
-use crate::calls::Graph;
+use crate::calls::{Definition, Graph};
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
 use crate::field::{At, Field};
 use crate::world::World;
@@ -47,12 +47,16 @@ pub(crate) fn world(world: &World<'_>, purpose: Purpose, out: &mut Vec<Diagnosti
         purpose,
         reachable: true,
         lenient: false,
+        is_named: true,
         out,
     };
     checker.spec();
     let reachable = Graph::reachable(world);
+    let is_foreign = |template: &Definition<'_>| !std::ptr::eq(template.unit, &world.local);
+    let named = graph.templates.iter().any(is_foreign).then(|| Graph::named(world));
     for template in graph.templates.iter().filter(|template| !template.inline) {
         checker.reachable = purpose == Purpose::LintTemplate || reachable.contains(template.at.value);
+        checker.is_named = named.as_ref().is_none_or(|named| named.contains(template.at.value));
         checker.template(template, None);
     }
 }
@@ -94,6 +98,8 @@ struct Checker<'w> {
     purpose: Purpose,
     /// Whether the workflow can run the template in hand.
     reachable: bool,
+    /// False if the template in hand is only one of those that a name with tags may come to mean.
+    is_named: bool,
     /// See [`Self::leniently`].
     lenient: bool,
     out: &'w mut Vec<Diagnostic>,
@@ -106,6 +112,12 @@ impl Checker<'_> {
         } else {
             self.out.push(Diagnostic::error(field, message))
         }
+    }
+
+    /// What a template needs of its caller or its surroundings, and does not get. One that may never be
+    /// chosen could be meant for other workflows.
+    fn lack(&mut self, field: &Field, message: impl Into<String>) {
+        if self.is_named { self.error(field, message) } else { self.warning(field, message) }
     }
 
     /// Checks a field that Argo may never read, even where the workflow reaches its template. What is

@@ -62,7 +62,7 @@ impl<'w> Checker<'w> {
         let what = format!("{:?} {}", object.kind, quoted(&object.name));
         if self.purpose == Purpose::Run || world.was_looked_up(object) || !calls::is_object_name(&object.name)
         {
-            self.error(field, format!("{what} not found{hint}"));
+            self.lack(field, format!("{what} not found{hint}"));
         } else if object.kind != ObjectKind::ConfigMap {
             self.warning(field, format!("{what} is not among the files, so its use is not checked{hint}"));
         }

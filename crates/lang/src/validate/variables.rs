@@ -232,7 +232,15 @@ impl Checker<'_> {
                     }
                     None if is_judged => {
                         let why = self.explain(name, place);
-                        self.error(&field, format!("failed to resolve {{{{{}}}}}{why}", name.escape_debug()));
+                        let message = format!("failed to resolve {{{{{}}}}}{why}", name.escape_debug());
+                        // The workflow defaults may bring these, and only a run knows them.
+                        let is_metadata =
+                            name.starts_with("workflow.labels.") || name.starts_with("workflow.annotations.");
+                        if is_metadata && self.purpose != Purpose::Run {
+                            self.warning(&field, message);
+                        } else {
+                            self.lack(&field, message);
+                        }
                     }
                     _ => {}
                 }

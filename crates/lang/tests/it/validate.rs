@@ -206,3 +206,29 @@ fn a_steps_exit_hook_gets_the_workflows_arguments() {
     object["spec"]["arguments"] = json!({"parameters": [{"name": "size", "value": "1"}]});
     assert_eq!(lint(&object, &[]), []);
 }
+
+#[test]
+fn a_template_that_a_tag_may_never_choose_need_not_suit_this_workflow() {
+    let shared = "{kind: WorkflowTemplate, metadata: {name: shared}, spec: {templates: [
+        {name: mine, suspend: {}},
+        {name: theirs, steps: [[{name: a, when: '{{workflow.parameters.theirs}}', templateRef: {name: gone, template: t}}]]}]}}";
+    let calling = |template: &str| {
+        let step =
+            format!("{{name: a, withItems: [mine], templateRef: {{name: shared, template: '{template}'}}}}");
+        errors(&source(&format!("{{entrypoint: a, templates: [{{name: a, steps: [[{step}]]}}]}}"), &[shared]))
+    };
+    assert_eq!(calling("{{item}}"), [""; 0]);
+    assert_eq!(calling("theirs").len(), 2);
+}
+
+#[test]
+fn a_template_that_the_time_chooses_is_chosen_by_the_run_and_keeps_its_stored_id() {
+    let spec = r#"{entrypoint: main, templates: [
+        {name: main, steps: [[{name: s, template: "{{=now().Year() < 2000 ? 'old' : 'new'}}"}, {name: t, template: other}]]},
+        {name: new, suspend: {}}, {name: old, suspend: {}}, {name: other, suspend: {}}]}"#;
+    let plan = crate::plan(&source(spec, &[]));
+    let names: Vec<_> = plan.templates.iter().map(|template| template.name.as_str()).collect();
+    assert_eq!(names, ["main", "old", "other", "new"]);
+    let site = plan.sites.iter().find(|site| site.name == "s").unwrap();
+    assert!(matches!(site.target, tiphys_lang::plan::Target::Named { .. }));
+}
