@@ -120,6 +120,18 @@ impl Api {
         Ok(workflow)
     }
 
+    /// Puts back the workflow's outputs, if they were too large for its object.
+    pub async fn with_whole_outputs(&self, mut workflow: Value) -> Result<Value> {
+        if view::has_cut_outputs(&workflow["status"])
+            && let Some(root) =
+                self.store.run_by_uid(metadata(&workflow, "uid")).await?.and_then(|run| run.root)
+            && let Some(shard) = self.store.shard(root).await?
+        {
+            workflow["status"]["outputs"] = json!(shard.head.top.data.outputs);
+        }
+        Ok(workflow)
+    }
+
     /// Leaves the leader commands, and waits until it has committed them.
     pub async fn command(&self, run: &Run, commands: &[Command]) -> Result<()> {
         let mut ids: Vec<CommandId> = Vec::new();

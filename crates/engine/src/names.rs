@@ -1,7 +1,6 @@
 //! Argo's node ids, display names and pod names, which all follow from a node's name.
 
-use serde_json::Value;
-use tiphys_model::{Node, labels};
+use tiphys_model::{Node, Role, labels};
 
 use crate::Program;
 
@@ -27,9 +26,11 @@ pub(crate) fn boundary_id(workflow: &str, node: &Node) -> Option<String> {
 }
 
 pub fn display_name(node: &Node) -> &str {
-    if let Some(name) = &node.data.display_name {
-        return name;
-    }
+    node.data.display_name.as_deref().unwrap_or_else(|| local_name(node))
+}
+
+/// The node's name within its Steps or DAG, such as `each(0:a)(1)`.
+pub(crate) fn local_name(node: &Node) -> &str {
     let Some(rest) = node.lineage.boundary.and_then(|boundary| node.name.get(boundary.name_len as usize..))
     else {
         return &node.name;
@@ -38,46 +39,41 @@ pub fn display_name(node: &Node) -> &str {
     rest.strip_prefix('.').or(in_group).unwrap_or(rest)
 }
 
+/// The name of the step or task that a node, or the item that it is, stands for. Its tags are expanded.
+pub(crate) fn step_name<'a>(program: &'a Program, node: &'a Node) -> &'a str {
+    let written = &program.site_of(node).name;
+    if written.contains("{{") { local_name(node).split('(').next().unwrap_or_default() } else { written }
+}
+
+/// `{{node.name}}`. For an attempt Argo gives the name of its Retry node.
+pub(crate) fn call_name(node: &Node) -> &str {
+    let retry = node.name.rsplit_once('(').filter(|_| node.role == Role::Attempt);
+    retry.map_or(&node.name, |(name, _)| name)
+}
+
 /// `None` for a node that is not a pod's.
 pub fn pod_name(program: &Program, node: &Node) -> Option<String> {
-    let suffix = match node.pod()?.suffix {
+    node.pod().map(|_| would_be_pod_name(program, node))
+}
+
+/// For a node that has no pod yet, or never will.
+pub(crate) fn would_be_pod_name(program: &Program, node: &Node) -> String {
+    let suffix = match node.pod().map_or(0, |pod| pod.suffix) {
         0 => String::new(),
         taken => format!("-{taken}"),
     };
     let workflow = program.name();
     let by_id = program.plan.annotations.get(labels::POD_NAME_FORMAT).is_some_and(|format| format == "v1");
     if by_id || node.name == workflow {
-        return Some(node_id(workflow, node) + &suffix);
+        return node_id(workflow, node) + &suffix;
     }
     let tail = format!("-{}{suffix}", hash(&node.name, node.lineage.width));
-    let mut name = match program.plan[node.template?].name.as_str() {
+    let mut name = match node.site.and(node.template).map_or("", |template| &program.plan[template].name) {
         "" => workflow.to_owned(),
         template => format!("{workflow}-{template}"),
     };
     name.truncate(name.floor_char_boundary(MAX_PREFIX.min(MAX_POD_NAME - tail.len())));
-    Some(name + &tail)
-}
-
-/// What follows a loop's name in the name of one item: `(3:text)`.
-pub(crate) fn item_suffix(index: u32, item: &Value) -> String {
-    let mut text = match item {
-        Value::Object(map) => {
-            let mut pairs: Vec<_> =
-                map.iter().map(|(key, value)| format!("{key}:{}", brief(value))).collect();
-            pairs.sort();
-            pairs.join(",")
-        }
-        Value::Array(values) => format!("[{}]", values.iter().map(brief).collect::<Vec<_>>().join(" ")),
-        other => brief(other),
-    };
-    text.retain(|c| c != '(' && c != ')');
-    format!("({index}:{text})")
-}
-
-/// JSON, less the quotes around a string.
-fn brief(value: &Value) -> String {
-    let json = value.to_string();
-    if value.is_string() { json[1..json.len() - 1].to_owned() } else { json }
+    name + &tail
 }
 
 fn hash(name: &str, width: u32) -> u64 {
@@ -93,8 +89,6 @@ pub(crate) fn fnv64(bytes: impl Iterator<Item = u8>) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -110,12 +104,5 @@ mod tests {
         assert_eq!(names.map(|name| id_of("wf", name, 1000)), ["wf-1088539776"; 2]);
         let [first, second] = names.map(|name| id_of("wf", name, 150_000));
         assert_ne!(first, second);
-    }
-
-    #[test]
-    fn items_are_named_as_in_argo() {
-        assert_eq!(item_suffix(0, &json!("a (b) \"c\" <d>")), r#"(0:a b \"c\" <d>)"#);
-        assert_eq!(item_suffix(1, &json!({"b": [1, 2], "a": "x"})), "(1:a:x,b:[1,2])");
-        assert_eq!(item_suffix(2, &json!(["x", 1, true])), "(2:[x 1 true])");
     }
 }

@@ -1,13 +1,14 @@
 //! What all the shards of a run share and none changes: its plan and its global variables.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tiphys_lang::plan::{Body, Plan, Template};
 use tiphys_lang::tags::{self, Unresolved};
-use tiphys_lang::{Diagnostic, MapScope, gofmt};
-use tiphys_model::{Path, RunId, RunSpec, TemplateId, Time, labels};
+use tiphys_lang::{Diagnostic, MapScope, Scope, Seed, gofmt};
+use tiphys_model::{Parameter, Path, RunId, RunSpec, TemplateId, Time, labels};
 
 use crate::gc::PodGc;
 
@@ -20,8 +21,18 @@ pub struct Program {
     pub(crate) globals: BTreeMap<String, String>,
     pub(crate) created_at: Time,
     pub(crate) pod_gc: Option<PodGc>,
-    /// For each Steps template, the group and position of each step by name.
-    steps: Vec<BTreeMap<String, (u32, u32)>>,
+    /// Some Steps or DAG is retried on other hosts.
+    pub(crate) tracks_failed_hosts: bool,
+    /// By template.
+    steps: Vec<StepIndex>,
+}
+
+/// Where the steps or tasks of a template are, as child indices from its node.
+#[derive(Debug, Default)]
+struct StepIndex {
+    by_name: BTreeMap<String, Vec<u32>>,
+    /// Those whose names have tags, which each call expands anew.
+    tagged: Vec<Vec<u32>>,
 }
 
 impl Program {
@@ -33,6 +44,9 @@ impl Program {
             globals: globals(&spec, &plan, created_at),
             created_at,
             pod_gc: PodGc::read(&plan.spec["podGC"]),
+            tracks_failed_hosts: plan.templates.iter().any(|template| {
+                !template.body.is_pod() && template.retry.as_ref().is_some_and(|retry| retry.avoid_hosts)
+            }),
             steps: plan.templates.iter().map(|template| index_steps(&plan, template)).collect(),
             spec,
             plan,
@@ -49,7 +63,11 @@ impl Program {
 
     /// A scope of the `workflow.*` variables that are known at admission.
     pub fn global_scope(&self) -> MapScope {
-        scope_of(&self.globals, self.created_at)
+        scope_of(&self.spec, &self.globals, self.created_at)
+    }
+
+    pub(crate) fn seed(&self) -> Seed {
+        seed_of(&self.spec)
     }
 
     /// When `activeDeadlineSeconds` passes for a run that began at `started_at`.
@@ -58,33 +76,53 @@ impl Program {
         Some(started_at + Duration::from_secs(seconds))
     }
 
-    /// Where the step or task `name` is, in the call of `template` at `boundary`.
-    pub(crate) fn sibling(&self, boundary: &Path, template: TemplateId, name: &str) -> Option<Path> {
-        match &self.plan[template].body {
-            Body::Dag(dag) => dag.by_name.get(name).map(|&task| boundary.child(task)),
-            _ => self.steps[template.0 as usize]
-                .get(name)
-                .map(|&(group, step)| boundary.child(group).child(step)),
-        }
+    /// Where a step or task that is called `name` may be, in the call of `template` at `boundary`.
+    pub(crate) fn steps_named(
+        &self,
+        boundary: &Path,
+        template: TemplateId,
+        name: &str,
+    ) -> impl Iterator<Item = Path> {
+        let index = &self.steps[template.0 as usize];
+        index.by_name.get(name).into_iter().chain(&index.tagged).map(move |place| descend(boundary, place))
     }
 
-    pub(crate) fn sibling_names(&self, template: TemplateId) -> Vec<&str> {
-        match &self.plan[template].body {
-            Body::Dag(dag) => dag.by_name.keys().map(String::as_str).collect(),
-            _ => self.steps[template.0 as usize].keys().map(String::as_str).collect(),
-        }
+    pub(crate) fn steps_of(&self, boundary: &Path, template: TemplateId) -> impl Iterator<Item = Path> {
+        let index = &self.steps[template.0 as usize];
+        index.by_name.values().chain(&index.tagged).map(move |place| descend(boundary, place))
     }
 }
 
-fn index_steps(plan: &Plan, template: &Template) -> BTreeMap<String, (u32, u32)> {
-    let Body::Steps(groups) = &template.body else { return BTreeMap::new() };
-    let positions =
-        (0..).zip(groups).flat_map(|(group, steps)| (0..).zip(steps).map(move |(i, s)| (*s, (group, i))));
-    positions.map(|(site, position)| (plan[site].name.clone(), position)).collect()
+fn descend(path: &Path, indices: &[u32]) -> Path {
+    indices.iter().fold(path.clone(), |path, index| path.child(*index))
 }
 
-fn scope_of(vars: &BTreeMap<String, String>, now: Time) -> MapScope {
-    MapScope { now, ..vars.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect() }
+fn index_steps(plan: &Plan, template: &Template) -> StepIndex {
+    let places: Vec<_> = match &template.body {
+        Body::Steps(groups) => (0..)
+            .zip(groups)
+            .flat_map(|(group, steps)| (0..).zip(steps).map(move |(step, site)| (*site, vec![group, step])))
+            .collect(),
+        Body::Dag(dag) => (0..).zip(&dag.tasks).map(|(index, task)| (task.site, vec![index])).collect(),
+        _ => Vec::new(),
+    };
+    let mut index = StepIndex::default();
+    for (site, place) in places {
+        match &plan[site].name {
+            name if name.contains("{{") => index.tagged.push(place),
+            name => drop(index.by_name.insert(name.clone(), place)),
+        }
+    }
+    index
+}
+
+fn seed_of(spec: &RunSpec) -> Seed {
+    Seed::new(&spec.settings.secret).at(spec.source.metadata("uid"))
+}
+
+fn scope_of(spec: &RunSpec, vars: &BTreeMap<String, String>, now: Time) -> MapScope {
+    let scope: MapScope = vars.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+    MapScope { now, seed: seed_of(spec), ..scope }
 }
 
 fn globals(spec: &RunSpec, plan: &Plan, created_at: Time) -> BTreeMap<String, String> {
@@ -122,15 +160,20 @@ fn globals(spec: &RunSpec, plan: &Plan, created_at: Time) -> BTreeMap<String, St
     }
 
     // Once, so that every shard sees the same value of a parameter that holds a date or a random word.
-    let raw = scope_of(&vars, created_at);
-    let mut list = Vec::new();
+    let raw = scope_of(spec, &vars, created_at);
     for (name, value) in &plan.parameters {
-        let value = tags::render(value, &raw, Unresolved::Keep).map_or_else(|_| value.clone(), String::from);
-        list.push(json!({"name": name, "value": value}));
-        vars.insert(format!("workflow.parameters.{name}"), value);
+        let name = format!("workflow.parameters.{name}");
+        let rendered = tags::render(value, &raw.at(&name), Unresolved::Defer);
+        if let Ok(Cow::Owned(value)) = rendered {
+            vars.insert(name, value);
+        }
     }
-    let list = gofmt::to_json(&Value::Array(list));
-    vars.insert("workflow.parameters.json".into(), list.clone());
+    let shown = |written: &Parameter| {
+        let value = written.value.as_ref().and(vars.get(&format!("workflow.parameters.{}", written.name)));
+        json!(Parameter { value: value.cloned(), ..written.clone() })
+    };
+    let list = gofmt::parameters_json(&plan.arguments.iter().map(shown).collect::<Vec<_>>());
+    vars.entry("workflow.parameters.json".into()).or_insert_with(|| list.clone());
     vars.insert("workflow.parameters".into(), list);
     vars
 }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 
 use serde_json::Value;
+pub use tiphys_model::Parameter;
 use tiphys_model::{Artifact, Phase, SiteId, TemplateId};
 
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,10 @@ pub struct Plan {
     pub annotations: BTreeMap<String, String>,
     /// `spec.arguments.parameters`, with ConfigMap values filled in.
     pub parameters: BTreeMap<String, String>,
+    /// The same, in order and as written.
+    pub arguments: Vec<Parameter>,
+    /// `spec.templates` as merged, if the workflow has a `workflowTemplateRef`.
+    pub referenced_templates: Option<Vec<Value>>,
     pub templates: Vec<Template>,
     pub sites: Vec<Site>,
     /// Calls the entrypoint with `spec.arguments`. Its `hooks` and `exit` are the workflow's.
@@ -30,6 +35,10 @@ pub struct Plan {
     pub metrics: Vec<Metric>,
     /// Something mentions `workflow.failures`.
     pub reads_failures: bool,
+    /// `spec.volumes` mentions steps, tasks or inputs.
+    pub volumes_read_templates: bool,
+    /// The fields that Argo does not know either, each as a message. They are left out, as Argo leaves them.
+    pub ignored: Vec<String>,
     /// `spec.workflowMetadata`, which is put on the workflow once, when it starts.
     pub workflow_metadata: WorkflowMetadata,
 }
@@ -174,6 +183,7 @@ impl Depends {
 #[derive(Clone, Debug, Default)]
 pub struct Site {
     /// The name of the step, task or hook. Empty for the entrypoint, and `exit` for an exit handler.
+    /// It may still have tags for the owner's inputs.
     pub name: String,
     /// The template in which it is written. `None` at the level of the workflow.
     pub owner: Option<TemplateId>,
@@ -233,22 +243,11 @@ pub enum Loop {
     Sequence { count: Option<String>, start: Option<String>, end: Option<String>, format: Option<String> },
 }
 
-/// `inputs`, `outputs` or `arguments`.
+/// `inputs`, `outputs` or `arguments`. Numbers and booleans have been turned into text, as Argo does.
 #[derive(Clone, Debug, Default)]
 pub struct Declared {
     pub parameters: Vec<Parameter>,
     pub artifacts: Vec<Artifact>,
-}
-
-/// Numbers and booleans have been turned into text, as Argo does.
-#[derive(Clone, Debug, Default)]
-pub struct Parameter {
-    pub name: String,
-    pub value: Option<String>,
-    pub default: Option<String>,
-    /// As written, but that its `default` is text too.
-    pub value_from: Option<Value>,
-    pub global_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]

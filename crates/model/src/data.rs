@@ -21,7 +21,8 @@ pub struct NodeData {
     pub items: Option<Items>,
     /// Variables by flat name: `lastRetry.*` on an attempt, `workflow.status` on the root, and on the
     /// top of a child shard whatever its items read from the parent.
-    /// `null` is a variable that exists but has no value.
+    /// `null`, `false` and `[]` are outputs that have no value: their node was skipped, did not write
+    /// them, or is a loop of which no item did.
     #[serde(skip_serializing_if = "is_default")]
     pub vars: BTreeMap<String, Value>,
     #[serde(skip_serializing_if = "is_default")]
@@ -37,12 +38,18 @@ pub struct NodeData {
     /// Hosts on which earlier attempts failed, for this node's pod or the pods directly inside it.
     #[serde(skip_serializing_if = "is_default")]
     pub avoid_hosts: Vec<String>,
-    /// On an attempt of a Steps or DAG: hosts on which the pods directly inside it have failed.
+    /// On an attempt of a Steps or DAG: hosts on which pods inside it have failed.
     #[serde(skip_serializing_if = "is_default")]
     pub failed_hosts: Vec<String>,
     /// From the template's `display-name` annotation.
     #[serde(skip_serializing_if = "is_default")]
     pub display_name: Option<String>,
+    /// One of its hooks could not start (Error), or was killed (Failed).
+    #[serde(skip_serializing_if = "is_default")]
+    pub hook_failure: Option<(Phase, String)>,
+    /// On a Retry node: its last attempt ended in Error before it ran anything.
+    #[serde(skip_serializing_if = "is_default")]
+    pub never_started: bool,
 }
 
 /// Inputs, outputs or arguments, in the form of Argo's status.
@@ -85,6 +92,12 @@ pub struct Parameter {
     pub value_from: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub global_name: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub default: Option<String>,
+    #[serde(rename = "enum", skip_serializing_if = "is_default")]
+    pub choices: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: Option<String>,
 }
 
 impl Parameter {
@@ -122,7 +135,9 @@ impl Artifact {
 /// What a fan-out loops over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Items {
-    /// `values[0]` is the item with index `first`.
+    /// Each item's JSON, as it was written. `texts[0]` is the item with index `first`.
+    Texts { first: u32, texts: Vec<String> },
+    /// The same, parsed, as 0.1.0 stored it. It is read and never written.
     List { first: u32, values: Vec<Value> },
     /// Item `i` is `start + i * step`, printed with Go's `format`.
     Sequence { start: i64, step: i64, format: Option<String> },

@@ -4,12 +4,12 @@
 //! of its effect, so it takes effect exactly once. Each mailbox is read in the order of [`LetterId`].
 //! gRPC messages only say that there is mail, and a slow poll finds it when they are lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, Time};
+use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, Time, is_default};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LetterId(pub i64);
@@ -105,8 +105,14 @@ pub struct Report {
     pub first_failure: Option<(u32, String)>,
     /// The index and phase of the last item that failed.
     pub last_failure: Option<(u32, Phase)>,
-    /// The first item that could not even be started, with the cause.
+    /// The first item that could not even be started, or whose hook could not run, with the cause.
     pub error: Option<(u32, String)>,
+    /// `Head::broken` of a shard that ran these items.
+    #[serde(skip_serializing_if = "is_default")]
+    pub broken: Option<String>,
+    /// The hosts on which pods have failed, if a retry above may have to avoid them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failed_hosts: BTreeSet<String>,
     pub sealed: bool,
 }
 
@@ -140,7 +146,9 @@ pub struct Reopen {
 impl Reopen {
     /// Whether the child shard under `fanout` that ended with `report` has anything to run again.
     pub fn concerns(&self, fanout: &Path, report: &Report) -> bool {
-        let unfinished = report.tally.failures() + report.tally.unstarted > 0;
+        let unfinished = report.tally.failures() + report.tally.unstarted > 0
+            || report.error.is_some()
+            || report.broken.is_some();
         self.failed && unfinished || !self.narrowed(fanout, report).restart.is_empty()
     }
 

@@ -12,7 +12,34 @@ pub const SEMAPHORE: (&str, u32) = ("default/ConfigMap/sizes/shared", 2);
 /// Enough for nested loops to pass a shard size of 7, and few enough for a seed to take milliseconds.
 const MAX_WIDTH: usize = 10;
 
-/// Every template takes an input `x`, and gives an output `y`.
+/// Items that parsing and writing again would change, or that look like tags or like parts of a name.
+const AWKWARD: [&str; 22] = [
+    "-7",
+    "3.10",
+    "1.0",
+    "1e3",
+    "1e21",
+    "0.9762551055929201",
+    "9007199254740993",
+    "123456789012345678901234567890",
+    "true",
+    "null",
+    r#""""#,
+    r#""3.10""#,
+    r#""<a> & b""#,
+    r#""say \"hi\" \\""#,
+    r#""é\u00e9 😀 日本""#,
+    r#""one\ntwo (x)""#,
+    r#""{\"k\": 1}""#,
+    r#""a}}b {x}""#,
+    r#""{{ .Values.x }}""#,
+    r#"[2, 1.50, "<"]"#,
+    r#"{"z": 1.10, "a": "x&\"y\""}"#,
+    r#"{"job": {"z": 12345678901234567890, "a": [0.1, {"é": null}]} }"#,
+];
+
+/// Every template takes an input `x`, and gives an output `y`. The input `v` is the nearest item around
+/// it, which a pod gives back as its result and as its output `v`.
 struct Generator<'a> {
     rng: &'a mut Rng,
     templates: Vec<Value>,
@@ -47,7 +74,7 @@ impl Generator<'_> {
     fn add(&mut self, mut template: Value) -> String {
         let name = format!("t{}", self.templates.len());
         template["name"] = json!(name);
-        template["inputs"] = json!({"parameters": [{"name": "x"}, {"name": "limit", "default": "none"}]});
+        template["inputs"] = json!({"parameters": [{"name": "x"}, {"name": "limit", "default": "none"}, {"name": "v", "default": "0.50"}]});
         if self.rng.percent(15) {
             let backoff = self.rng.percent(50).then(|| json!({"duration": "2s"}));
             template["retryStrategy"] = json!({"limit": 1, "backoff": backoff});
@@ -81,13 +108,17 @@ impl Generator<'_> {
         };
         let (sleep, chance) = (self.rng.pick(&[0, 0, 1, 5]), self.failures);
         let script = format!(
-            "sleep {sleep}; chance {chance}; holds {holds}; holds {{{{inputs.parameters.limit}}}}; set y {{{{node.name}}}}"
+            "sleep {sleep}; chance {chance}; holds {holds}; holds {{{{inputs.parameters.limit}}}}; set y {{{{node.name}}}}; \
+             set v {{{{inputs.parameters.v}}}}; echo {{{{inputs.parameters.v}}}}"
         );
         self.add(json!({
             "metadata": {"annotations": {"do": script}},
             "synchronization": lock,
             "container": {"image": "none", "command": ["true"]},
-            "outputs": {"parameters": [{"name": "y", "valueFrom": {"path": "/y", "default": "none"}}]},
+            "outputs": {"parameters": [
+                {"name": "y", "valueFrom": {"path": "/y", "default": "none"}},
+                {"name": "v", "valueFrom": {"path": "/v"}},
+            ]},
         }))
     }
 
@@ -129,6 +160,10 @@ impl Generator<'_> {
         self.add(template)
     }
 
+    fn awkward(&mut self, count: usize) -> Vec<&'static str> {
+        (0..count).map(|_| self.rng.pick(&AWKWARD)).collect()
+    }
+
     fn site(
         &mut self,
         index: usize,
@@ -138,9 +173,12 @@ impl Generator<'_> {
     ) -> Value {
         let width = self.rng.pick(&[0, 1, 2, 3, 3, 5, 9]).min(MAX_WIDTH / self.width);
         let looped = match self.rng.below(6) {
-            0 => Some(("withItems", (0..width.max(1)).map(|item| json!({"n": item})).collect())),
+            0 => {
+                let item = |text| json!({"n": serde_json::from_str::<Value>(text).expect("it is JSON")});
+                Some(("withItems", self.awkward(width.max(1)).into_iter().map(item).collect()))
+            }
             1 => Some(("withSequence", json!({"count": width.to_string()}))),
-            2 => Some(("withParam", json!(json!((0..width).collect::<Vec<_>>()).to_string()))),
+            2 => Some(("withParam", json!(format!("[{}]", self.awkward(width).join(", "))))),
             _ => None,
         };
         let outside = self.width;
@@ -148,17 +186,28 @@ impl Generator<'_> {
         let mut site = json!({"name": format!("s{index}"), "template": self.template(depth)});
         self.width = outside;
         let x = match (before, &looped) {
-            (Some(before), _) => format!("{{{{={}['y'] ?? 'absent'}}}}", before + ".outputs.parameters"),
+            (Some(before), _) => ["parameters['y']", "parameters['v']", "result"]
+                .map(|output| format!("{{{{={before}.outputs.{output} ?? 'absent'}}}}"))
+                .join(" "),
             (None, Some(_)) => "{{inputs.parameters.x}}/{{item}}".into(),
             (None, None) => "{{inputs.parameters.x}}".into(),
         };
         let limit = parallelism.map_or("none".into(), |size| format!("{{{{node.name}}}}={size}"));
+        let v = match &looped {
+            Some(("withItems", _)) => "{{item.n}}",
+            Some(_) => "{{item}}",
+            None => "{{inputs.parameters.v}}",
+        };
+        let arguments = [("x", &*x), ("limit", &limit), ("v", v)];
         site["arguments"] =
-            json!({"parameters": [{"name": "x", "value": x}, {"name": "limit", "value": limit}]});
+            json!({"parameters": arguments.map(|(name, value)| json!({"name": name, "value": value}))});
         if self.rng.percent(15) {
             let by_item = looped.as_ref().is_some_and(|(kind, _)| *kind != "withItems");
-            site["when"] =
-                json!(if by_item { "{{item}} != 1" } else { self.rng.pick(&["1 == 1", "1 == 2"]) });
+            site["when"] = json!(if by_item {
+                "{{=item != '1' && len(string(item)) < 20}}"
+            } else {
+                self.rng.pick(&["1 == 1", "1 == 2"])
+            });
         }
         if let Some((kind, items)) = looped {
             site[kind] = items;

@@ -1,5 +1,6 @@
-//! `tests/cases`: small workflows for faults that were reported against Argo. Each states its right
-//! outcome on an `# expect:` line, which is model-labelled from the report and from Argo's source.
+//! `tests/cases`: small workflows for faults that were reported against Argo, and for what its users
+//! rely on. Each states its right outcome on an `# expect:` line, which is model-labelled from the report
+//! and from Argo's source.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -20,6 +21,8 @@ struct Expected {
     nodes: BTreeMap<String, String>,
     /// By `display name.output`.
     outputs: BTreeMap<String, String>,
+    /// By `display name.input`.
+    inputs: BTreeMap<String, String>,
     absent: Vec<String>,
     within: u64,
 }
@@ -43,6 +46,11 @@ fn check(manifest: &str, arguments: &str) {
     for (place, value) in &expected.outputs {
         let (node, output) = place.rsplit_once('.').unwrap();
         assert_eq!(workflow.output(node, output), value, "{place}");
+    }
+    for (place, value) in &expected.inputs {
+        let (node, input) = place.rsplit_once('.').unwrap();
+        let inputs = workflow.node(node)["inputs"]["parameters"].as_array().unwrap();
+        assert_eq!(inputs.iter().find(|each| each["name"] == input).unwrap()["value"], *value, "{place}");
     }
     for node in workflow.nodes() {
         assert!(!expected.absent.iter().any(|name| node["displayName"] == *name), "{} ran", node["name"]);

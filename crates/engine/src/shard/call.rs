@@ -1,16 +1,16 @@
 //! The pipeline that every call of a template takes: when, slot, inputs, locks, memoize, retry, body,
 //! hooks, and telling the parent.
 
-use serde_json::Value;
 use tiphys_lang::plan::{Body, Site, Target, Template};
-use tiphys_lang::when;
+use tiphys_lang::{tags, when};
 use tiphys_model::{
     Boundary, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId,
 };
 
+use super::items::Item;
 use super::limits::{Hold, boundary_path};
 use super::vars::Vars;
-use super::{Flow, Shard, Step, halt};
+use super::{Flow, Shard, Step, halt, reopen, retry};
 use crate::Program;
 
 /// Argo's limit on templates that call templates.
@@ -94,8 +94,8 @@ impl Shard {
         waiting: u32,
     ) -> bool {
         let program = self.program.clone();
-        let suffix = format!(".{}", program.plan[site].name);
-        let node = self.draft(parent, parent.child(index), &suffix, role, Some(site));
+        let node =
+            self.draft(parent, parent.child(index), &step_suffix(self, parent, site), role, Some(site));
         if program.plan[site].items.is_some() {
             self.start_loop(node);
             return true;
@@ -115,7 +115,7 @@ impl Shard {
     }
 
     /// Gives the node back if its `when` holds. Otherwise it is made, and has ended.
-    pub(super) fn unless_skipped(&mut self, node: Node, item: Option<&Value>) -> Option<Node> {
+    pub(super) fn unless_skipped(&mut self, node: Node, item: Option<&Item>) -> Option<Node> {
         let site = self.program.site_of(&node);
         match skip_reason(site, &self.caller_vars(&node).with_item(item)) {
             Ok(None) => return Some(node),
@@ -132,6 +132,7 @@ impl Shard {
         }
         match (node.stage, &node.state) {
             (Stage::Done, _) => Ok(Flow::Blocked),
+            (Stage::Hooks, _) if reopen::waits_for_turn(self, node) => Ok(Flow::Blocked),
             (Stage::Hooks, _) => Ok(self.step_hooks(path)),
             (Stage::Remember, _) => self.step_remember(path),
             (_, State::Root(stage)) => self.step_root(*stage),
@@ -150,8 +151,7 @@ impl Shard {
     fn step_before_body(&mut self, path: &Path, stage: Stage) -> Step {
         let program = self.program.clone();
         let node = &self.tree[path];
-        // After a manual retry, a whole branch is here at once. Each node waits for the one above.
-        if path.index().and(path.parent()).is_some_and(|parent| self.tree[&parent].stage < Stage::Body) {
+        if reopen::waits_for_turn(self, node) {
             return Ok(Flow::Blocked);
         }
         let is_call = !matches!(node.state, State::Group | State::Fanout(_));
@@ -272,7 +272,8 @@ impl Shard {
         self.export_globals(path);
         self.emit_metrics(path, true);
         if phase.is_failure() {
-            self.note_failed_host(path);
+            let host = self.tree[path].pod().and_then(|pod| pod.host.clone());
+            retry::note_failed_hosts(self, path, host);
             self.fail_fast(path);
         }
         self.wake(path);
@@ -328,8 +329,25 @@ impl Shard {
     }
 }
 
+/// What a step or task adds to the name of its `parent`, a group or a DAG.
+pub(super) fn step_suffix(shard: &Shard, parent: &Path, site: SiteId) -> String {
+    let (name, parent) = (&shard.program.plan[site].name, &shard.tree[parent]);
+    let frame = boundary_path(parent).filter(|_| parent.role == Role::Group);
+    let vars = shard.vars(frame.as_ref().unwrap_or(&parent.path)).before_steps();
+    format!(".{}", vars.render(name).as_ref().unwrap_or(name))
+}
+
+/// Whether the `when` of a loop is false whatever the item.
+pub(super) fn skips_all_items(site: &Site, vars: &Vars) -> bool {
+    let Some(Ok(condition)) = site.when.as_ref().map(|condition| vars.render(condition)) else {
+        return false;
+    };
+    tags::references(&condition).is_ok_and(|left| left.is_empty())
+        && matches!(when::evaluate(&condition), Ok(false))
+}
+
 /// Argo's message for a site whose `when` is false.
-pub(super) fn skip_reason(site: &Site, vars: &Vars) -> Result<Option<String>, String> {
+fn skip_reason(site: &Site, vars: &Vars) -> Result<Option<String>, String> {
     let Some(condition) = &site.when else { return Ok(None) };
     let condition = vars.render(condition)?;
     let holds = condition.is_empty() || when::evaluate(&condition).map_err(|error| error.to_string())?;

@@ -82,8 +82,7 @@ impl Shard {
             node.holds = Holds::default();
             if let State::Fanout(fanout) = &mut node.state {
                 fanout.done.sealed = true;
-                fanout.done.error =
-                    broken.map(|cause| (fanout.range.start, cause)).or(fanout.done.error.take());
+                fanout.done.broken = broken;
             }
         });
         self.report();

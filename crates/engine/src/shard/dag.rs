@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use tiphys_lang::plan::{Body, Dag, TaskResult};
-use tiphys_model::{Halt, Node, Path, Phase, Role};
+use tiphys_lang::plan::{Body, Dag, Task, TaskResult};
+use tiphys_model::{Halt, Node, Path, Phase, Role, Stage};
 
+use super::call::step_suffix;
 use super::census::is_single;
 use super::steps::continues_on;
 use super::{Flow, Shard, Step, halt};
@@ -18,10 +19,17 @@ pub(super) struct DagProgress {
     order: Vec<u32>,
     /// Each task's place in `order`.
     rank: Vec<Option<u32>>,
-    /// How many of the tasks that each one needs are not fulfilled.
+    /// How many of the tasks that each one needs are not fulfilled, or miss something themselves. Only a
+    /// manual retry leaves a fulfilled task that does: it starts daemons again and keeps what followed.
     missing: Vec<u32>,
     /// The ranks of the tasks that miss nothing and have no node.
     ready: BTreeSet<u32>,
+}
+
+impl DagProgress {
+    pub fn holds_back(&self, task: u32) -> bool {
+        self.rank[task as usize].is_some() && self.missing[task as usize] > 0
+    }
 }
 
 pub(crate) fn dag_of<'a>(program: &'a Program, node: &Node) -> Option<&'a Dag> {
@@ -60,6 +68,11 @@ impl Shard {
         let dag = dag_of(&program, &self.tree[path]).ok_or("the DAG is not in the plan")?;
         if self.tree.scratch(path).dag.is_none() {
             self.tree.scratch(path).dag = Some(Box::new(self.survey(path, dag)?));
+            let waiting =
+                self.tree.children(path).filter(|task| !matches!(task.stage, Stage::Body | Stage::Done));
+            for task in waiting.map(|task| task.path.clone()).collect::<Vec<_>>() {
+                self.step(&task);
+            }
         }
         while let progress = self.progress(path)
             && let Some(&rank) = progress.ready.first()
@@ -90,13 +103,12 @@ impl Shard {
             rank[task as usize] = Some(place);
         }
         let node = |task: u32| self.tree.get(&path.child(task));
-        let fulfilled: Vec<_> =
-            (0..dag.tasks.len() as u32).map(|t| node(t).is_some_and(Node::is_fulfilled)).collect();
-        let missing: Vec<_> = dag
-            .tasks
-            .iter()
-            .map(|task| task.needs.iter().filter(|&&n| !fulfilled[n as usize]).count() as u32)
-            .collect();
+        let mut missing = vec![0; dag.tasks.len()];
+        for &task in &order {
+            let is_missing =
+                |&&need: &&u32| missing[need as usize] > 0 || !node(need).is_some_and(Node::is_fulfilled);
+            missing[task as usize] = dag.tasks[task as usize].needs.iter().filter(is_missing).count() as u32;
+        }
         let is_ready = |task: u32| missing[task as usize] == 0 && node(task).is_none();
         let ready = (0..).zip(&order).filter(|(_, task)| is_ready(**task)).map(|(place, _)| place).collect();
         Ok(DagProgress { targets, order, rank, missing, ready })
@@ -105,8 +117,15 @@ impl Shard {
     /// A `target` is resolved once and kept, for later loads and for the view.
     fn targets(&mut self, path: &Path, dag: &Dag) -> Result<Vec<u32>, String> {
         if let Some(target) = dag.target.as_ref().filter(|_| self.tree[path].data.targets.is_empty()) {
+            let is_named = |task: &Task, name: &str| step_suffix(self, path, task.site)[1..] == *name;
             let find = |name| {
-                dag.by_name.get(name).copied().ok_or_else(|| format!("target '{name}' is not defined"))
+                let expanded =
+                    || dag.tasks.iter().position(|task| is_named(task, name)).map(|task| task as u32);
+                dag.by_name
+                    .get(name)
+                    .copied()
+                    .or_else(expanded)
+                    .ok_or_else(|| format!("target '{name}' is not defined"))
             };
             let names = self.vars(path).render(target)?;
             let targets = names.split_whitespace().map(find).collect::<Result<Vec<_>, _>>()?;
@@ -130,7 +149,7 @@ impl Shard {
             _ if !self.may_start(path) => false,
             _ if runs => self.start_site(path, index, task.site, Role::Task, waiting),
             _ => {
-                let suffix = format!(".{}", self.program.plan[task.site].name);
+                let suffix = step_suffix(self, path, task.site);
                 let node = self.draft(path, path.child(index), &suffix, Role::Task, Some(task.site));
                 self.spawn_ended(node, Phase::Omitted, "omitted: depends condition not met".into());
                 true
@@ -142,13 +161,24 @@ impl Shard {
     pub(super) fn count_task(&mut self, path: &Path, task: &Path) {
         let program = self.program.clone();
         let (Some(dag), Some(index)) = (dag_of(&program, &self.tree[path]), task.index()) else { return };
-        for &next in &dag.tasks[index as usize].needed_by {
-            let is_new = self.tree.get(&path.child(next)).is_none();
-            let Some(progress) = &mut self.tree.scratch(path).dag else { return };
-            let missing = &mut progress.missing[next as usize];
-            *missing = missing.saturating_sub(1);
-            if *missing == 0 && is_new {
-                progress.ready.extend(progress.rank[next as usize]);
+        if self.tree.dag_progress(path).is_none_or(|progress| progress.holds_back(index)) {
+            return;
+        }
+        let mut settled = vec![index];
+        while let Some(task) = settled.pop() {
+            for &next in &dag.tasks[task as usize].needed_by {
+                let is_fulfilled = self.tree.get(&path.child(next)).map(Node::is_fulfilled);
+                let progress = self.progress(path);
+                if !progress.holds_back(next) {
+                    continue;
+                }
+                progress.missing[next as usize] -= 1;
+                match is_fulfilled {
+                    _ if progress.holds_back(next) => {}
+                    None => progress.ready.extend(progress.rank[next as usize]),
+                    Some(true) => settled.push(next),
+                    Some(false) => self.wake(&path.child(next)),
+                }
             }
         }
     }
@@ -167,6 +197,9 @@ impl Shard {
                 phase => phase,
             });
         }
+        if let Some(cause) = self.tree.children(path).find_map(|task| task.fanout()?.done.broken.clone()) {
+            return (Phase::Error, cause);
+        }
         let stopped = node.halt.is_some_and(Halt::kills);
         let any_failed = phases.iter().flatten().any(|phase| phase.is_failure());
         if !stopped && any_failed && self.program.template_of(node).fail_fast {
@@ -178,9 +211,14 @@ impl Shard {
         });
         let failure = if dag.fail_fast { failures.next() } else { failures.next_back() };
         let cut_short = progress.targets.iter().any(|&task| phases[task as usize].is_none());
+        // Argo fails a DAG that is shut down, even if its last pod got to its end.
+        let was_killed = halt::cutting_short(self, node).is_some_and(|halt| {
+            let has_lost_hook = |task: &Node| task.data.hook_failure.is_some();
+            halt >= Halt::Stop || any_failed || self.tree.children(path).any(has_lost_hook)
+        });
         match (failure, node.halt) {
             (Some(phase), _) => (phase, String::new()),
-            (None, Some(halt)) if cut_short => halt::outcome(halt, false),
+            (None, Some(halt)) if cut_short || was_killed => halt::outcome(halt, false),
             (None, _) => (Phase::Succeeded, String::new()),
         }
     }

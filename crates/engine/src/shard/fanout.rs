@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
 use tiphys_lang::plan::Budget;
 use tiphys_model::mail::Report;
 use tiphys_model::{Fanout, Halt, Items, Node, NodeData, Path, Phase, Query, Role, Stage, State, Wait};
 
-use super::call::skip_reason;
+use super::call::skips_all_items;
 use super::census::is_single;
+use super::items::Item;
 use super::steps::start_error;
 use super::{Flow, Shard, Step, halt, items};
 use crate::names;
@@ -36,20 +36,26 @@ pub(super) fn merge(report: &mut Report, other: Report) {
     report.first_failure = report.first_failure.take().into_iter().chain(other.first_failure).min();
     report.last_failure = report.last_failure.max(other.last_failure);
     report.error = report.error.take().into_iter().chain(other.error).min();
+    report.broken = report.broken.take().or(other.broken);
+}
+
+/// What the step or task `node` loops over, and how many items that is.
+pub(super) fn items_of(shard: &Shard, node: &Node) -> Result<Option<(Items, u32)>, String> {
+    let (site, vars) = (shard.program.site_of(node), shard.caller_vars(node));
+    let Some(source) = &site.items else { return Ok(None) };
+    if skips_all_items(site, &vars) {
+        // Argo reads no step's output for a loop that is not to run, and its list need not make sense.
+        return Ok(items::expand(source, &vars.before_steps()).ok());
+    }
+    items::expand(source, &vars).map(Some)
 }
 
 impl Shard {
     /// Starts a step or task that has a loop.
     pub(super) fn start_loop(&mut self, node: Node) {
-        let site = self.program.site_of(&node);
-        let vars = self.caller_vars(&node);
-        let expanded = site.items.as_ref().map(|source| items::expand(source, &vars)).transpose();
-        match expanded {
+        match items_of(self, &node) {
             Ok(Some((items, len))) if len > 0 => self.start_fanout(node, items, len),
-            // What a loop is over need not make sense if the loop is not to run.
-            Err(cause) if !matches!(skip_reason(site, &vars), Ok(Some(_))) => {
-                self.spawn_ended(node, Phase::Error, cause);
-            }
+            Err(cause) => self.spawn_ended(node, Phase::Error, cause),
             _ => self.spawn_ended(node, Phase::Skipped, "Skipped, empty params".into()),
         }
     }
@@ -87,7 +93,8 @@ impl Shard {
         }
         let node = &self.tree[path];
         let single = is_single(node);
-        if single || self.program.site_of(node).outputs_read && node.halt < Some(Halt::Terminate) {
+        let is_read = single || self.program.site_of(node).outputs_read && node.halt < Some(Halt::Terminate);
+        if is_read && node.fanout().is_some_and(|fanout| fanout.done.broken.is_none()) {
             let Some(mut rows) = self.ask_for_nodes(path, || Query::Children(path.clone()))? else {
                 return Ok(Flow::Blocked);
             };
@@ -146,7 +153,7 @@ impl Shard {
         });
         let fanout = &self.tree[path];
         let item = fanout.data.items.as_ref().and_then(|items| items::get(items, index));
-        let suffix = item.as_ref().map(|item| names::item_suffix(index, item)).unwrap_or_default();
+        let suffix = item.as_ref().map(|item| item.suffix(index)).unwrap_or_default();
         let mut node = self.draft(path, path.child(index), &suffix, Role::Item, fanout.site);
         node.stage = Stage::Slot;
         // A single step has had its `when` judged already, and is no wider than it was.
@@ -163,7 +170,7 @@ impl Shard {
     }
 
     /// The `item` of a node that is one, or of a hook on such a node.
-    pub(super) fn item_of(&self, node: &Node) -> Option<Value> {
+    pub(super) fn item_of(&self, node: &Node) -> Option<Item> {
         let parent = self.tree.get(&node.path.parent()?)?;
         match node.role {
             Role::Item => items::get(parent.data.items.as_ref()?, node.path.index()?),
@@ -180,8 +187,8 @@ impl Shard {
         if item.phase.is_failure() {
             report.first_failure = Some((index, names::node_id(self.program.name(), item)));
             report.last_failure = Some((index, item.phase));
-            report.error = start_error(item).map(|cause| (index, cause.to_owned()));
         }
+        report.error = start_error(item).map(|cause| (index, cause.to_owned()));
         report
     }
 
@@ -229,6 +236,9 @@ impl Shard {
 
     fn judge_fanout(&self, node: &Node) -> (Phase, String) {
         let Some(Fanout { done, len, .. }) = node.fanout() else { unreachable!("only fan-outs are judged") };
+        if let Some(cause) = &done.broken {
+            return (Phase::Error, cause.clone());
+        }
         let failures = done.tally.failures();
         // A failure budget does not forgive the items that a stop has killed.
         let stopped = node.halt.is_some_and(Halt::kills);
@@ -237,7 +247,7 @@ impl Shard {
                 (phase, format!("{failures} of {len} items failed, and the failure budget is {budget}"))
             }
             (Some((_, phase)), budget, _) if budget.is_none() || stopped => (phase, String::new()),
-            (_, _, Some((_, cause))) => (Phase::Error, cause.clone()),
+            (_, _, Some((_, cause))) => (if stopped { Phase::Failed } else { Phase::Error }, cause.clone()),
             _ if done.tally.unstarted > 0 => halt::outcome(node.halt.unwrap_or(Halt::FailFast), false),
             (Some(_), ..) => {
                 (Phase::Succeeded, format!("{failures} of {len} items failed, within the failure budget"))

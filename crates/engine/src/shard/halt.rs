@@ -17,6 +17,11 @@ pub(super) fn inherited(halt: Option<Halt>, role: Role) -> Option<Halt> {
     })
 }
 
+/// The halt that has cut a Steps, a group or a DAG short, so that `continueOn` forgives nothing in it.
+pub(super) fn cutting_short(shard: &Shard, node: &Node) -> Option<Halt> {
+    node.halt.filter(|halt| *halt >= Halt::Deadline || shard.head.broken.is_some())
+}
+
 /// The name of the `spec.shutdown` strategy behind a halt.
 pub(super) fn strategy(halt: Halt) -> Option<&'static str> {
     match halt {

@@ -5,8 +5,9 @@ use tiphys_lang::plan::{Hook, Site};
 use tiphys_model::{Halt, Node, Path, Phase, Role, RootStage, Stage, State};
 
 use super::limits::Hold;
+use super::tree::Tree;
 use super::{Flow, Shard, halt};
-use crate::Program;
+use crate::{Program, names};
 
 /// The site whose hooks belong to `node`, and whether its lifecycle hooks and its exit handler do.
 ///
@@ -30,6 +31,42 @@ fn hooks_of<'a>(
         (_, State::Fanout(_)) => None,
         (Role::Item, _) => Some((site, parent_role == Some(Role::Step), true)),
         _ => Some((site, true, true)),
+    }
+}
+
+/// Whether the node ended in Error before it ran anything: its arguments were wrong, or its pod refused.
+pub(super) fn never_started(node: &Node) -> bool {
+    node.phase == Phase::Error
+        && match &node.state {
+            State::Skipped => true,
+            State::Pod(pod) => pod.uid.is_none(),
+            _ => node.data.never_started,
+        }
+}
+
+/// Argo lets a DAG go on whatever became of a task's exit handler.
+fn is_exit_of_task(tree: &Tree, owner: &Path, role: Role) -> bool {
+    let site = owner.parent().filter(|_| tree[owner].role == Role::Item);
+    role == Role::Exit && tree[site.as_ref().unwrap_or(owner)].role == Role::Task
+}
+
+/// What the ended hooks of `owner` mean for it. A hook that ran and failed means nothing.
+fn hook_failure(tree: &Tree, owner: &Path, hooks: u32) -> Option<(Phase, String)> {
+    // The workflow's exit handler is judged as its entrypoint is.
+    let exit = (tree[owner].role != Role::Root).then(|| owner.exit());
+    let nodes = (0..hooks).map(|index| owner.hook(index)).chain(exit).filter_map(|path| tree.get(&path));
+    nodes.filter(|hook| hook.phase.is_failure()).find_map(|hook| match hook.halt {
+        Some(halt) if halt >= Halt::Deadline => Some(halt::outcome(halt, false)),
+        _ if never_started(hook) && !is_exit_of_task(tree, owner, hook.role) => {
+            Some((Phase::Error, format!("{}: {}", names::local_name(hook), hook.message)))
+        }
+        _ => None,
+    })
+}
+
+fn note_failure(tree: &mut Tree, owner: &Path, failure: Option<(Phase, String)>) {
+    if failure.is_some() && tree[owner].data.hook_failure.is_none() {
+        tree.update_data(owner, |data| data.hook_failure = failure);
     }
 }
 
@@ -82,7 +119,12 @@ impl Shard {
             Ok(true) => self.spawn(node),
             // Until its owner ends, an expression may just be early for an output.
             Err(cause) if is_over => {
-                self.spawn_ended(node, Phase::Error, format!("the hook's expression failed: {cause}"));
+                let cause = format!("the expression of {} failed: {cause}", names::local_name(&node));
+                if is_exit_of_task(&self.tree, owner, role) {
+                    self.spawn_ended(node, Phase::Error, cause);
+                } else {
+                    note_failure(&mut self.tree, owner, Some((Phase::Error, cause)));
+                }
             }
             Ok(false) | Err(_) => {}
         }
@@ -100,10 +142,17 @@ impl Shard {
         if running > 0 {
             return false;
         }
-        exit.is_none_or(|exit| {
+        if let Some(exit) = exit {
             self.start_hook(path, path.exit(), ".onExit", Role::Exit, exit);
-            self.has_ended(&path.exit())
-        })
+            if !self.has_ended(&path.exit()) {
+                return false;
+            }
+        }
+        if !hooks.is_empty() || exit.is_some() {
+            let failure = hook_failure(&self.tree, path, hooks.len() as u32);
+            note_failure(&mut self.tree, path, failure);
+        }
+        true
     }
 
     /// A hook that is a daemon is done with once it is ready.
@@ -127,6 +176,12 @@ impl Shard {
             if !self.run_hooks(path) {
                 return Flow::Blocked;
             }
+        }
+        // A step's group takes the error of its hook. A task has no group, so it takes it itself.
+        if let Node { role: Role::Task, data, .. } = &self.tree[path]
+            && let Some((Phase::Error, cause)) = data.hook_failure.clone()
+        {
+            self.tree.update(path, |node| (node.phase, node.message) = (Phase::Error, cause));
         }
         self.finish(path);
         Flow::Moved

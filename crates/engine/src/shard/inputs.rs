@@ -1,14 +1,14 @@
 //! From a site's arguments to a template's inputs.
 
-use serde_json::{Map, Value};
-use tiphys_lang::expr::Expr;
-use tiphys_lang::plan::{self, Declared, Template};
-use tiphys_lang::tags::{self, Unresolved};
-use tiphys_lang::{Lookup, Scope};
+use std::borrow::Cow;
+
+use serde_json::{Value, json};
+use tiphys_lang::plan::{Declared, Template};
+use tiphys_lang::tags;
 use tiphys_model::{Answer, Artifact, Parameter, Path, Query, Role, Values};
 
-use super::vars::Vars;
-use super::{Shard, refusal};
+use super::vars::{Absence, Vars};
+use super::{Shard, artifacts, refusal};
 
 impl Shard {
     /// Whether the node's inputs all have their values. Some may have to come from ConfigMaps.
@@ -23,7 +23,7 @@ impl Shard {
             }
         }
         if let Some(name) = &template.display_name {
-            let name = self.vars(path).render(name)?;
+            let name = self.vars(path).before_steps().render(name)?;
             self.tree.update_data(path, |data| data.display_name = Some(name));
         }
         Ok(true)
@@ -43,6 +43,7 @@ impl Shard {
                 }
             }
         });
+        substitute_own_tags(self, path);
     }
 
     /// An input takes its argument, else its own `value`, else its `default`.
@@ -52,46 +53,16 @@ impl Shard {
         if declared.parameters.is_empty() && declared.artifacts.is_empty() {
             return Ok(());
         }
-        if let Some(retry) = path.parent().filter(|_| node.role == Role::Attempt) {
-            let inputs = self.tree[&retry].data.inputs.clone();
-            self.tree.update_data(path, |data| data.inputs = inputs);
-            return Ok(());
-        }
-        let arguments = &program.site_of(node).arguments;
-        let item = self.item_of(node);
-        let caller = self.caller_vars(node).with_item(item.as_ref());
-        let mut inputs = Values::default();
-        // The template's own text is rendered afterwards, since it may refer to the other inputs.
-        let (mut own_parameters, mut own_artifacts) = (Vec::new(), Vec::new());
-        for (index, input) in declared.parameters.iter().enumerate() {
-            let argument = arguments.parameters.iter().find(|argument| argument.name == input.name);
-            let given =
-                argument.map(|argument| argument_value(argument, input, &caller)).transpose()?.flatten();
-            if given.is_none() {
-                own_parameters.push(index);
+        let inputs = match path.parent().filter(|_| node.role == Role::Attempt) {
+            Some(retry) => self.tree[&retry].data.inputs.clone(),
+            None => {
+                let item = self.item_of(node);
+                let caller = self.caller_vars(node).with_item(item.as_ref());
+                from_arguments(declared, &program.site_of(node).arguments, &caller)?
             }
-            inputs.parameters.push(given.map_or_else(|| own_value(input), Ok)?);
-        }
-        for (index, input) in declared.artifacts.iter().enumerate() {
-            let argument = arguments.artifacts.iter().find(|argument| argument.name == input.name);
-            inputs.artifacts.push(bind_artifact(input, argument, &caller)?);
-            own_artifacts.push((index, argument.is_none()));
-        }
+        };
         self.tree.update_data(path, |data| data.inputs = inputs);
-
-        for index in own_parameters {
-            let (vars, mut input) = (self.vars(path), self.tree[path].data.inputs.parameters[index].clone());
-            input.value = input.value.map(|value| vars.render(&value)).transpose()?;
-            input.value_from = input.value_from.map(|from| rendered(from, &vars)).transpose()?;
-            self.tree.update_data(path, |data| data.inputs.parameters[index] = input);
-        }
-        for (index, wholly) in own_artifacts {
-            let (vars, mut input) = (self.vars(path), self.tree[path].data.inputs.artifacts[index].clone());
-            for (_, value) in input.fields.iter_mut().filter(|(field, _)| wholly || *field == "path") {
-                *value = rendered(value.take(), &vars)?;
-            }
-            self.tree.update_data(path, |data| data.inputs.artifacts[index] = input);
-        }
+        substitute_own_tags(self, path);
         Ok(())
     }
 
@@ -111,109 +82,119 @@ impl Shard {
         };
         let value = value.ok_or_else(missing)?;
         self.tree.update_data(path, |data| data.inputs.parameters[index].value = Some(value));
+        substitute_own_tags(self, path);
         Ok(true)
     }
 }
 
-pub(super) fn rendered(mut value: Value, vars: &Vars) -> Result<Value, String> {
-    tags::render_json(&mut value, vars, Unresolved::Fail).map_err(|error| error.to_string())?;
-    Ok(value)
+fn from_arguments(declared: &Declared, arguments: &Declared, caller: &Vars) -> Result<Values, String> {
+    let is_for = |argument: &str, input: &str| {
+        argument == input
+            || argument.contains("{{") && caller.render(argument).is_ok_and(|name| name == input)
+    };
+    let mut inputs = Values::default();
+    for input in &declared.parameters {
+        let argument = arguments.parameters.iter().find(|argument| is_for(&argument.name, &input.name));
+        let given = argument.map(|argument| argument_value(argument, input, caller)).transpose()?.flatten();
+        let missing = || format!("inputs.parameters.{} was not supplied", input.name);
+        let (value, value_from) = given.or_else(|| own_value(input)).ok_or_else(missing)?;
+        inputs.parameters.push(Parameter { value, value_from, ..input.clone() });
+    }
+    for input in &declared.artifacts {
+        let argument = arguments.artifacts.iter().find(|argument| is_for(&argument.name, &input.name));
+        inputs.artifacts.push(artifacts::bind(input, argument, caller)?);
+    }
+    Ok(inputs)
 }
 
-fn from_config_map(parameter: &plan::Parameter) -> Option<&Value> {
+/// A `value`, or the `valueFrom` that names its ConfigMap.
+type Source = (Option<String>, Option<Value>);
+
+fn from_config_map(parameter: &Parameter) -> Option<&Value> {
     parameter.value_from.as_ref().filter(|from| from["configMapKeyRef"].is_object())
 }
 
 /// `None` if the argument leaves the input to its own value.
-fn argument_value(
-    argument: &plan::Parameter,
-    input: &plan::Parameter,
-    caller: &Vars,
-) -> Result<Option<Parameter>, String> {
-    let name = input.name.clone();
+fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Result<Option<Source>, String> {
+    let place = format!("arguments.parameters.{}", input.name);
+    let at_place = |cause| format!("{place}: {cause}");
     if let Some(value) = argument.value.as_ref().or(argument.default.as_ref()) {
-        let is_absent = tags::sole_tag(value).is_some_and(|tag| caller.get(tag) == Lookup::Absent);
-        if is_absent && own_value(input).is_ok() {
+        let absence = tags::sole_tag(value).and_then(|tag| caller.absence(tag));
+        if absence.is_some_and(|absence| absence != Absence::NoItems) && own_value(input).is_some() {
             return Ok(None);
         }
-        let value = caller.render(value).map_err(|cause| format!("arguments.parameters.{name}: {cause}"))?;
-        return Ok(Some(Parameter::new(name, value)));
+        return Ok(Some((Some(caller.render_at(&place, value).map_err(at_place)?), None)));
     }
-    let from = from_config_map(argument).map(|from| rendered(from.clone(), caller)).transpose()?;
-    Ok(from.map(|from| Parameter { name, value_from: Some(from), ..Parameter::default() }))
+    let from = from_config_map(argument).map(|from| caller.render_json(&place, from.clone()));
+    Ok(from.transpose().map_err(at_place)?.map(|from| (None, Some(from))))
 }
 
-fn own_value(input: &plan::Parameter) -> Result<Parameter, String> {
-    let name = input.name.clone();
-    match (&input.value, from_config_map(input), &input.default) {
-        (Some(value), ..) | (None, None, Some(value)) => Ok(Parameter::new(name, value)),
-        (None, Some(from), _) => {
-            Ok(Parameter { name, value_from: Some(from.clone()), ..Parameter::default() })
+fn own_value(input: &Parameter) -> Option<Source> {
+    match from_config_map(input) {
+        Some(from) => Some((None, Some(from.clone()))),
+        None => {
+            Some((Some(input.value.clone().or_else(|| input.default.clone())?), input.value_from.clone()))
         }
-        (None, None, None) => Err(format!("inputs.parameters.{name} was not supplied")),
     }
 }
 
-/// The argument says where the artifact is, and the input where it goes.
-fn bind_artifact(input: &Artifact, argument: Option<&Artifact>, caller: &Vars) -> Result<Artifact, String> {
-    let place = |cause| format!("inputs.artifacts.{}: {cause}", input.name);
-    let source =
-        argument.map(|argument| resolve_artifact(argument, caller)).transpose().map_err(place)?.flatten();
-    let Some(Artifact { mut fields, .. }) = source else {
-        let optional = input.is_optional() || argument.is_some_and(Artifact::is_optional);
-        if !optional && !input.has_location() {
-            return Err(format!("inputs.artifacts.{} was not supplied", input.name));
+/// Inputs are part of their template's text, so they may read the workflow, `pod.name`, `retries` and
+/// each other, even through an argument. What cannot be worked out stays as written: it may be data
+/// that only looks like a tag, or nothing may need it.
+fn substitute_own_tags(shard: &mut Shard, path: &Path) {
+    let substituted =
+        |shard: &Shard, place: String, input| shard.vars(path).before_steps().render_json(&place, input).ok();
+    for index in reading_order(&shard.tree[path].data.inputs.parameters) {
+        let old = &shard.tree[path].data.inputs.parameters[index];
+        let new = substituted(shard, format!("inputs.parameters.{}", old.name), json!(old));
+        let new = new.and_then(|new| serde_json::from_value::<Parameter>(new).ok());
+        if let Some(mut new) = new.filter(|new| new != old) {
+            // Or a random default would be drawn twice.
+            if old.value.is_some() && old.value == old.default {
+                new.default.clone_from(&new.value);
+            }
+            shard.tree.update_data(path, |data| data.inputs.parameters[index] = new);
         }
-        let mut input = input.clone();
-        input.fields.extend(optional.then(|| ("optional".to_owned(), true.into())));
-        return Ok(input);
+    }
+    for index in 0..shard.tree[path].data.inputs.artifacts.len() {
+        let old = &shard.tree[path].data.inputs.artifacts[index];
+        let new = substituted(shard, format!("inputs.artifacts.{}", old.name), json!(old));
+        let new = new.and_then(|new| serde_json::from_value::<Artifact>(new).ok());
+        if let Some(new) = new.filter(|new| new != old) {
+            shard.tree.update_data(path, |data| data.inputs.artifacts[index] = new);
+        }
+    }
+}
+
+/// The indices of the inputs that hold tags, each after those that it reads. Left out are those that
+/// read an input whose ConfigMap has not been read yet.
+fn reading_order(inputs: &[Parameter]) -> Vec<usize> {
+    let reads = |input: &Parameter| {
+        let from = input.value_from.as_ref().map(|from| Cow::Owned(from["configMapKeyRef"].to_string()));
+        let plain = [&input.value, &input.default, &input.description].into_iter().flatten().map(Cow::from);
+        let texts: Vec<_> = plain.chain(from).filter(|text| text.contains("{{")).collect();
+        let references = texts.iter().flat_map(|text| tags::references(text).unwrap_or_default());
+        let index = |name: &str| inputs.iter().position(|input| input.name == name);
+        let read =
+            references.filter_map(|reference| index(reference.name.strip_prefix("inputs.parameters.")?));
+        (!texts.is_empty()).then(|| read.collect::<Vec<_>>())
     };
-    for field in ["path", "mode", "recurseMode"] {
-        fields.remove(field);
-        fields.extend(input.fields.get_key_value(field).map(|(field, value)| (field.clone(), value.clone())));
-    }
-    if input.is_optional() || argument.is_some_and(Artifact::is_optional) {
-        fields.insert("optional".into(), true.into());
-    }
-    Ok(Artifact { name: input.name.clone(), fields })
-}
-
-/// The artifact that an argument or a template's output names. `None` if its node never made it.
-pub(super) fn resolve_artifact(artifact: &Artifact, vars: &Vars) -> Result<Option<Artifact>, String> {
-    let found = if let Some(from) = artifact.text("from") {
-        let inner = from.trim().strip_prefix("{{").and_then(|from| from.strip_suffix("}}")).unwrap_or(from);
-        match vars.get(vars.render(inner)?.trim()) {
-            Lookup::Json(found) => found,
-            Lookup::Absent => Value::Null,
-            Lookup::Unknown if artifact.is_optional() => Value::Null,
-            Lookup::Unknown | Lookup::Text(_) => return Err(format!("{from} is not an artifact")),
-        }
-    } else if let Some(expression) = artifact.text("fromExpression") {
-        Expr::parse(expression)
-            .and_then(|expr| expr.eval(vars))
-            .map_err(|error| format!("fromExpression: {error}"))?
-    } else {
-        let literal = rendered(serde_json::json!(artifact), vars)?;
-        return Ok(serde_json::from_value(literal).ok().filter(Artifact::has_location));
-    };
-    let found: Option<Artifact> =
-        serde_json::from_value(found).map_err(|_| "its source is not an artifact")?;
-    let Some(mut found) = found else { return Ok(None) };
-    found.name.clone_from(&artifact.name);
-    found.fields.remove("globalName");
-    if let Some(sub_path) = artifact.text("subPath") {
-        append_to_key(&mut found.fields, &vars.render(sub_path)?)?;
-    }
-    Ok(Some(found))
-}
-
-fn append_to_key(fields: &mut Map<String, Value>, sub_path: &str) -> Result<(), String> {
-    for (location, key) in [("s3", "key"), ("gcs", "key"), ("azure", "blob"), ("http", "url")] {
-        if let Some(Value::String(key)) = fields.get_mut(location).and_then(|location| location.get_mut(key))
-        {
-            *key = format!("{}/{}", key.trim_end_matches('/'), sub_path.trim_start_matches('/'));
-            return Ok(());
+    let mut pending: Vec<_> = inputs.iter().map(reads).collect();
+    let mut waits: Vec<_> = inputs.iter().map(|input| input.value.is_none()).collect();
+    let mut order = Vec::new();
+    for first in 0..inputs.len() {
+        let mut stack = Vec::from_iter(pending[first].take().map(|reads| (first, reads, 0)));
+        while let Some((index, reads, visited)) = stack.last_mut() {
+            if let Some(&next) = reads.get(*visited) {
+                *visited += 1;
+                stack.extend(pending[next].take().map(|reads| (next, reads, 0)));
+                continue;
+            }
+            let is_early = reads.iter().any(|read| read != index && waits[*read]);
+            waits[*index] |= is_early;
+            order.extend((!is_early).then_some(*index));
+            stack.pop();
         }
     }
-    Err("subPath needs an artifact that has a key".into())
+    order
 }

@@ -4,6 +4,7 @@
 //! node derives from its row what it must do next. So a load only has to step every unfinished node,
 //! and nothing that is owed needs a queue of its own.
 
+mod artifacts;
 mod call;
 pub(crate) mod census;
 mod commit;
@@ -27,6 +28,7 @@ mod steps;
 mod suspend;
 mod tree;
 mod vars;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;

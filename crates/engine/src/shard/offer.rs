@@ -6,13 +6,15 @@ use std::sync::Arc;
 
 use tiphys_lang::plan::Body;
 use tiphys_model::mail::{Offer, Reopen, Report, ToCoordinator};
-use tiphys_model::{Account, Head, Items, Key, Node, NodeData, Path, Role, Stage, Summary, Tally, Wait};
+use tiphys_model::{
+    Account, Halt, Head, Items, Key, Node, NodeData, Path, Role, Stage, Summary, Tally, Wait,
+};
 
 use super::census::waiting;
 use super::fanout::{fanout_mut, merge, remaining};
 use super::limits::{Hold, boundary_path};
 use super::permits::Limit;
-use super::{Shard, items};
+use super::{Shard, items, retry};
 
 /// The head of the child shard that runs `range` of an offer's items.
 pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
@@ -148,11 +150,17 @@ impl Shard {
         false
     }
 
-    pub(super) fn on_report(&mut self, path: &Path, report: Report) {
+    pub(super) fn on_report(&mut self, path: &Path, mut report: Report) {
         let awaited =
             |node: &Node| node.stage == Stage::Body && node.fanout().is_some_and(|fanout| fanout.offered);
         if !self.tree.get(path).is_some_and(awaited) {
             return;
+        }
+        retry::note_failed_hosts(self, path, std::mem::take(&mut report.failed_hosts));
+        // The run can no longer succeed. Its pods may finish, so that a manual retry has less to do.
+        if let Some(cause) = &report.broken {
+            self.head.broken.get_or_insert_with(|| cause.clone());
+            self.halt(&self.tree.top.clone(), Halt::FailFast);
         }
         let failed = report.tally.failures() > 0;
         self.tree.update(path, |node| {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use tiphys_lang::{expr, gofmt, plan};
-use tiphys_model::{Node, Parameter, Path, Phase, Role, Values};
+use tiphys_lang::plan::Body;
+use tiphys_lang::{Scope, expr, gofmt, tags};
+use tiphys_model::{Artifact, Node, Parameter, Path, Phase, Role, Values};
 
-use super::Shard;
-use super::inputs::resolve_artifact;
-use super::vars::{ALL_PARAMETERS, Vars};
+use super::vars::{ALL_PARAMETERS, Absence, Found, Vars};
+use super::{Shard, artifacts};
 
 /// Twice what one step may give, and well inside what both databases store in one value.
 const MAX_AGGREGATE_BYTES: usize = 128 << 20;
@@ -16,43 +17,57 @@ const MAX_AGGREGATE_BYTES: usize = 128 << 20;
 impl Shard {
     /// Works out the outputs of a Steps or DAG node that has succeeded.
     pub(super) fn resolve_outputs(&mut self, path: &Path) -> Result<(), String> {
-        let declared = &self.program.template_of(&self.tree[path]).outputs;
-        let vars = self.vars(path);
+        let template = self.program.template_of(&self.tree[path]);
+        let (vars, early) = (self.vars(path), self.vars(path).before_steps());
         let mut outputs = Values::default();
-        for output in &declared.parameters {
-            let value = output_value(output, &vars)
-                .map_err(|cause| format!("outputs.parameters.{}: {cause}", output.name))?;
-            outputs.parameters.push(Parameter::new(&output.name, value));
+        for output in &template.outputs.parameters {
+            let place = format!("outputs.parameters.{}", output.name);
+            let value =
+                output_value(&place, output, &vars, &early).map_err(|cause| format!("{place}: {cause}"))?;
+            outputs.parameters.push(Parameter::new(early.render(&output.name)?, value));
         }
-        for output in &declared.artifacts {
+        for output in &template.outputs.artifacts {
             let place = |cause| format!("outputs.artifacts.{}: {cause}", output.name);
-            match resolve_artifact(output, &vars).map_err(place)? {
-                Some(artifact) => outputs.artifacts.push(artifact),
-                None if output.is_optional() => {}
-                None => return Err(place("the node that should give it has not".into())),
-            }
+            let fields = match artifacts::resolve(output, &vars).map_err(place)? {
+                Ok(artifact) => artifact.fields,
+                // As in Argo: of a skipped step there is an empty artifact, and of a skipped task none.
+                Err(Absence::Skipped) if matches!(template.body, Body::Steps(_)) => Default::default(),
+                Err(_) if output.is_optional() => continue,
+                Err(_) => return Err(place("the node that should give it has not".into())),
+            };
+            outputs.artifacts.push(Artifact { name: early.render(&output.name)?, fields });
         }
         self.set_outputs(path, outputs)
     }
 
-    /// Stores a node's outputs with what its template adds: `globalName`s, and constant values.
+    /// Stores a node's outputs with all that its template declares. One that a pod did not write has no value.
     pub(super) fn set_outputs(&mut self, path: &Path, mut outputs: Values) -> Result<(), String> {
-        let declared = &self.program.template_of(&self.tree[path]).outputs;
-        let vars = self.vars(path);
-        let global = |name: Option<&str>| name.map(|name| vars.render(name)).transpose();
-        for output in &declared.parameters {
-            if let (None, Some(value)) = (outputs.parameter(&output.name), &output.value) {
-                outputs.parameters.push(Parameter::new(&output.name, vars.render(value)?));
-            }
-            if let Some(given) = outputs.parameters.iter_mut().find(|given| given.name == output.name) {
-                given.global_name = global(output.global_name.as_deref())?;
-            }
+        let template = self.program.template_of(&self.tree[path]);
+        let vars = self.vars(path).before_steps();
+        let optional = |text: Option<&str>| text.map(|text| vars.render(text)).transpose();
+        let mut given = std::mem::take(&mut outputs.parameters);
+        for output in &template.outputs.parameters {
+            let (name, place) = (vars.render(&output.name)?, format!("outputs.parameters.{}", output.name));
+            let found = given.iter().position(|given| given.name == name).map(|index| given.remove(index));
+            let Parameter { value, value_from, .. } = found.unwrap_or_default();
+            let constant = || output.value.as_ref().map(|value| vars.render_at(&place, value)).transpose();
+            let from_pod = output.value_from.clone().filter(|_| template.body.is_pod());
+            outputs.parameters.push(Parameter {
+                name,
+                value: value.map_or_else(constant, |value| Ok(Some(value)))?,
+                value_from: from_pod.map(|from| vars.render_json(&place, from)).transpose()?.or(value_from),
+                global_name: optional(output.global_name.as_deref())?,
+                default: optional(output.default.as_deref())?,
+                choices: output.choices.clone(),
+                description: optional(output.description.as_deref())?,
+            });
         }
-        for output in &declared.artifacts {
-            if let Some(given) = outputs.artifacts.iter_mut().find(|given| given.name == output.name) {
-                given.fields.extend(
-                    global(output.text("globalName"))?.map(|name| ("globalName".into(), name.into())),
-                );
+        outputs.parameters.append(&mut given);
+        for output in &template.outputs.artifacts {
+            let name = vars.render(&output.name)?;
+            if let Some(given) = outputs.artifacts.iter_mut().find(|given| given.name == name) {
+                let global = optional(output.text("globalName"))?;
+                given.fields.extend(global.map(|name| ("globalName".into(), name.into())));
             }
         }
         if outputs != self.tree[path].data.outputs {
@@ -97,13 +112,7 @@ impl Shard {
         for outputs in
             items.iter().filter(|item| item.phase == Phase::Succeeded).map(|item| &item.data.outputs)
         {
-            // Argo fails on a result that is not JSON. A string loses nothing.
-            results.extend(
-                outputs
-                    .result
-                    .as_deref()
-                    .map(|text| serde_json::from_str(text).unwrap_or_else(|_| json!(text))),
-            );
+            results.extend(outputs.result.as_deref().map(as_item));
             let values =
                 outputs.parameters.iter().map(|p| (p.name.as_str(), p.value.as_deref().unwrap_or_default()));
             values.clone().for_each(|(name, value)| by_name.entry(name).or_default().push(value));
@@ -114,7 +123,7 @@ impl Shard {
                 .into_iter()
                 .map(|(name, values)| Parameter::new(name, gather(&values)))
                 .collect(),
-            result: Some(gofmt::to_json(&results.into())),
+            result: Some(format!("[{}]", results.join(","))),
             ..Values::default()
         };
         let all = gofmt::to_json(&maps.into());
@@ -133,21 +142,51 @@ impl Shard {
     }
 }
 
-/// A JSON list of the values: as they are if all are JSON objects or lists, and else as strings.
+/// A result keeps its text. Argo fails the run on one that is not JSON, and a string loses nothing.
+fn as_item(result: &str) -> String {
+    match serde_json::from_str::<&RawValue>(result) {
+        Ok(json) => gofmt::compact(json.get()),
+        Err(_) => gofmt::to_json(&result.into()),
+    }
+}
+
+/// A JSON list of the values: as strings, unless all are JSON objects or lists. Argo parses those and
+/// writes them again, so their keys come out sorted.
 fn gather(values: &[&str]) -> String {
     let embedded =
         |text: &&str| serde_json::from_str(text).ok().filter(|v: &Value| v.is_object() || v.is_array());
     gofmt::to_json(&values.iter().map(embedded).collect::<Option<Value>>().unwrap_or_else(|| json!(values)))
 }
 
-fn output_value(output: &plan::Parameter, vars: &Vars) -> Result<String, String> {
+/// `early` renders as [`Vars::before_steps`] does.
+fn output_value(place: &str, output: &Parameter, vars: &Vars, early: &Vars) -> Result<String, String> {
     let field = |field| output.value_from.as_ref().and_then(|from| from[field].as_str());
-    let value = match (field("expression"), field("parameter").or(output.value.as_deref())) {
-        (Some(expression), _) => vars
-            .render(expression)
-            .and_then(|text| expr::eval_text(&text, vars).map_err(|error| error.to_string())),
-        (None, Some(text)) => vars.render(text),
-        (None, None) => Err("it has neither valueFrom.parameter nor valueFrom.expression".into()),
+    let value = match (field("expression"), field("parameter"), &output.value) {
+        (Some(expression), ..) => vars
+            .render_at(place, expression)
+            .and_then(|text| expr::eval_text(&text, &vars.at(place)).map_err(|error| error.to_string())),
+        (None, Some(reference), _) => referenced(place, reference, field("default").is_some(), vars, early),
+        (None, None, Some(value)) => vars.render_at(place, value),
+        (None, None, None) => Err("it has neither valueFrom.parameter nor valueFrom.expression".into()),
     };
-    value.or_else(|cause| field("default").map_or(Err(cause), |default| vars.render(default)))
+    value.or_else(|cause| field("default").map_or(Err(cause), |default| early.render_at(place, default)))
+}
+
+/// `valueFrom.parameter` is the name of a variable, with or without braces. Text around a tag is kept.
+fn referenced(
+    place: &str,
+    written: &str,
+    has_default: bool,
+    vars: &Vars,
+    early: &Vars,
+) -> Result<String, String> {
+    let text = early.render_at(place, written)?;
+    let name = tags::sole_tag(&text).unwrap_or(text.trim());
+    match vars.find(name) {
+        Some(Found::Text(value)) => Ok(value.into_owned()),
+        Some(Found::Absent(_)) if has_default => Err("it is absent".into()),
+        Some(_) => vars.render(&format!("{{{{{name}}}}}")),
+        None if written.contains("{{") => vars.render_at(place, written),
+        None => Err(format!("Unable to resolve: {name:?}")),
+    }
 }

@@ -1,23 +1,28 @@
 //! Manual retry: a sealed shard takes up again what failed, and keeps what succeeded.
 //!
 //! A leaf that is to run again loses its row, and so does all that ran after it. The nodes above go
-//! back to the start of their pipeline, and their ordinary steps then fill the gaps.
+//! back to the start of their pipeline, and their ordinary steps then fill the gaps. A daemon has ended
+//! with its template, so it runs again if that is reopened, and what succeeded after it is kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tiphys_model::mail::{Reopen, Report};
-use tiphys_model::{Due, Node, NodeData, Path, Phase, Query, Retry, Role, RootStage, Stage, State};
+use tiphys_model::{Due, Node, NodeData, Path, Phase, Query, Retry, Role, RootStage, Stage, State, Values};
 
+use super::census::is_single;
 use super::dag::{dag_of, leaves, visit};
-use super::fanout::{fanout_mut, merge};
+use super::fanout::{fanout_mut, items_of, merge};
 use super::{Flow, Shard, Step, items};
 
 /// An order, with its paths ready for range queries.
 struct Redo {
     order: Reopen,
     restart: BTreeSet<Path>,
+    /// The steps, tasks and items that were daemons, each with the depth of its template's node.
+    daemons: Rc<BTreeMap<Path, usize>>,
 }
 
 impl Redo {
@@ -26,8 +31,74 @@ impl Redo {
     }
 
     fn concerns(&self, node: &Node) -> bool {
+        self.concerns_body(node) || self.order.failed && node.data.hook_failure.is_some()
+    }
+
+    fn concerns_body(&self, node: &Node) -> bool {
         self.order.failed && node.phase.is_failure() || self.restarts_within(&node.path).next().is_some()
     }
+
+    /// Whether the node is a daemon, or a group or a loop that has one.
+    fn has_daemon(&self, path: &Path) -> bool {
+        let mut under = self.daemons.range(path..).take_while(|(daemon, _)| daemon.starts_with(path));
+        under.any(|(_, template)| *template < path.depth())
+    }
+
+    fn daemons_only(&self) -> Self {
+        let order = Reopen { generation: self.order.generation, ..Reopen::default() };
+        Self { order, restart: BTreeSet::new(), daemons: self.daemons.clone() }
+    }
+}
+
+fn daemons(shard: &Shard) -> BTreeMap<Path, usize> {
+    let ran = |node: &&Node| {
+        matches!(node.role, Role::Step | Role::Task | Role::Item)
+            && matches!(node.state, State::Pod(_) | State::Retry(_))
+    };
+    let daemons = shard.tree.nodes().filter(ran).filter(|node| shard.program.template_of(node).daemon);
+    daemons.filter_map(|node| Some((node.path.clone(), node.lineage.boundary?.depth.into()))).collect()
+}
+
+/// After a manual retry a whole branch is unfinished at once. Each node waits for the one above, and
+/// for the daemons before it.
+pub(super) fn waits_for_turn(shard: &Shard, node: &Node) -> bool {
+    let parent = node.path.parent().filter(|_| shard.head.generation > 0);
+    let Some((index, parent)) = node.path.index().zip(parent.and_then(|parent| shard.tree.get(&parent)))
+    else {
+        return false;
+    };
+    match parent.state {
+        _ if parent.stage < Stage::Body => true,
+        _ if parent.stage > Stage::Body || node.halt.is_some() => false,
+        State::Steps { group } => index > group,
+        State::Dag => shard.tree.dag_progress(&parent.path).is_none_or(|progress| progress.holds_back(index)),
+        _ => false,
+    }
+}
+
+/// Runs the daemons among the `children` of a Steps or DAG again, and gives the index of the first.
+fn restart_daemons(shard: &mut Shard, path: &Path, children: &[Path], redo: &Redo) -> Option<u32> {
+    let has_ended = |child: &&Path| shard.tree.get(child).is_some_and(|node| node.stage == Stage::Done);
+    let chosen: Vec<_> = children.iter().filter(has_ended).filter(|child| redo.has_daemon(child)).collect();
+    chosen.iter().for_each(|child| shard.redo(child, &redo.daemons_only()));
+    let first = chosen.first()?.index();
+    // They were bound with the daemons' old addresses. Their pipelines bind them again.
+    let reopened = shard.tree.subtree(path).skip(1).filter(|node| node.stage == Stage::Slot);
+    for path in reopened.map(|node| node.path.clone()).collect::<Vec<_>>() {
+        shard.tree.update_data(&path, |data| data.inputs = Values::default());
+    }
+    first
+}
+
+/// For a node that has succeeded, while one of its hooks could not run.
+fn redo_hooks(shard: &mut Shard, path: &Path) {
+    let below =
+        shard.tree.subtree(path).map(|node| &node.path).filter(|below| below.depth() == path.depth() + 1);
+    for hook in below.filter(|below| below.index().is_none()).cloned().collect::<Vec<_>>() {
+        shard.remove(&hook);
+    }
+    shard.tree.update_data(path, |data| data.hook_failure = None);
+    shard.tree.update(path, |node| (node.stage, node.halt) = (Stage::Hooks, None));
 }
 
 impl Shard {
@@ -50,8 +121,9 @@ impl Shard {
     pub(super) fn step_reopening(&mut self, top: &Path) -> Step {
         let Some(rows) = self.ask_for_nodes(top, || Query::Shard)? else { return Ok(Flow::Blocked) };
         let order = self.head.reopening.take().unwrap_or_default();
-        let redo = Redo { restart: order.restart.iter().cloned().collect(), order };
         self.tree.restore(rows);
+        let redo =
+            Redo { restart: order.restart.iter().cloned().collect(), order, daemons: daemons(self).into() };
         // A halt may have come while the rows were being read.
         let halt = self.tree.top().halt;
         self.reopen(top, &redo);
@@ -67,6 +139,9 @@ impl Shard {
     /// Runs a node again: from where it failed if it has parts, and else from nothing.
     fn redo(&mut self, path: &Path, redo: &Redo) {
         let node = &self.tree[path];
+        if !redo.concerns_body(node) && !redo.has_daemon(path) {
+            return redo_hooks(self, path);
+        }
         let has_parts = match &node.state {
             State::Steps { .. } | State::Group | State::Dag => true,
             State::Fanout(_) => !self.has_other_items(node),
@@ -84,11 +159,16 @@ impl Shard {
         let (children, hooks): (Vec<_>, Vec<_>) =
             below.map(|node| node.path.clone()).partition(|p| p.index().is_some());
         hooks.iter().for_each(|hook| self.remove(hook));
-        let concerned: Vec<_> =
-            children.iter().filter(|child| redo.concerns(&self.tree[child])).cloned().collect();
+        let is_steps = matches!(self.tree[path].state, State::Steps { .. });
+        let is_concerned =
+            |child: &&Path| redo.concerns(&self.tree[child]) || !is_steps && redo.has_daemon(child);
+        let concerned: Vec<_> = children.iter().filter(is_concerned).cloned().collect();
         match self.tree[path].state {
             State::Steps { .. } => self.reopen_steps(path, &children, concerned.first(), redo),
-            State::Dag => self.reopen_dag(path, redo),
+            State::Dag => {
+                self.reopen_dag(path, redo);
+                restart_daemons(self, path, &children, redo);
+            }
             State::Fanout(_) => self.reopen_fanout(path, &concerned, redo),
             State::Retry(Retry { attempts, .. }) => {
                 children.last().into_iter().for_each(|last| self.reopen(last, redo));
@@ -116,7 +196,9 @@ impl Shard {
         let node = &self.tree[path];
         let (role, is_call) = (node.role, !matches!(node.state, State::Group | State::Fanout(_)));
         match role {
-            Role::Root => self.tree.update_data(path, |data| (data.vars, data.locks) = Default::default()),
+            Role::Root => self
+                .tree
+                .update_data(path, |data| (data.vars, data.locks, data.hook_failure) = Default::default()),
             _ if is_top => self.tree.update_data(path, |data| data.vars.clone_from(&redo.order.vars)),
             _ => {
                 let old = self.tree.update_data(path, |data| {
@@ -142,18 +224,19 @@ impl Shard {
 
     /// Whether a loop would now be over other items than it was, so that none of its results stands.
     fn has_other_items(&self, node: &Node) -> bool {
-        let Some((source, fanout)) = self.program.site_of(node).items.as_ref().zip(node.fanout()) else {
-            return false;
-        };
-        let expanded = items::expand(source, &self.caller_vars(node));
-        !expanded.is_ok_and(|(items, len)| (items::digest(&items), len) == (fanout.digest, fanout.len))
+        let Some(fanout) = node.fanout().filter(|_| !is_single(node)) else { return false };
+        let now = items_of(self, node).ok().flatten();
+        !now.is_some_and(|(items, len)| len == fanout.len && items::has_digest(&items, fanout.digest))
     }
 
     fn reopen_steps(&mut self, path: &Path, groups: &[Path], first: Option<&Path>, redo: &Redo) {
-        let Some(first) = first else { return };
-        groups.iter().filter(|group| *group > first).for_each(|later| self.remove(later));
-        self.redo(first, redo);
-        self.tree.update(path, |node| node.state = State::Steps { group: first.index().unwrap_or_default() });
+        if let Some(first) = first {
+            groups.iter().filter(|group| *group > first).for_each(|later| self.remove(later));
+            self.redo(first, redo);
+        }
+        if let Some(group) = restart_daemons(self, path, groups, redo).or(first.and_then(Path::index)) {
+            self.tree.update(path, |node| node.state = State::Steps { group });
+        }
     }
 
     fn reopen_dag(&mut self, path: &Path, redo: &Redo) {

@@ -8,8 +8,9 @@ use tiphys_lang::plan::{Backoff, RetryStrategy};
 use tiphys_lang::{duration, expr, gofmt};
 use tiphys_model::{Halt, Node, NodeData, Path, Phase, Retry, Role, Stage, State, Time, Wait};
 
+use super::fanout::fanout_mut;
 use super::vars::Vars;
-use super::{Flow, Shard, Step, halt};
+use super::{Flow, Shard, Step, halt, hooks};
 use crate::names;
 
 /// Parts of the messages that Argo takes for passing trouble.
@@ -153,7 +154,8 @@ impl Shard {
         let node = &self.tree[path];
         let backoff = self.program.template_of(node).retry.as_ref()?.backoff.as_ref()?;
         // One that cannot be read is reported with the rest of the backoff.
-        let max_duration = self.vars(path).duration("", &backoff.max_duration).ok()??;
+        let max_duration =
+            self.vars(path).duration("retryStrategy.backoff.maxDuration", &backoff.max_duration).ok()??;
         Some(self.tree.get(&path.child(0))?.started_at + max_duration)
     }
 
@@ -185,32 +187,43 @@ impl Shard {
         Ok(Flow::Moved)
     }
 
-    /// A pod has failed on a host, which the next attempt of a Steps or DAG around it may have to avoid.
-    pub(super) fn note_failed_host(&mut self, path: &Path) {
-        let node = &self.tree[path];
-        let boundary = super::limits::boundary_path(node).and_then(|boundary| self.tree.get(&boundary));
-        let avoids =
-            |node: &&Node| self.program.template_of(node).retry.as_ref().is_some_and(|r| r.avoid_hosts);
-        if let (Some(host), Some(boundary)) =
-            (node.pod().and_then(|pod| pod.host.clone()), boundary.filter(avoids))
-            && !boundary.data.failed_hosts.contains(&host)
-        {
-            self.tree.update_data(&boundary.path.clone(), |data| data.failed_hosts.push(host));
-        }
-    }
-
     /// A Retry node has its last attempt's outputs, and shows that attempt to its siblings.
     fn end_retry(&mut self, path: &Path, last: &Node, phase: Phase, message: String) -> Step {
         let id = ("id", names::node_id(self.program.name(), last));
+        let started_at = ("startedAt", gofmt::rfc3339(last.started_at));
         let host = last.pod().and_then(|pod| pod.host.clone()).map(|host| ("hostNodeName", host));
         self.tree.update_data(path, |data| {
             data.outputs = last.data.outputs.clone();
+            data.never_started = hooks::never_started(last);
             data.vars.extend(
-                [id].into_iter().chain(host).map(|(name, value)| (name.to_owned(), Value::from(value))),
+                [id, started_at]
+                    .into_iter()
+                    .chain(host)
+                    .map(|(name, value)| (name.to_owned(), Value::from(value))),
             );
         });
         self.conclude(path, phase, message);
         Ok(Flow::Moved)
+    }
+}
+
+/// Pods at or under `path` have failed on `hosts`, which the next attempt of a Steps or DAG around them
+/// may have to avoid. That attempt may be in a shard above.
+pub(super) fn note_failed_hosts(shard: &mut Shard, path: &Path, hosts: impl IntoIterator<Item = String>) {
+    let program = shard.program.clone();
+    for host in hosts.into_iter().filter(|_| program.tracks_failed_hosts) {
+        let top = shard.tree.top.clone();
+        for above in (top.depth()..path.depth()).map(|depth| path.prefix(depth)) {
+            let node = &shard.tree[&above];
+            let avoids = node.role == Role::Attempt
+                && program.template_of(node).retry.as_ref().is_some_and(|retry| retry.avoid_hosts);
+            if avoids && !node.data.failed_hosts.contains(&host) {
+                shard.tree.update_data(&above, |data| data.failed_hosts.push(host.clone()));
+            }
+        }
+        if shard.tree.top().fanout().is_some() {
+            shard.tree.update(&top, |node| fanout_mut(node).done.failed_hosts.insert(host));
+        }
     }
 }
 

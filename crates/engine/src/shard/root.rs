@@ -24,7 +24,7 @@ impl Shard {
     pub(super) fn step_root(&mut self, stage: RootStage) -> Step {
         let root = Path::root();
         if stage > RootStage::Locks
-            && self.tree.top().halt.is_none()
+            && self.tree.top().halt < Some(Halt::Deadline)
             && let Some(deadline) = self.program.deadline(self.head.started_at)
             && self.has_come(&root, deadline)
         {
@@ -84,6 +84,7 @@ impl Shard {
             return false;
         }
         let status = if entry.phase.is_failure() { entry.phase } else { Phase::Succeeded };
+        let (status, _) = self.overrule(status, String::new());
         self.tree.update_data(root, |data| data.vars.insert(STATUS.into(), status.as_str().into()));
         true
     }
@@ -96,29 +97,24 @@ impl Shard {
         let Some(mut nodes) = self.ask_for_nodes(root, || Query::Failures)? else { return Ok(false) };
         nodes.retain(view::is_visible);
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let describe = |node: &Node| {
-            json!({
-                "displayName": names::display_name(node),
-                "message": node.message,
-                "templateName": node.template.map(|template| &self.program.plan[template].name),
-                "phase": node.phase.as_str(),
-                "podName": names::pod_name(&self.program, node).unwrap_or_default(),
-                "finishedAt": node.finished_at.map(gofmt::rfc3339),
-            })
-        };
-        let list = if nodes.is_empty() { Value::Null } else { nodes.iter().map(describe).collect() };
+        let failures: Vec<_> = nodes.iter().map(|node| describe_failure(&self.program, node)).collect();
+        let list = if failures.is_empty() { "null".into() } else { format!("[{}]", failures.join(",")) };
         // Argo quotes the list once more, and manifests rely on it.
-        let quoted = Value::from(gofmt::to_json(&list)).to_string();
+        let quoted = Value::from(list).to_string();
         self.tree.update_data(root, |data| data.vars.insert(FAILURES.into(), quoted.into()));
         Ok(true)
     }
 
-    /// A failed exit handler fails a workflow that had succeeded, and changes no other.
+    /// A failed exit handler, or a hook that could not run, fails a workflow that had succeeded, and changes no other.
     fn judge_workflow(&self, root: &Path) -> (Phase, String) {
         let parts = [root.child(0), root.exit()];
         match parts.iter().filter_map(|path| self.tree.get(path)).find(|node| node.phase.is_failure()) {
             Some(node) => self.overrule(node.phase, node.message.clone()),
-            None => self.overrule(Phase::Succeeded, String::new()),
+            None => {
+                let failure = self.tree[root].data.hook_failure.clone();
+                let (phase, message) = failure.unwrap_or((Phase::Succeeded, String::new()));
+                self.overrule(phase, message)
+            }
         }
     }
 
@@ -129,4 +125,19 @@ impl Shard {
             None => (phase, stopped.unwrap_or(message)),
         }
     }
+}
+
+/// One entry of `workflow.failures`, with Argo's order of fields.
+fn describe_failure(program: &Program, node: &Node) -> String {
+    let template = node.site.and(node.template).map_or("", |template| &program.plan[template].name);
+    let fields = [
+        ("displayName", json!(names::display_name(node))),
+        ("message", json!(node.message)),
+        ("templateName", json!(template)),
+        ("phase", json!(node.phase.as_str())),
+        ("podName", json!(names::would_be_pod_name(program, node))),
+        ("finishedAt", json!(node.finished_at.map(gofmt::rfc3339))),
+    ];
+    let fields = fields.map(|(name, value)| format!("\"{name}\":{}", gofmt::to_json(&value)));
+    format!("{{{}}}", fields.join(","))
 }

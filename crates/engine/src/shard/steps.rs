@@ -1,6 +1,7 @@
 //! Steps templates and their groups.
 
 use tiphys_lang::plan::{Body, Site};
+use tiphys_model::mail::Report;
 use tiphys_model::{Node, Path, Phase, Role, SiteId, Stage, State};
 
 use super::{Flow, Shard, Step, halt};
@@ -23,11 +24,22 @@ impl Shard {
         let next = match self.tree.get(&path.child(group)) {
             Some(latest) if latest.stage != Stage::Done => return Ok(Flow::Blocked),
             Some(latest) if latest.phase.is_failure() => {
-                return self.end_template(path, Phase::Failed, latest.message.clone());
+                // In Argo the error of a step's hook is that of the workflow, if nothing lies between.
+                let is_fatal = node.role == Role::Entry
+                    && latest.phase == Phase::Error
+                    && self.tree.children(&latest.path).any(has_failed_hook);
+                let phase = if is_fatal { Phase::Error } else { Phase::Failed };
+                return self.end_template(path, phase, latest.message.clone());
             }
             Some(_) => group + 1,
             None => group,
         };
+        // A manual retry has kept it, and has run an earlier group again for its daemons.
+        if self.tree.get(&path.child(next)).is_some() {
+            self.tree.update(path, |node| node.state = State::Steps { group: next });
+            self.step(&path.child(next));
+            return Ok(Flow::Moved);
+        }
         if next as usize >= groups(&self.program, node).len() {
             return self.end_template(path, Phase::Succeeded, String::new());
         }
@@ -49,7 +61,10 @@ impl Shard {
         if !self.dismiss_daemons(path) {
             return Ok(Flow::Blocked);
         }
-        if phase == Phase::Succeeded && self.head.broken.is_none() {
+        if phase == Phase::Succeeded {
+            if let Some(cause) = self.head.broken.clone().filter(|_| self.tree[path].halt.is_some()) {
+                return Err(cause);
+            }
             self.resolve_outputs(path)?;
         }
         self.conclude(path, phase, message);
@@ -86,17 +101,20 @@ impl Shard {
     fn judge_group(&self, path: &Path, count: u32) -> (Phase, String) {
         let group = &self.tree[path];
         let steps: Vec<_> = self.tree.children(path).collect();
-        if let Some(cause) = steps.iter().find_map(|step| start_error(step)) {
+        let stopped = group.halt.is_some_and(|halt| halt.kills());
+        if let Some(cause) = steps.iter().find_map(|step| start_error(step)).filter(|_| !stopped) {
             return (Phase::Error, cause.to_owned());
         }
-        let stopped = group.halt.is_some_and(|halt| halt.kills());
         if !stopped && steps.iter().any(|step| step.phase.is_failure() && self.is_fail_fast(step)) {
             return (Phase::Failed, halt::FAIL_FAST.into());
         }
-        if let Some(id) = steps.iter().find_map(|step| self.unforgiven(step)) {
+        let forgives = halt::cutting_short(self, group).is_none();
+        if let Some(id) = steps.iter().find_map(|step| self.unforgiven(step, forgives)) {
             return (Phase::Failed, format!("child '{id}' failed"));
         }
-        let cut_short = |step: &&Node| step.fanout().is_some_and(|fanout| fanout.done.tally.unstarted > 0);
+        let cut_short = |step: &&Node| {
+            start_error(step).is_some() || step.fanout().is_some_and(|fanout| fanout.done.tally.unstarted > 0)
+        };
         match group.halt {
             Some(halt) if steps.len() < count as usize || steps.iter().any(cut_short) => {
                 halt::outcome(halt, false)
@@ -106,9 +124,9 @@ impl Shard {
     }
 
     /// The id of the node whose failure `continueOn` does not cover: the step, or one of its items.
-    fn unforgiven(&self, step: &Node) -> Option<String> {
+    fn unforgiven(&self, step: &Node, forgives: bool) -> Option<String> {
         let site = self.program.site_of(step);
-        let counts = |phase| step.phase.is_failure() && !continues_on(site, phase);
+        let counts = |phase| step.phase.is_failure() && !(forgives && continues_on(site, phase));
         let Some(fanout) = step.fanout() else {
             return counts(step.phase).then(|| names::node_id(self.program.name(), step));
         };
@@ -118,11 +136,19 @@ impl Shard {
     }
 }
 
-/// Why a step, or one of its items, could not even be started. `continueOn` does not cover that.
+/// Why a step, one of its items or one of their hooks could not run. `continueOn` does not cover that.
 pub(super) fn start_error(step: &Node) -> Option<&str> {
     match &step.state {
         State::Skipped if step.phase == Phase::Error => Some(&step.message),
-        State::Fanout(fanout) => fanout.done.error.as_ref().map(|(_, cause)| cause.as_str()),
-        _ => None,
+        State::Fanout(fanout) => {
+            fanout.done.broken.as_deref().or(fanout.done.error.as_ref().map(|(_, cause)| cause.as_str()))
+        }
+        _ => step.data.hook_failure.as_ref().map(|(_, cause)| cause.as_str()),
     }
+}
+
+fn has_failed_hook(step: &Node) -> bool {
+    // A loop keeps one error. An item that could not start would be among its failures.
+    let is_a_hooks = |done: &Report| done.error.is_some() && done.tally.get(Phase::Error) == 0;
+    step.data.hook_failure.is_some() || step.fanout().is_some_and(|fanout| is_a_hooks(&fanout.done))
 }

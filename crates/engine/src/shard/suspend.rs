@@ -5,7 +5,20 @@ use tiphys_model::mail::Edit;
 use tiphys_model::{Node, Parameter, Path, Phase, Stage, State, Time, Values, Wait};
 
 use super::limits::Hold;
+use super::vars::Vars;
 use super::{Flow, Shard, Step};
+
+/// An output that waits to be supplied. Without a default it takes that of the input of its name.
+fn awaited(output: &Parameter, inputs: &Values, vars: &Vars) -> Result<Parameter, String> {
+    let name = vars.render(&output.name)?;
+    let mut value_from = output.value_from.clone().map(|from| vars.render_json(&name, from)).transpose()?;
+    if let Some(from) = value_from.as_mut().and_then(|from| from.as_object_mut())
+        && let Some(default) = inputs.parameter(&name).and_then(|input| input.default.clone())
+    {
+        from.entry("default").or_insert(default.into());
+    }
+    Ok(Parameter { name, value_from, ..Parameter::default() })
+}
 
 impl Shard {
     pub(super) fn step_suspend(&mut self, path: &Path, until: Option<Time>) -> Step {
@@ -18,15 +31,11 @@ impl Shard {
         }
         let template = program.template_of(node);
         if node.data.outputs.parameters.is_empty() && !template.outputs.parameters.is_empty() {
-            let unsupplied =
-                template.outputs.parameters.iter().filter(|output| output.value.is_none()).map(|output| {
-                    Parameter {
-                        name: output.name.clone(),
-                        value_from: output.value_from.clone(),
-                        ..Parameter::default()
-                    }
-                });
-            self.set_outputs(path, Values { parameters: unsupplied.collect(), ..Values::default() })?;
+            let vars = self.vars(path).before_steps();
+            let unsupplied = template.outputs.parameters.iter().filter(|output| output.value.is_none());
+            let parameters = unsupplied.map(|output| awaited(output, &node.data.inputs, &vars));
+            let parameters = parameters.collect::<Result<_, _>>()?;
+            self.set_outputs(path, Values { parameters, ..Values::default() })?;
         }
         if let (None, Body::Suspend { duration }) = (until, &template.body)
             && let Some(duration) = self.vars(path).duration("suspend.duration", duration)?
@@ -68,7 +77,7 @@ impl Shard {
 
     /// An output that nobody supplied takes its default, or the value of the input of the same name.
     fn resume(&mut self, path: &Path, message: String) {
-        let (vars, data) = (self.vars(path), &self.tree[path].data);
+        let (vars, data) = (self.vars(path).before_steps(), &self.tree[path].data);
         let fill = |output: &Parameter| {
             let default = output.value_from.as_ref().and_then(|from| from["default"].as_str());
             let input = || data.inputs.parameter(&output.name).and_then(|input| input.value.clone());

@@ -133,6 +133,10 @@ impl Tree {
         &mut self.entry(path).scratch
     }
 
+    pub fn dag_progress(&self, path: &Path) -> Option<&DagProgress> {
+        self.entries[path].scratch.dag.as_deref()
+    }
+
     pub fn unfulfilled(&self, path: &Path) -> u32 {
         self.entries[path].scratch.unfulfilled
     }

@@ -240,7 +240,7 @@ impl<'a> Graph<'a> {
         let mut fields =
             self.bare(row, format!("{}.{name}", row.name), name, "Container", member.phase, &member.message);
         fields.insert("startedAt".into(), gofmt::rfc3339(member.started_at.unwrap_or(row.started_at)).into());
-        fields.extend(member.finished_at.map(|time| ("finishedAt".into(), gofmt::rfc3339(time).into())));
+        fields.insert("finishedAt".into(), member.finished_at.map(gofmt::rfc3339).into());
         for field in ["templateName", "templateRef", "templateScope"] {
             fields.extend(self.drawn[pod].fields.get(field).map(|value| (field.to_owned(), value.clone())));
         }

@@ -8,4 +8,4 @@ mod status;
 pub use graph::nodes;
 pub use node::{is_visible, node};
 pub use selector::Selector;
-pub use status::{CUT_MARK, STATUS_ROWS, full_status, status};
+pub use status::{CUT_MARK, STATUS_ROWS, full_status, has_cut_outputs, status};

@@ -69,7 +69,6 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
     set("message", json!(row.message));
     set("boundaryID", names::boundary_id(program.name(), row).into());
     set("startedAt", gofmt::rfc3339(row.started_at).into());
-    set("finishedAt", row.finished_at.filter(|_| row.phase.is_terminal()).map(gofmt::rfc3339).into());
     set("daemoned", (row.daemoned && !row.phase.is_terminal()).then_some(true).into());
     set("memoizationStatus", json!(row.data.memo));
     if let (done, total @ 1..) = progress(row) {
@@ -93,10 +92,13 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
         set("synchronizationStatus", json!({"waiting": Lock::to_string(lock)}));
     }
     if let Some(pod) = row.pod() {
+        set("taskResultSynced", (pod.uid.is_some() && row.phase.is_terminal()).then_some(true).into());
         set("hostNodeName", json!(pod.host));
         set("podIP", json!(pod.ip));
         set("failedPodRestarts", (pod.replaced > 0).then_some(pod.replaced).into());
         set("resourcesDuration", (!pod.resources.is_empty()).then(|| json!(pod.resources)).into());
     }
+    let finished_at = row.finished_at.filter(|_| row.phase.is_terminal());
+    node.insert("finishedAt".into(), finished_at.map(gofmt::rfc3339).into());
     node
 }

@@ -12,15 +12,17 @@ use tiphys_model::{Halt, Lock, LockStanding, Node, Path, Phase, Picture, State, 
 use super::nodes;
 use crate::Program;
 
-/// The rows to ask the store for. About this many ordinary nodes fit [`NODES_BYTES`].
+/// The rows to ask the store for. About this many ordinary nodes fit [`BODY_BYTES`].
 pub const STATUS_ROWS: usize = 300;
 
 /// Ends a text that was shortened, so that it is never taken for a user's edit.
 pub const CUT_MARK: &str = "... (cut)";
 
-/// With the header's share this stays under 200 KiB, which leaves room for the spec within 256 KiB.
-const NODES_BYTES: usize = 168 * 1024;
-/// For each of the header's parts that hold users' text.
+/// For the workflow's outputs, its nodes and its templates, in that order. With the header's share this
+/// stays under 200 KiB, which leaves room for the spec within 256 KiB.
+const BODY_BYTES: usize = 168 * 1024;
+const OUTPUTS_BYTES: usize = 96 * 1024;
+/// For each of the header's other parts that hold users' text.
 const PART_BYTES: usize = 8 * 1024;
 const LONG_TEXT: usize = 4096;
 /// No shorter than the name of an object, which clients look up.
@@ -32,28 +34,80 @@ const POSTPONED: &str =
 /// The status for the Workflow object.
 pub fn status(program: Option<&Program>, picture: &Picture) -> Value {
     let mut status = header(program, picture);
-    for part in ["message", "outputs", "synchronization", "resourcesDuration"] {
+    for part in ["message", "synchronization", "resourcesDuration", "artifactRepositoryRef"] {
         if status.get_mut(part).is_some_and(|value| !shorten_to(value, PART_BYTES)) {
             status.remove(part);
         }
     }
-    let shown = program.map(|program| bounded_nodes(program, picture));
-    // They get the room that the nodes leave, and a part of them would mislead.
-    let stored = program.map(stored_templates).filter(|stored| !stored.is_empty());
-    if let Some(stored) = stored.filter(|stored| size(&json!([stored, shown])) <= NODES_BYTES) {
-        status.insert("storedTemplates".into(), stored.into());
+    let mut room = BODY_BYTES;
+    if let Some(outputs) = status.get_mut("outputs") {
+        if !shorten_to(outputs, OUTPUTS_BYTES) {
+            *outputs = json!({"result": CUT_MARK});
+        }
+        room -= size(outputs);
     }
-    with_nodes(status, shown)
+    let Some(program) = program else { return status.into() };
+    let shown = bounded_nodes(program, picture, room);
+    room = room.saturating_sub(size(&json!(shown)));
+    // A part of one would mislead.
+    for (field, copy) in copies_of_templates(program) {
+        if let Some(left) = room.checked_sub(size(&copy)) {
+            room = left;
+            status.insert(field.into(), copy);
+        }
+    }
+    with_nodes(status, Some(shown))
 }
 
-fn stored_templates(program: &Program) -> Map<String, Value> {
-    program.plan.stored_templates().map(|(key, template)| (key.to_owned(), template.clone())).collect()
+/// Whether [`status`] has had to shorten the workflow's outputs.
+pub fn has_cut_outputs(status: &Value) -> bool {
+    fn is_cut(value: &Value) -> bool {
+        match value {
+            Value::String(text) => text.ends_with(CUT_MARK),
+            Value::Array(items) => items.iter().any(is_cut),
+            Value::Object(fields) => fields.values().any(is_cut),
+            _ => false,
+        }
+    }
+    is_cut(&status["outputs"])
+}
+
+/// What the status keeps of the objects that the workflow refers to.
+fn copies_of_templates(program: &Program) -> impl Iterator<Item = (&'static str, Value)> {
+    let plan = &program.plan;
+    let templates: Map<_, _> =
+        plan.stored_templates().map(|(key, raw)| (key.to_owned(), raw.clone())).collect();
+    let spec = plan.referenced_templates.as_ref().map(|templates| {
+        let mut spec = plan.spec.clone();
+        spec["templates"] = json!(templates);
+        ("storedWorkflowTemplateSpec", spec)
+    });
+    (!templates.is_empty()).then(|| ("storedTemplates", templates.into())).into_iter().chain(spec)
+}
+
+/// Argo also lists its GC pods here, and we have none.
+fn artifact_gc_status(program: &Program) -> Value {
+    let mut outputs = program.plan.templates.iter().flat_map(|template| &template.outputs.artifacts);
+    let is_specified = program.plan.spec.get("artifactGC").is_some()
+        || outputs.any(|artifact| artifact.fields.contains_key("artifactGC"));
+    (!is_specified).then(|| json!({"notSpecified": true})).into()
+}
+
+/// Where the run's artifacts go. Kubeflow's page finds archived logs by it.
+fn artifact_repository_ref(program: &Program) -> Value {
+    let settings = &program.spec.settings;
+    let mut shown = json!({"default": true});
+    shown["artifactRepository"] = settings.artifact_repository.clone().unwrap_or_else(|| json!({}));
+    shown
 }
 
 /// The status with every row of the picture, and nothing shortened.
 pub fn full_status(program: Option<&Program>, picture: &Picture) -> Value {
     let all = program.map(|program| shown_nodes(program, &picture.rows, picture));
-    with_nodes(header(program, picture), all)
+    let mut status = header(program, picture);
+    status
+        .extend(program.into_iter().flat_map(copies_of_templates).map(|(field, copy)| (field.into(), copy)));
+    with_nodes(status, all)
 }
 
 /// A shard knows which lock a node waits for, but only the ledger knows how full it is.
@@ -91,15 +145,23 @@ fn header(program: Option<&Program>, picture: &Picture) -> Map<String, Value> {
         conditions.push(condition("Completed", true));
     }
 
-    let mut status = Map::new();
+    if let Some(ignored) = program.map(|program| &program.plan.ignored).filter(|ignored| !ignored.is_empty())
+    {
+        conditions.push(json!({"type": "SpecWarning", "status": "True", "message": ignored.join("; ")}));
+    }
+
+    // Go writes a time that is not set as null, and clients index these without looking.
+    let times = [("startedAt", started_at), ("finishedAt", run.finished_at)];
+    let mut status =
+        Map::from_iter(times.map(|(field, time)| (field.into(), time.map(gofmt::rfc3339).into())));
     let mut set = |field: &str, value: Value| {
         if !(value.is_null() || value == "" || value.as_object().is_some_and(Map::is_empty)) {
             status.insert(field.into(), value);
         }
     };
     set("phase", phase.as_str().into());
-    set("startedAt", started_at.map(gofmt::rfc3339).into());
-    set("finishedAt", run.finished_at.map(gofmt::rfc3339).into());
+    set("artifactGCStatus", program.map(artifact_gc_status).into());
+    set("artifactRepositoryRef", program.map(artifact_repository_ref).into());
     set("message", message(picture, phase).into());
     set("progress", format!("{}/{}", summary.progress.0, summary.progress.1).into());
     set("estimatedDuration", run.estimated_duration.into());
@@ -206,17 +268,17 @@ fn synchronization(picture: &Picture) -> Value {
 }
 
 /// Gives up the ends of long texts first, then inputs and outputs, and only then rows.
-fn bounded_nodes(program: &Program, picture: &Picture) -> Map<String, Value> {
+fn bounded_nodes(program: &Program, picture: &Picture, room: usize) -> Map<String, Value> {
     let mut rows = picture.rows.clone();
     while !rows.is_empty() {
         let mut shown = Value::Object(shown_nodes(program, &rows, picture));
-        if !shorten_to(&mut shown, NODES_BYTES) {
+        if !shorten_to(&mut shown, room) {
             drop_values(&mut shown);
         }
         match (size(&shown), shown) {
-            (..=NODES_BYTES, Value::Object(shown)) => return shown,
+            (bytes, Value::Object(shown)) if bytes <= room => return shown,
             // A little under the share that would fit, so that one more round is usually the last.
-            (bytes, _) => rows = most_telling(&rows, rows.len() * NODES_BYTES / bytes * 7 / 8),
+            (bytes, _) => rows = most_telling(&rows, rows.len() * room / bytes * 7 / 8),
         }
     }
     Map::new()

@@ -10,6 +10,8 @@ use crate::tags;
 
 /// The fields that hold an expression with no braces around it.
 const BARE_EXPRESSIONS: [&str; 2] = ["expression", "fromExpression"];
+/// The fields that hold the name of a variable, whose braces are optional.
+const BARE_NAMES: [&str; 2] = ["from", "parameter"];
 
 /// Flat names. Each stands for all that lies under it too.
 #[derive(Default)]
@@ -36,6 +38,11 @@ impl Mentions {
         self.add(member);
         if let Some(source) = member.as_str().filter(|_| BARE_EXPRESSIONS.contains(&key)) {
             self.add_expression(source);
+        }
+        if let Some(name) =
+            member.as_str().filter(|name| BARE_NAMES.contains(&key) && !name.starts_with("{{"))
+        {
+            self.add_text(&format!("{{{{{name}}}}}"));
         }
     }
 

@@ -23,6 +23,8 @@ const NOT_FOR_PODS: [&str; 4] = ["templates", "templateDefaults", "hooks", "metr
 const FAILURES: &str = "workflow.failures";
 
 pub(crate) fn plan(mut world: World<'_>) -> Plan {
+    let referenced_templates = (world.spec.get("workflowTemplateRef"))
+        .map(|_| world.local.templates.iter().map(|entry| entry.value.clone()).collect());
     world.templates_mut().for_each(inline::capture);
     let world = &world;
     let graph = Graph::reachable(world);
@@ -36,6 +38,7 @@ pub(crate) fn plan(mut world: World<'_>) -> Plan {
         widths: Vec::new(),
         reads_failures: false,
         pods_read_globals,
+        volumes_read: Mentions::of(&spec["volumes"]),
     };
     let entry = compiler.entry();
     let templates =
@@ -45,6 +48,12 @@ pub(crate) fn plan(mut world: World<'_>) -> Plan {
         labels: world.labels.clone(),
         annotations: world.annotations.clone(),
         parameters: world.parameters.clone(),
+        arguments: parts::declared(&spec["arguments"]).parameters,
+        referenced_templates,
+        volumes_read_templates: ["steps", "tasks", "inputs"]
+            .iter()
+            .any(|name| compiler.volumes_read.touches(name)),
+        ignored: Vec::new(),
         templates,
         sites: compiler.sites,
         entry,
@@ -72,6 +81,8 @@ struct Compiler<'w> {
     reads_failures: bool,
     /// A field of the spec that reaches every pod, such as `volumes`, mentions a global output.
     pods_read_globals: bool,
+    /// What `spec.volumes` mentions. It may be a step of any template.
+    volumes_read: Mentions,
 }
 
 /// The template, or the workflow, in which sites are written.
@@ -88,24 +99,22 @@ impl<'w> Compiler<'w> {
         let mut site = self.site("", &world.get("entrypoint"), owner);
         site.arguments = self.workflow_arguments();
         self.attach_hooks(&mut site, calls::hooks(&world.get("hooks"), world.get("onExit")), owner);
-        if let Some(exit) = &site.exit {
-            let arguments = &mut self.sites[exit.site.0 as usize].arguments;
-            if arguments.parameters.is_empty() && arguments.artifacts.is_empty() {
-                *arguments = site.arguments.clone();
-            }
+        // Argo runs the workflow's own exit handler whatever its expression says.
+        if let Some(exit) = &mut site.exit {
+            exit.expression = None;
         }
         self.push(site, 1)
     }
 
-    /// `spec.arguments`, with the values that ConfigMaps and defaults gave.
+    /// `spec.arguments`. Each parameter is a reference, so that a random or ConfigMap value is read once.
     fn workflow_arguments(&self) -> Declared {
         let world = self.graph.world;
         let mut arguments = parts::declared(&world.spec["arguments"]);
-        for parameter in arguments.parameters.iter_mut().filter(|parameter| parameter.value.is_none()) {
-            if let Some(value) = world.parameters.get(&parameter.name) {
-                parameter.value = Some(value.clone());
-                parameter.value_from = None;
-            }
+        for parameter in
+            arguments.parameters.iter_mut().filter(|one| world.parameters.contains_key(&one.name))
+        {
+            parameter.value = Some(format!("{{{{workflow.parameters.{}}}}}", parameter.name));
+            parameter.value_from = None;
         }
         arguments
     }
@@ -178,13 +187,19 @@ impl<'w> Compiler<'w> {
     /// A step or a task. `mentions` are those of its whole template.
     fn step(&mut self, at: &At<'w>, prefix: &str, owner: Owner<'w>, mentions: &Mentions) -> SiteId {
         let name = &self.graph.fill(at.text("name"));
+        let is_read = |field: &str| {
+            // A name with tags may turn out to be any that is mentioned.
+            let name =
+                if name.contains("{{") { prefix.to_owned() } else { format!("{prefix}.{name}.{field}") };
+            mentions.touches(&name) || self.volumes_read.touches(&name)
+        };
         let mut site = Site {
             when: scalar(&at.value["when"]),
             items: parts::items(at.value),
             continue_on_failed: at.value["continueOn"]["failed"] == true,
             continue_on_error: at.value["continueOn"]["error"] == true,
-            result_read: mentions.touches(&format!("{prefix}.{name}.outputs.result")),
-            outputs_read: mentions.touches(&format!("{prefix}.{name}.outputs")),
+            result_read: is_read("outputs.result"),
+            outputs_read: is_read("outputs"),
             ..self.site(name, at, owner)
         };
         self.attach_hooks(&mut site, calls::site_hooks(at), owner);
@@ -194,10 +209,14 @@ impl<'w> Compiler<'w> {
 
     fn attach_hooks(&mut self, site: &mut Site, hooks: BTreeMap<&str, At<'w>>, owner: Owner<'w>) {
         for (name, at) in hooks {
-            let hook = Hook {
-                site: self.push(self.site(name, &at, owner), 1),
-                expression: scalar(&at.value["expression"]),
-            };
+            let mut called = self.site(name, &at, owner);
+            if name == "exit"
+                && called.arguments.parameters.is_empty()
+                && called.arguments.artifacts.is_empty()
+            {
+                called.arguments = self.workflow_arguments();
+            }
+            let hook = Hook { site: self.push(called, 1), expression: scalar(&at.value["expression"]) };
             if name == "exit" {
                 site.exit = Some(hook);
             } else {

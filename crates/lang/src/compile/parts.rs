@@ -21,6 +21,8 @@ pub(super) fn declared(value: &Value) -> Declared {
         default: scalar(&one["default"]),
         value_from: one.get("valueFrom").cloned(),
         global_name: scalar(&one["globalName"]),
+        choices: list(&one["enum"]).iter().filter_map(scalar).collect(),
+        description: scalar(&one["description"]),
     };
     let artifact = |one: &Value| {
         let mut fields = one.as_object().cloned().unwrap_or_default();

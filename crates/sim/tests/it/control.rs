@@ -212,7 +212,8 @@ fn a_hook_on_the_clock_fires_while_the_workflow_runs_and_a_broken_one_shows() {
     check(text, |sim, run| {
         sim.pass(seconds(30));
         assert_phases(sim, run, "a=Running wf.hooks.late=Succeeded");
-        assert_ends(sim, run, Phase::Succeeded, "wf.hooks.broken=Error");
+        assert_ends(sim, run, Phase::Error, "a=Succeeded");
+        assert!(sim.tree(run).message.contains("the expression of wf.hooks.broken failed"));
     });
 }
 
@@ -225,4 +226,24 @@ fn a_suspend_node_gives_its_constant_outputs() {
         assert_eq!(sim.finish(run), Phase::Succeeded);
         assert_eq!(sim.node(run, "wf").data.outputs.parameters[0].value.as_deref(), Some("fixed"));
     });
+}
+
+#[test]
+fn a_steps_exit_hook_that_cannot_start_is_an_error_that_continue_on_does_not_forgive() {
+    for hook in ["<<deny>>", "template: pod, expression: 'asInt(steps.a.status) > 0'"] {
+        for items in ["", "withItems: [0, 1],"] {
+            let text = format!(
+                "
+                templates:
+                - name: main
+                  steps:
+                  - [{{name: a, template: pod, {items} continueOn: {{error: true}}, hooks: {{exit: {{{hook}}}}}}}]
+                  - [{{name: b, template: pod}}]"
+            );
+            check(&text, |sim, run| {
+                assert_ends(sim, run, Phase::Error, "[0]=Error b=absent");
+                assert!(sim.tree(run).message.contains(".onExit"), "{}", sim.tree(run).message);
+            });
+        }
+    }
 }

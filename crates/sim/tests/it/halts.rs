@@ -131,3 +131,43 @@ fn a_stop_ends_a_suspended_workflow_whose_exit_handler_spans_shards() {
         assert_ends(sim, run, Phase::Failed, "b(1:1)=Succeeded");
     });
 }
+
+#[test]
+fn continue_on_does_not_forgive_a_kill_and_a_retry_runs_the_killed_step() {
+    let killed = "name: slow, continueOn: {failed: true}, withItems: [0, 1], <<sleep 60>>";
+    let bodies = [
+        format!("steps: [[{{{killed}}}]]"),
+        format!("steps: [[{{{killed}}}], [{{name: later, template: pod}}]]"),
+        format!("dag: {{tasks: [{{{killed}}}]}}"),
+    ];
+    for (body, halt) in bodies.iter().flat_map(|body| [Halt::Stop, Halt::Terminate].map(|halt| (body, halt)))
+    {
+        check(&format!("\ntemplates:\n- {{name: main, {body}}}"), |sim, run| {
+            sim.pass(seconds(5));
+            sim.halt(run, halt);
+            assert_ends(sim, run, Phase::Failed, "slow(1:1)=Failed");
+            sim.retry(run, true, &[], &[]);
+            assert_ends(sim, run, Phase::Succeeded, "slow(0:0)=Succeeded slow(1:1)=Succeeded");
+        });
+    }
+    for body in &bodies {
+        check(&format!("\nactiveDeadlineSeconds: 5\ntemplates:\n- {{name: main, {body}}}"), |sim, run| {
+            assert_ends(sim, run, Phase::Failed, "slow(1:1)=Failed");
+        });
+    }
+}
+
+#[test]
+fn a_run_whose_last_hook_is_killed_has_failed_and_a_retry_runs_only_the_hook() {
+    let step = "{name: a, template: pod, withItems: [0, 1], hooks: {exit: {<<sleep 60; echo {{item}}>>}}}";
+    for body in [format!("steps: [[{step}]]"), format!("dag: {{tasks: [{step}]}}")] {
+        check(&format!("\ntemplates:\n- {{name: main, {body}}}"), |sim, run| {
+            sim.pass(seconds(5));
+            sim.halt(run, Halt::Terminate);
+            assert_ends(sim, run, Phase::Failed, "a(1:1)=Succeeded a(1:1).onExit=Failed");
+            sim.retry(run, true, &[], &[]);
+            assert_ends(sim, run, Phase::Succeeded, "a(1:1).onExit=Succeeded");
+            assert!(sim.ran(run)[4..].iter().all(|name| name.ends_with(".onExit")), "{:?}", sim.ran(run));
+        });
+    }
+}

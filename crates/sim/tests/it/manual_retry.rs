@@ -174,3 +174,58 @@ fn a_result_is_not_memoized_under_the_key_from_before_the_retry() {
         assert_eq!(sim.finish(fresh), Phase::Failed);
     });
 }
+
+#[test]
+fn a_daemon_runs_again_before_the_step_that_needs_it_and_what_lies_between_is_kept() {
+    let db = "{name: db, template: server}";
+    let user =
+        "name: user, template: inner, arguments: {parameters: [{name: id, value: '{{KIND.db.startedAt}}'}]}";
+    let bodies = [
+        format!("steps: [[{db}], [{{name: between, template: pod}}], [{{{user}}}]]").replace("KIND", "steps"),
+        format!("dag: {{tasks: [{db}, {{name: between, depends: db, template: pod}}, {{depends: between, {user}}}]}}")
+            .replace("KIND", "tasks"),
+    ];
+    for body in bodies {
+        let text = format!(
+            "
+            templates:
+            - {{name: main, {body}}}
+            - name: inner
+              inputs: {{parameters: [{{name: id}}]}}
+              steps: [[{{name: each, withItems: ['', flaky], <<{{{{item}}}}; echo {{{{inputs.parameters.id}}}}>>}}]]
+            - name: server
+              daemon: true
+              metadata: {{annotations: {{do: serve}}}}
+              container: {{image: none, command: ['true']}}"
+        );
+        check(&text, |sim, run| {
+            assert_ends(sim, run, Phase::Failed, "db=Succeeded each(1:flaky)=Failed");
+            let before = script(sim, run, "each(1:flaky)");
+            sim.pass(seconds(10));
+            sim.retry(run, true, &[], &[]);
+            assert_ends(sim, run, Phase::Succeeded, "db=Succeeded between=Succeeded each(1:flaky)=Succeeded");
+            let again = sim.ran(run).split_off(4);
+            assert!(
+                matches!(again[..], [db, user] if db.ends_with(".db") && user.ends_with("flaky)")),
+                "{again:?}"
+            );
+            let after = script(sim, run, "each(1:flaky)");
+            assert!(after != before && !after.contains("{{"), "it sees the new daemon: {after}");
+        });
+    }
+}
+
+#[test]
+fn a_random_input_of_a_template_that_goes_on_keeps_its_value() {
+    let text = "
+        templates:
+        - name: main
+          inputs: {parameters: [{name: id, value: '{{=sprig.uuidv4()}}'}]}
+          steps: [[{name: a, <<echo {{inputs.parameters.id}}>>}], [{name: b, <<flaky; echo {{inputs.parameters.id}}>>}]]";
+    check(text, |sim, run| {
+        assert_eq!(sim.finish(run), Phase::Failed);
+        sim.retry(run, true, &[], &[]);
+        assert_eq!(sim.finish(run), Phase::Succeeded);
+        assert_eq!(script(sim, run, "b"), format!("flaky; {}", script(sim, run, "a")));
+    });
+}

@@ -92,3 +92,21 @@ fn a_pod_that_is_turned_away_is_replaced_three_times_and_an_evicted_one_never() 
         assert!(sim.node(run, "always").message.contains("DiskPressure"));
     });
 }
+
+#[test]
+fn an_attempt_of_a_template_avoids_the_hosts_on_which_its_loops_failed_in_any_shard() {
+    let text = "
+        templates:
+        - name: main
+          retryStrategy: {limit: 1, affinity: {nodeAntiAffinity: {}}}
+          steps: [[{name: 'try{{retries}}', withItems: [0, 1, 1], <<exit {{item}}>>}]]";
+    check(text, |sim, run| {
+        sim.finish(run);
+        let affinity = sim.manifest(run, "try1(0:0)")["spec"]["affinity"].to_string();
+        let is_avoided = |name| {
+            let host = sim.node(run, name).pod().unwrap().host.clone().unwrap();
+            affinity.contains(&format!("\"{host}\""))
+        };
+        assert_eq!(["try0(1:1)", "try0(2:1)"].map(is_avoided), [true, true], "{affinity}");
+    });
+}

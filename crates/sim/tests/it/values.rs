@@ -1,5 +1,7 @@
 //! Parameters, outputs and their aggregates.
 
+use std::collections::BTreeSet;
+
 use tiphys_model::Phase;
 
 use crate::{assert_ends, check, script};
@@ -128,5 +130,147 @@ fn a_global_output_in_the_spec_reaches_every_pod() {
     check(&(text.to_owned() + &SET.replace("name: p,", "name: p, globalName: g,")), |sim, run| {
         sim.finish(run);
         assert_eq!(sim.manifest(run, "b(1:1)")["metadata"]["annotations"]["seen"], "far");
+    });
+}
+
+#[test]
+fn items_and_gathered_results_keep_their_text() {
+    let text = r#"
+        templates:
+        - name: main
+          steps:
+          - - name: map
+              template: pod
+              withParam: '[3.10, 123456789012345678901234, {"z": {"b": 1.0, "a": "x&y"} }]'
+              arguments: {parameters: [{name: do, value: 'echo {{item}}'}]}
+          - [{name: again, withParam: '{{steps.map.outputs.result}}', <<echo {{item}}>>}]
+          - [{name: all, <<echo {{steps.map.outputs.result}}>>}]"#;
+    check(text, |sim, run| {
+        assert_ends(sim, run, Phase::Succeeded, "again(0:3.10)=Succeeded");
+        let all = r#"echo [3.10,123456789012345678901234,{"z":{"b":1.0,"a":"x\u0026y"}}]"#;
+        assert_eq!(script(sim, run, "all"), all);
+        assert_eq!(
+            script(sim, run, r#"again(2:z:{"b":1.0,"a":"x&y"})"#),
+            r#"echo {"z":{"b":1.0,"a":"x\u0026y"}}"#
+        );
+    });
+}
+
+#[test]
+fn each_random_call_draws_its_own_value_and_a_workflow_parameter_has_one() {
+    let text = "
+        arguments: {parameters: [{name: id, value: '{{=sprig.uuidv4()}}'}]}
+        templates:
+        - name: main
+          inputs: {parameters: [{name: id}, {name: a, value: '{{=sprig.uuidv4()}}'}, {name: b, default: '{{=sprig.uuidv4()}}'}]}
+          steps:
+          - - {name: own, <<echo {{inputs.parameters.id}} {{inputs.parameters.a}} {{inputs.parameters.b}}>>}
+            - {name: each, withItems: [0, 1], <<echo {{workflow.parameters.id}} {{=sprig.uuidv4()}} {{=sprig.uuidv4()}}>>}";
+    check(text, |sim, run| {
+        sim.finish(run);
+        let scripts = ["own", "each(0:0)", "each(1:1)"].map(|name| script(sim, run, name));
+        let ids: BTreeSet<_> = scripts.iter().flat_map(|script| script.split(' ').skip(1)).collect();
+        assert!(ids.len() == 7 && ids.iter().all(|id| id.len() == 36), "{scripts:?}");
+    });
+}
+
+#[test]
+fn inputs_read_later_inputs_and_config_maps_and_one_that_fails_harms_only_its_reader() {
+    let text = "
+        templates:
+        - name: main
+          inputs:
+            parameters:
+            - {name: a, value: '{{=upper(inputs.parameters.b)}}'}
+            - {name: b, value: 'b{{inputs.parameters.c}}'}
+            - {name: c, valueFrom: {configMapKeyRef: {name: map, key: k}}}
+            - {name: bad, value: '{{=asInt(inputs.parameters.c)}}'}
+          dag:
+            tasks:
+            - {name: good, withItems: [0, 1], <<echo {{inputs.parameters.a}}>>}
+            - {name: guarded, when: 'false', <<echo {{inputs.parameters.bad}}>>}
+            - {name: reader, <<echo {{inputs.parameters.bad}}>>}";
+    check(text, |sim, run| {
+        sim.config_maps.insert("map/k".into(), "stored".into());
+        assert_ends(sim, run, Phase::Error, "guarded=Skipped reader=Error");
+        assert_eq!(script(sim, run, "good(1:1)"), "echo BSTORED");
+    });
+}
+
+#[test]
+fn names_of_tasks_and_outputs_may_hold_inputs() {
+    let text = "
+        templates:
+        - name: main
+          inputs: {parameters: [{name: day, value: mon}]}
+          dag:
+            tasks:
+            - {name: 'run-{{inputs.parameters.day}}', template: named, arguments: {parameters: [{name: key, value: k}]}}
+            - name: after
+              depends: 'run-{{inputs.parameters.day}}.Succeeded'
+              withItems: [0, 1]
+              template: pod
+              arguments: {parameters: [{name: do, value: 'echo {{tasks.run-{{inputs.parameters.day}}.outputs.parameters.out-k}}'}]}
+        - name: named
+          inputs: {parameters: [{name: key}]}
+          outputs: {parameters: [{name: 'out-{{inputs.parameters.key}}', valueFrom: {path: /p}}]}
+          metadata: {annotations: {do: 'set out-k {{tasks.name}}'}}
+          container: {image: none, command: ['true']}";
+    check(text, |sim, run| {
+        assert_ends(sim, run, Phase::Succeeded, "run-mon=Succeeded");
+        assert_eq!(script(sim, run, "after(1:1)"), "echo run-mon");
+    });
+}
+
+#[test]
+fn the_workflows_volumes_read_the_steps_and_inputs_around_a_pod() {
+    let text = "
+        volumes: [{name: v, configMap: {name: '{{steps.a.outputs.parameters.p}}-{{inputs.parameters.x}}'}}]
+        templates:
+        - name: main
+          steps:
+          - [{name: a, template: set, arguments: {parameters: [{name: to, value: far}]}}]
+          - [{name: b, template: inner, withItems: [0, 1], arguments: {parameters: [{name: x, value: '{{item}}'}]}}]
+        - name: inner
+          inputs: {parameters: [{name: x}]}
+          steps: [[{name: 'c{{inputs.parameters.x}}', template: mount, withItems: [0, 1]}]]
+        - {name: mount, container: {image: none, command: ['true'], volumeMounts: [{name: v, mountPath: /v}]}}";
+    check(&(text.to_owned() + SET), |sim, run| {
+        sim.finish(run);
+        assert_eq!(sim.manifest(run, "c1(0:0)")["spec"]["volumes"][0]["configMap"]["name"], "far-1");
+    });
+}
+
+#[test]
+fn a_loop_without_items_that_ran_gives_empty_lists_unless_there_is_a_default() {
+    let text = "
+        templates:
+        - name: main
+          steps:
+          - - {name: none, template: set, withParam: '[]', arguments: {parameters: [{name: to, value: x}]}}
+            - {name: skipped, template: set, withItems: [0, 1], when: '{{item}} == 2', arguments: {parameters: [{name: to, value: x}]}}
+          - - {name: a, withItems: [0, 1], <<echo {{steps.none.outputs.result}} {{steps.none.outputs.parameters}} {{steps.skipped.outputs.parameters.p}}>>}
+            - {name: b, withItems: [0, 1], <<echo {{=steps.skipped.outputs.parameters.p ?? 'nil'}} {{steps.skipped.id}}>>}";
+    for (default, expected) in [("", ["[]", "nil"]), (", default: d", ["d", "d"])] {
+        check(&(text.to_owned() + &SET.replace("path: /p", &format!("path: /p{default}"))), |sim, run| {
+            sim.finish(run);
+            let group = tiphys_engine::names::node_id("wf", &sim.node(run, "[0]"));
+            assert_eq!(script(sim, run, "a(1:1)"), format!("echo [] [] {}", expected[0]));
+            assert_eq!(script(sim, run, "b(1:1)"), format!("echo {} {group}", expected[1]));
+        });
+    }
+}
+
+#[test]
+fn a_condition_on_the_item_is_not_judged_before_there_are_items() {
+    let text = r#"
+        templates:
+        - name: main
+          steps:
+          - [{name: list, <<echo [1, 2]>>}]
+          - - {name: each, template: pod, withParam: '{{steps.list.outputs.result}}', when: "'{{item}}' == '2'"}
+            - {name: never, template: pod, withParam: '{{steps.list.outputs.result}}', when: 1 == 2}"#;
+    check(text, |sim, run| {
+        assert_ends(sim, run, Phase::Succeeded, "each(0:1)=Skipped each(1:2)=Succeeded never=Skipped");
     });
 }

@@ -168,5 +168,5 @@ fn referenced_templates_are_shown_if_they_fit() {
         status(Some(&program), &running())["storedTemplates"].clone()
     };
     assert_eq!(stored("true".into())["namespaced/lib/t"]["script"]["source"], "true");
-    assert_eq!(stored("x".repeat(NODES_BYTES)), Value::Null);
+    assert_eq!(stored("x".repeat(BODY_BYTES)), Value::Null);
 }

@@ -1,0 +1,99 @@
+//! Finding the artifact that an argument or a template's output names.
+
+use serde_json::{Map, Value, json};
+use tiphys_lang::expr::Expr;
+use tiphys_model::Artifact;
+
+use super::vars::{Absence, Found, Vars};
+
+/// The argument says where the artifact is, and the input where it goes.
+pub(super) fn bind(input: &Artifact, argument: Option<&Artifact>, caller: &Vars) -> Result<Artifact, String> {
+    let place = |cause| format!("inputs.artifacts.{}: {cause}", input.name);
+    let source = argument.map(|argument| resolve(argument, caller)).transpose().map_err(place)?;
+    let optional = input.is_optional() || argument.is_some_and(Artifact::is_optional);
+    let fields = match source.and_then(Result::ok).filter(Artifact::has_location) {
+        Some(Artifact { mut fields, .. }) => {
+            for field in ["path", "mode", "recurseMode"] {
+                fields.remove(field);
+                fields.extend(input.fields.get(field).map(|value| (field.to_owned(), value.clone())));
+            }
+            fields
+        }
+        None if input.has_location() => input.fields.clone(),
+        None if optional => {
+            input.fields.clone().into_iter().chain([("optional".into(), true.into())]).collect()
+        }
+        None => return Err(format!("inputs.artifacts.{} was not supplied", input.name)),
+    };
+    Ok(Artifact { name: input.name.clone(), fields })
+}
+
+/// The artifact, under the name of `wanted`, or why its node never made it.
+pub(super) fn resolve(wanted: &Artifact, vars: &Vars) -> Result<Result<Artifact, Absence>, String> {
+    let found = match (wanted.text("fromExpression"), wanted.text("from")) {
+        (Some(expression), _) => {
+            evaluate(expression, vars).map_err(|cause| format!("fromExpression: {cause}"))?
+        }
+        (None, Some(from)) => match look_up(from, vars)? {
+            Some(found) => found,
+            None if wanted.is_optional() => Err(Absence::Unwritten),
+            None => return Err(format!("{from} is not an artifact")),
+        },
+        (None, None) => {
+            let literal = vars.render_json(&format!("artifacts.{}", wanted.name), json!(wanted))?;
+            return Ok(serde_json::from_value(literal)
+                .ok()
+                .filter(Artifact::has_location)
+                .ok_or(Absence::Unwritten));
+        }
+    };
+    let Ok(mut found) = found else { return Ok(found) };
+    found.name.clone_from(&wanted.name);
+    found.fields.remove("globalName");
+    if let Some(sub_path) = wanted.text("subPath").filter(|_| found.has_location()) {
+        append_to_key(&mut found.fields, &vars.render(sub_path)?)?;
+    }
+    Ok(Ok(found))
+}
+
+fn evaluate(expression: &str, vars: &Vars) -> Result<Result<Artifact, Absence>, String> {
+    let value = Expr::parse(&vars.render(expression)?).and_then(|expression| expression.eval(vars));
+    let found: Option<Artifact> = serde_json::from_value(value.map_err(|error| error.to_string())?)
+        .map_err(|_| "its value is not an artifact")?;
+    Ok(found.ok_or(Absence::Skipped))
+}
+
+/// `from` is the name of a variable, with or without braces. Tags may give a part of it, or all.
+fn look_up(from: &str, vars: &Vars) -> Result<Option<Result<Artifact, Absence>>, String> {
+    let inner = without_braces(from);
+    if let Some(expression) = inner.strip_prefix('=') {
+        return evaluate(expression, vars).map(Some);
+    }
+    let found = match vars.find(vars.render(inner)?.trim()) {
+        Some(Found::Text(name)) => vars.find(without_braces(&name)),
+        found => found,
+    };
+    Ok(match found {
+        Some(Found::Artifact(artifact)) => Some(Ok(artifact.into_owned())),
+        Some(Found::Absent(absence)) => Some(Err(absence)),
+        Some(Found::Text(_)) | None => None,
+    })
+}
+
+/// Leaves those of `{{a}}.{{b}}`, which are not around the whole.
+fn without_braces(text: &str) -> &str {
+    let inner = text.trim().strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
+    let is_whole = |inner: &&str| inner.find("}}").is_none_or(|close| inner[..close].contains("{{"));
+    inner.filter(is_whole).unwrap_or(text).trim()
+}
+
+fn append_to_key(fields: &mut Map<String, Value>, sub_path: &str) -> Result<(), String> {
+    for (location, key) in [("s3", "key"), ("gcs", "key"), ("azure", "blob"), ("http", "url")] {
+        if let Some(Value::String(key)) = fields.get_mut(location).and_then(|location| location.get_mut(key))
+        {
+            *key = format!("{}/{}", key.trim_end_matches('/'), sub_path.trim_start_matches('/'));
+            return Ok(());
+        }
+    }
+    Err("subPath needs an artifact that has a key".into())
+}

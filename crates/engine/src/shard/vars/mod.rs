@@ -1,0 +1,330 @@
+//! The variables that tags and expressions see. Nothing is gathered in advance: each is looked up in
+//! the tree when it is asked for.
+
+mod found;
+mod passes;
+mod siblings;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tiphys_lang::plan::Body;
+use tiphys_lang::{Lookup, Scope, Seed, gofmt, tags};
+use tiphys_model::{Node, Path, Phase, Role, Time};
+
+pub(super) use self::found::{Absence, Found};
+use self::found::{names_in, value_in};
+use self::passes::Passes;
+use super::items::Item;
+use super::limits::boundary_path;
+use super::{Shard, volumes};
+use crate::names;
+
+pub(super) const STATUS: &str = "workflow.status";
+pub(super) const FAILURES: &str = "workflow.failures";
+/// The key of `NodeData::vars` under which a fan-out keeps its items' parameters as one list.
+pub(super) const ALL_PARAMETERS: &str = "outputs.parameters";
+
+pub(super) struct Vars<'a> {
+    shard: &'a Shard,
+    frame: Frame<'a>,
+    /// The node that the text is evaluated for.
+    subject: &'a Node,
+    item: Option<&'a Item>,
+    /// Names that come before all others.
+    extra: Vec<(String, String)>,
+    passes: Passes,
+}
+
+/// Whose inputs and steps are in scope.
+#[derive(Clone, Copy)]
+enum Frame<'a> {
+    /// Nobody's: the text stands in the workflow's spec.
+    Workflow,
+    Node(&'a Node),
+    /// Those of a node in the parent shard, which copied what we read.
+    Captured,
+}
+
+impl Shard {
+    /// For text inside the template of the node at `path`.
+    pub(super) fn vars(&self, path: &Path) -> Vars<'_> {
+        let subject = &self.tree[path];
+        let frame = if subject.role == Role::Root { Frame::Workflow } else { Frame::Node(subject) };
+        Vars { shard: self, frame, subject, item: None, extra: Vec::new(), passes: Passes::Step }
+    }
+
+    /// For text at the site that calls `node`, which need not be in the tree yet.
+    pub(super) fn caller_vars<'a>(&'a self, node: &'a Node) -> Vars<'a> {
+        let frame = match boundary_path(node) {
+            Some(boundary) => self.tree.get(&boundary).map_or(Frame::Captured, Frame::Node),
+            None => Frame::Workflow,
+        };
+        let passes = match node.role {
+            Role::Entry | Role::Hook | Role::Exit => Passes::Hook,
+            _ => Passes::Step,
+        };
+        Vars { shard: self, frame, subject: node, item: None, extra: Vec::new(), passes }
+    }
+}
+
+impl<'a> Vars<'a> {
+    pub fn with_item(self, item: Option<&'a Item>) -> Self {
+        Self { item, ..self }
+    }
+
+    pub fn with(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.extra.push((name.into(), value.into()));
+        self
+    }
+
+    /// Renders as Argo does a whole template before it runs: no step has ended, and what cannot be
+    /// worked out stays as written.
+    pub fn before_steps(self) -> Self {
+        Self { passes: Passes::Template, ..self }
+    }
+
+    /// Renders only what a template hands down to `spec.volumes`.
+    pub fn for_volumes(self) -> Self {
+        Self { passes: Passes::Volumes, ..self }
+    }
+
+    pub fn render(&self, text: &str) -> Result<String, String> {
+        self.render_at(text, text)
+    }
+
+    /// Random functions draw other values at each `place`.
+    pub fn render_at(&self, place: &str, text: &str) -> Result<String, String> {
+        if !text.contains("{{") {
+            return Ok(text.to_owned());
+        }
+        match self.render_json(place, text.into())? {
+            Value::String(text) => Ok(text),
+            _ => unreachable!("a string renders as a string"),
+        }
+    }
+
+    pub fn render_json(&self, place: &str, value: Value) -> Result<Value, String> {
+        self.passes.run(self, place, value).map_err(|error| error.to_string())
+    }
+
+    pub fn number(&self, field: &str, text: &Option<String>) -> Result<Option<i64>, String> {
+        let Some(text) = self.render_field(field, text)? else { return Ok(None) };
+        text.trim().parse().map(Some).map_err(|_| format!("{field}: '{text}' is not a whole number"))
+    }
+
+    pub fn duration(&self, field: &str, text: &Option<String>) -> Result<Option<Duration>, String> {
+        let Some(text) = self.render_field(field, text)? else { return Ok(None) };
+        let parse =
+            |text: &str| tiphys_lang::duration::parse_argo(text).map_err(|error| format!("{field}: {error}"));
+        Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
+    }
+
+    fn render_field(&self, field: &str, text: &Option<String>) -> Result<Option<String>, String> {
+        text.as_deref().map(|text| self.render_at(field, text)).transpose()
+    }
+
+    /// The variables at and under `names` that a child shard cannot work out for itself.
+    pub fn capture(&self, names: &[String]) -> BTreeMap<String, Value> {
+        let mut pending: Vec<_> = names.iter().cloned().chain([STATUS, FAILURES].map(String::from)).collect();
+        let (mut seen, mut vars) = (BTreeSet::new(), BTreeMap::new());
+        while let Some(name) = pending.pop() {
+            if !seen.insert(name.clone()) {
+                continue;
+            }
+            pending.extend(self.names(&name));
+            // An expression may go on past an artifact's name, into its fields.
+            let whole = name.rsplit_once('.').map(|(whole, _)| whole);
+            pending.extend(whole.filter(|whole| whole.contains(".artifacts.")).map(str::to_owned));
+            let Some(found) = self.find(&name) else { continue };
+            if let Found::Text(value) = &found {
+                pending.extend(mentioned_in(value));
+            }
+            let is_known_everywhere = matches!(root_of(&name), "workflow" | "item");
+            if !is_known_everywhere || name == STATUS || name == FAILURES {
+                vars.insert(name, found.into_stored());
+            }
+        }
+        vars.extend(volumes::capture(self.shard, self.subject));
+        vars
+    }
+
+    /// Like [`Scope::get`], but tells why a variable has no value.
+    pub fn find(&self, name: &str) -> Option<Found<'_>> {
+        if let Some((_, value)) = self.extra.iter().find(|(extra, _)| extra == name) {
+            return Some(Found::text(value));
+        }
+        match (name.split_once('.').unwrap_or((name, "")), self.frame) {
+            (("workflow", _), _) => self.workflow(name),
+            (("item", ""), _) => self.item.map(|item| Found::text(item.text())),
+            (("item", key), _) => self.item?.member(key).map(Found::text),
+            (_, Frame::Workflow) => None,
+            (_, Frame::Node(frame)) => self.of_owner(name).or_else(|| self.in_frame(frame, name)),
+            (_, Frame::Captured) => {
+                self.of_owner(name).or_else(|| self.shard.tree.top().data.vars.get(name).map(Found::stored))
+            }
+        }
+    }
+
+    pub fn absence(&self, name: &str) -> Option<Absence> {
+        match self.find(name)? {
+            Found::Absent(absence) => Some(absence),
+            _ => None,
+        }
+    }
+
+    fn workflow(&self, name: &str) -> Option<Found<'a>> {
+        let (shard, top) = (self.shard, self.shard.tree.top());
+        if let Some(value) = shard.program.globals.get(name) {
+            return Some(Found::text(value));
+        }
+        match name {
+            STATUS | FAILURES if top.data.vars.contains_key(name) => {
+                top.data.vars.get(name).map(Found::stored)
+            }
+            STATUS => Some(Found::text(Phase::Running.as_str())),
+            "workflow.duration" => {
+                Some(Found::text(format!("{:.6}", shard.now.since(shard.head.started_at).as_secs_f64())))
+            }
+            _ => value_in(&top.data.outputs, name.strip_prefix("workflow.outputs.")?),
+        }
+    }
+
+    fn in_frame(&self, frame: &'a Node, name: &str) -> Option<Found<'a>> {
+        let (program, inputs) = (&self.shard.program, &frame.data.inputs);
+        match name.split_once('.').unwrap_or((name, "")) {
+            ("inputs", rest @ ("parameters" | "parameters.json")) => value_in(inputs, rest).or_else(|| {
+                let parameters: Vec<_> = inputs.parameters.iter().map(|input| json!(input)).collect();
+                Some(Found::text(gofmt::parameters_json(&parameters)))
+            }),
+            ("inputs", rest) => value_in(inputs, rest),
+            ("outputs", rest) => {
+                let outputs = &program.plan[frame.template?].outputs;
+                match rest.strip_suffix(".path")?.split_once('.')? {
+                    ("parameters", name) => {
+                        outputs.parameters.iter().find(|p| p.name == name)?.value_from.as_ref()?["path"]
+                            .as_str()
+                    }
+                    ("artifacts", name) => outputs.artifacts.iter().find(|a| a.name == name)?.text("path"),
+                    _ => None,
+                }
+                .map(Found::text)
+            }
+            ("pod", "name") => {
+                let template = &program.plan[frame.template?];
+                let has_pod =
+                    template.body.is_pod() && (template.retry.is_none() || frame.role == Role::Attempt);
+                has_pod.then(|| Found::text(names::would_be_pod_name(program, frame)))
+            }
+            ("node", "name") => Some(Found::text(names::call_name(frame))),
+            (kind @ ("steps" | "tasks"), "name") => self.own_name(frame, kind),
+            ("steps" | "tasks", rest) => siblings::find(self.shard, frame, rest),
+            ("retries" | "lastRetry", _) => frame.data.vars.get(name).map(Found::stored),
+            _ => None,
+        }
+    }
+
+    /// `steps.name` or `tasks.name`. To Argo the entrypoint and a hook are steps without a name.
+    fn own_name(&self, frame: &'a Node, kind: &str) -> Option<Found<'a>> {
+        let call = match frame.role {
+            Role::Attempt => self.shard.tree.get(&frame.path.parent()?)?,
+            _ => frame,
+        };
+        if matches!(call.role, Role::Entry | Role::Hook | Role::Exit) {
+            return (kind == "steps").then(|| Found::text(""));
+        }
+        let plan = &self.shard.program.plan;
+        let is_task = matches!(plan[plan[call.site?].owner?].body, Body::Dag(_));
+        (is_task == (kind == "tasks")).then(|| Found::text(names::local_name(call)))
+    }
+
+    /// A hook sees its owner under the name of the owner's site, even if the owner is one item of many.
+    fn of_owner(&self, name: &str) -> Option<Found<'a>> {
+        let owner = self.owner()?;
+        let rest = name.strip_prefix("steps.").or(name.strip_prefix("tasks."))?;
+        let field = rest.strip_prefix(names::step_name(&self.shard.program, owner))?.strip_prefix('.')?;
+        // A step that failed before it wrote an output still gets its hooks.
+        Some(match siblings::field_of(self.shard, owner, field)? {
+            Found::Absent(Absence::Unwritten) if field.starts_with("outputs.parameters.") => Found::text(""),
+            found => found,
+        })
+    }
+
+    fn owner(&self) -> Option<&'a Node> {
+        let is_caller = !matches!(self.frame, Frame::Node(frame) if frame.path == self.subject.path);
+        let owner =
+            self.subject.path.parent().filter(|_| is_caller && self.subject.path.index().is_none())?;
+        self.shard.tree.get(&owner).filter(|owner| owner.role != Role::Root)
+    }
+
+    fn frame_names(&self, frame: &Node, prefix: &str) -> Vec<String> {
+        if matches!(root_of(prefix), "steps" | "tasks") {
+            let own = format!("{}.name", root_of(prefix));
+            return siblings::names(self.shard, frame, prefix).into_iter().chain([own]).collect();
+        }
+        let fixed = ["pod.name", "node.name"].map(String::from);
+        names_in(&frame.data.inputs, "inputs").chain(frame.data.vars.keys().cloned()).chain(fixed).collect()
+    }
+}
+
+fn root_of(name: &str) -> &str {
+    name.split_once('.').map_or(name, |(root, _)| root)
+}
+
+/// The variables that a value may lead to: those in its tags, or itself if `from` may take it for a name.
+fn mentioned_in(value: &str) -> Vec<String> {
+    if !value.contains("{{") {
+        let is_name = value.len() < 1024 && matches!(root_of(value), "steps" | "tasks" | "inputs");
+        return is_name.then(|| value.to_owned()).into_iter().collect();
+    }
+    tags::references(value).unwrap_or_default().into_iter().map(|reference| reference.name).collect()
+}
+
+impl Scope for Vars<'_> {
+    fn get(&self, name: &str) -> Lookup<'_> {
+        self.find(name).map_or(Lookup::Unknown, Found::into_lookup)
+    }
+
+    fn names(&self, prefix: &str) -> Vec<String> {
+        let top = self.shard.tree.top();
+        let mut names: Vec<_> = match (root_of(prefix), self.frame) {
+            ("workflow", _) => (self.shard.program.globals.keys().cloned())
+                .chain([STATUS, FAILURES, "workflow.duration"].map(String::from))
+                .chain(names_in(&top.data.outputs, "workflow.outputs"))
+                .collect(),
+            ("item", _) => {
+                self.item.into_iter().flat_map(Item::keys).map(|key| format!("item.{key}")).collect()
+            }
+            (_, Frame::Workflow) => Vec::new(),
+            (_, Frame::Node(frame)) => self.frame_names(frame, prefix),
+            (_, Frame::Captured) => top.data.vars.keys().cloned().collect(),
+        };
+        if let (Some(owner), kind @ ("steps" | "tasks")) = (self.owner(), root_of(prefix)) {
+            names.extend(siblings::names_of(self.shard, kind, owner));
+        }
+        names.extend(self.extra.iter().map(|(name, _)| name.clone()));
+        names.retain(|name| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.')));
+        names.retain(|name| self.find(name).is_some());
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    fn now(&self) -> Time {
+        self.shard.now
+    }
+
+    /// By name rather than path, so that it does not depend on how the run was cut into shards.
+    ///
+    /// After a manual retry a pod draws anew. A Steps, a DAG and a loop draw the same again, since the
+    /// parts of them that succeeded have used those values.
+    fn random_seed(&self) -> Seed {
+        let (program, subject) = (&self.shard.program, self.subject);
+        let is_loop =
+            matches!(subject.role, Role::Step | Role::Task) && program.site_of(subject).items.is_some();
+        let is_pod = !is_loop && subject.template.is_some_and(|id| program.plan[id].body.is_pod());
+        let generation = if is_pod { self.shard.head.generation } else { 0 };
+        program.seed().at(generation.to_be_bytes()).at(&subject.name)
+    }
+}

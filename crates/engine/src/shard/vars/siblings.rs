@@ -1,0 +1,116 @@
+//! `steps.NAME.*` and `tasks.NAME.*`: what one step or task shows to the others of its template.
+
+use tiphys_lang::gofmt;
+use tiphys_model::{Node, Phase, Role, State};
+
+use super::found::{names_in, value_in};
+use super::{ALL_PARAMETERS, Absence, Found};
+use crate::shard::Shard;
+use crate::shard::census::is_single;
+use crate::{Program, names};
+
+const FIELDS: [&str; 9] = [
+    "id",
+    "status",
+    "ip",
+    "exitCode",
+    "startedAt",
+    "finishedAt",
+    "hostNodeName",
+    "outputs.result",
+    "outputs.exitCode",
+];
+
+/// `name` is `<step>.<field>`, and `frame` the Steps or DAG node.
+pub(super) fn find<'a>(shard: &'a Shard, frame: &Node, name: &str) -> Option<Found<'a>> {
+    let (step, field) = name.split_once('.')?;
+    field_of(shard, named(shard, frame, step)?, field)
+}
+
+fn named<'a>(shard: &'a Shard, frame: &Node, step: &str) -> Option<&'a Node> {
+    let paths = shard.program.steps_named(&frame.path, frame.template?, step);
+    paths.filter_map(|path| shard.tree.get(&path)).find(|node| names::step_name(&shard.program, node) == step)
+}
+
+pub(super) fn field_of<'a>(shard: &'a Shard, node: &'a Node, field: &str) -> Option<Found<'a>> {
+    if let Some(value) = node.data.vars.get(field) {
+        return Some(Found::stored(value));
+    }
+    let stand_in = match &node.state {
+        // A daemon's Retry node has no attempt's values to show yet, since that attempt still runs.
+        State::Retry(retry) => shard.tree.get(&node.path.child(retry.attempts.saturating_sub(1))),
+        // Argo has no node for a loop of steps, and shows the group around it.
+        State::Fanout(_) if node.role == Role::Step && !is_single(node) => {
+            shard.tree.get(&node.path.parent()?)
+        }
+        _ => None,
+    };
+    let (shown, outputs) = (stand_in.unwrap_or(node), &node.data.outputs);
+    let own = if node.fanout().is_some() { shown } else { node };
+    let found = match field {
+        "id" => Some(Found::text(names::node_id(shard.program.name(), shown))),
+        "status" => Some(Found::text(own.phase.as_str())),
+        "startedAt" => Some(Found::text(gofmt::rfc3339(own.started_at))),
+        "finishedAt" => own.finished_at.map(|time| Found::text(gofmt::rfc3339(time))),
+        "ip" => shown.pod().and_then(|pod| pod.ip.as_ref()).map(Found::text),
+        "hostNodeName" => shown.pod().and_then(|pod| pod.host.as_ref()).map(Found::text),
+        "exitCode" | "outputs.exitCode" => outputs.exit_code.as_ref().map(Found::text),
+        "outputs.result" => outputs.result.as_ref().map(Found::text),
+        _ => value_in(outputs, field.strip_prefix("outputs.")?),
+    };
+    // The fields of an artifact are no variables: an expression reads them from the whole.
+    let is_inside_artifact = field.strip_prefix("outputs.artifacts.").is_some_and(|name| name.contains('.'));
+    found.or_else(|| {
+        (node.phase.is_terminal() && !is_inside_artifact).then(|| in_lieu(&shard.program, node, field))
+    })
+}
+
+/// What stands for an output that a finished node never gave. Unless it was skipped, Argo waits for ever.
+fn in_lieu<'a>(program: &'a Program, node: &Node, field: &str) -> Found<'a> {
+    let parameter = field.strip_prefix("outputs.parameters.");
+    let default = || {
+        let declared = &program.plan[node.template?].outputs.parameters;
+        let from =
+            declared.iter().find(|declared| Some(&*declared.name) == parameter)?.value_from.as_ref()?;
+        from["default"].as_str().map(Found::text)
+    };
+    let absent = |absence| default().unwrap_or(Found::Absent(absence));
+    let is_loop = node.role != Role::Item && program.site_of(node).items.is_some();
+    match (node.phase, node.fanout().filter(|_| is_loop)) {
+        (_, Some(fanout)) if parameter.is_some() && fanout.done.tally.get(Phase::Skipped) < fanout.len => {
+            Found::Absent(Absence::NoItems)
+        }
+        (_, Some(_)) if parameter.is_some() => absent(Absence::NoItems),
+        (Phase::Skipped, _) if is_loop && matches!(field, ALL_PARAMETERS | "outputs.result") => {
+            Found::Absent(Absence::NoItems)
+        }
+        (Phase::Skipped | Phase::Omitted, _) => absent(Absence::Skipped),
+        _ => absent(Absence::Unwritten),
+    }
+}
+
+/// The full names under `prefix`, which starts with `steps` or `tasks`. There may be more besides.
+pub(super) fn names(shard: &Shard, frame: &Node, prefix: &str) -> Vec<String> {
+    let mut words = prefix.split('.');
+    let (Some(kind), Some(template)) = (words.next(), frame.template) else { return Vec::new() };
+    let nodes: Vec<_> = match words.next() {
+        Some(step) => named(shard, frame, step).into_iter().collect(),
+        None => {
+            shard.program.steps_of(&frame.path, template).filter_map(|path| shard.tree.get(&path)).collect()
+        }
+    };
+    nodes.into_iter().flat_map(|node| names_of(shard, kind, node)).collect()
+}
+
+/// The full names that one node may answer to.
+pub(super) fn names_of(shard: &Shard, kind: &str, node: &Node) -> Vec<String> {
+    let declared = node.template.map(|template| &shard.program.plan[template].outputs);
+    let parameters = declared.iter().flat_map(|d| &d.parameters).map(|p| ("parameters", &p.name));
+    let artifacts = declared.iter().flat_map(|d| &d.artifacts).map(|a| ("artifacts", &a.name));
+    let declared = parameters.chain(artifacts).filter(|(_, name)| !name.contains("{{"));
+    let outputs = declared.map(|(list, name)| format!("outputs.{list}.{name}"));
+    let fields =
+        FIELDS.map(String::from).into_iter().chain(outputs).chain(names_in(&node.data.outputs, "outputs"));
+    let step = names::step_name(&shard.program, node);
+    fields.map(|field| format!("{kind}.{step}.{field}")).collect()
+}

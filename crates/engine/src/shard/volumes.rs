@@ -1,0 +1,39 @@
+//! `spec.volumes`, whose tags may name the inputs and steps of the templates around a pod.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+use tiphys_model::{Node, State};
+
+use super::Shard;
+
+/// The key of `NodeData::vars` under which a child shard has the volumes, as far as the shards above
+/// have substituted them. No tag can name it.
+const CAPTURED: &str = "{{volumes}}";
+
+/// The workflow's volumes for the pod of `node`. As in Argo, the outermost template goes first.
+pub(super) fn around<'a>(shard: &'a Shard, node: &Node) -> Cow<'a, Value> {
+    let plan = &shard.program.plan;
+    let mut volumes =
+        Cow::Borrowed(shard.tree.top().data.vars.get(CAPTURED).unwrap_or(&plan.spec["volumes"]));
+    if !plan.volumes_read_templates {
+        return volumes;
+    }
+    let above =
+        (shard.tree.top.depth()..node.path.depth()).filter_map(|up| shard.tree.get(&node.path.prefix(up)));
+    for frame in above.filter(|above| matches!(above.state, State::Steps { .. } | State::Dag)) {
+        let vars = shard.vars(&frame.path).for_volumes();
+        for (index, volume) in volumes.to_mut().as_array_mut().into_iter().flatten().enumerate() {
+            // One that names an absent output harms only the pods that mount it.
+            if let Ok(rendered) = vars.render_json(&format!("volumes[{index}]"), volume.clone()) {
+                *volume = rendered;
+            }
+        }
+    }
+    volumes
+}
+
+/// What the child shards under the fan-out `node` need, if anything.
+pub(super) fn capture(shard: &Shard, node: &Node) -> Option<(String, Value)> {
+    shard.program.plan.volumes_read_templates.then(|| (CAPTURED.to_owned(), around(shard, node).into_owned()))
+}
