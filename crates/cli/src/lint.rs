@@ -32,6 +32,7 @@ pub fn run(args: Args) -> ExitCode {
     for document in documents.iter().filter(|document| tiphys_lang::is_lintable(&document.value)) {
         let library = libraries.entry(namespace(document)).or_insert_with(|| library(&documents, document));
         findings.add(&documents, document, &tiphys_lang::lint(&document.value, library));
+        findings.add(&documents, document, &document.rewritten_values());
         checked += 1;
     }
     if checked == 0 && findings.errors == 0 {

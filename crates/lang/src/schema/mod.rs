@@ -7,6 +7,8 @@
 mod kubernetes;
 mod refused;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 

@@ -14,12 +14,15 @@ pub(super) const REFUSED: &[(&str, &str, &str)] = &[
     ("Security", "windowsOptions", "Windows containers"),
 ];
 
-/// Settings for a pod of Argo's own that Tiphys has no need of. They are accepted, and `lint` says why
-/// they change nothing.
+/// Settings for parts of Argo that Tiphys has no need of. They are accepted, and `lint` says why they
+/// change nothing.
 pub(super) const NO_EFFECT: &[(&str, &str, &str)] = &[
     ("ArtifactGC", "serviceAccountName", NO_GC_POD),
     ("ArtifactGC", "podMetadata", NO_GC_POD),
     ("WorkflowArtifactGC", "podSpecPatch", NO_GC_POD),
+    ("WorkflowArtifactGC", "forceFinalizerRemoval", "no finalizer ever holds a workflow for its artifacts"),
+    ("HTTPArtifact", "saveStreamViaFile", "an upload is always sent from a file"),
+    ("Artifact", "deleted", "it is Argo's own record of artifact GC"),
 ];
 
 const NO_GC_POD: &str = "the coordinator deletes artifacts, and runs no pod for it";

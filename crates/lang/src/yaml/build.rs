@@ -113,8 +113,10 @@ impl Builder {
                 let tag =
                     tag.as_ref().map(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:").unwrap_or_default());
                 let bytes = VALUE_BYTES + value.len();
-                let value = scalar::resolve(&value, plain, tag.as_deref())?;
-                self.add(Built { value, bytes, depth: 0 }, Mark::leaf(place), anchor_id)
+                let resolved = scalar::resolve(&value, plain, tag.as_deref())?;
+                let is_rewritten = scalar::text(&resolved).is_some_and(|text| text != value);
+                let inner = if is_rewritten { Inner::Rewritten } else { Inner::None };
+                self.add(Built { value: resolved, bytes, depth: 0 }, Mark { place, inner }, anchor_id)
             }
             Event::Alias { anchor_id, .. } => {
                 let built = self.expand(anchor_id)?;

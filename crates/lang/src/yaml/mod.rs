@@ -41,6 +41,13 @@ impl Document {
         }
         Position { file: self.file.clone(), line: mark.place.line, column: mark.place.column }
     }
+
+    /// A warning for each parameter and item that a step gets otherwise than it is written.
+    pub fn rewritten_values(&self) -> Vec<Diagnostic> {
+        let mut found = Vec::new();
+        self.marks.find_rewritten(&self.value, &Field::default(), false, &mut found);
+        found
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +70,8 @@ struct Mark {
 #[derive(Clone, Debug)]
 enum Inner {
     None,
+    /// A number or a boolean whose text does not survive, such as `3.10` or `no`.
+    Rewritten,
     List(Vec<Mark>),
     Map(BTreeMap<String, Mark>),
 }
@@ -70,6 +79,28 @@ enum Inner {
 impl Mark {
     fn leaf(place: Place) -> Self {
         Self { place, inner: Inner::None }
+    }
+
+    fn find_rewritten(&self, value: &Value, field: &Field, is_text: bool, found: &mut Vec<Diagnostic>) {
+        match &self.inner {
+            Inner::Rewritten if is_text => {
+                let text = scalar::text(value).unwrap_or_default();
+                found
+                    .push(Diagnostic::warning(field, format!("YAML reads this as {text}: put it in quotes")));
+            }
+            Inner::List(marks) => {
+                for (index, mark) in marks.iter().enumerate() {
+                    mark.find_rewritten(&value[index], &field.index(index), is_text, found);
+                }
+            }
+            Inner::Map(marks) => {
+                for (key, mark) in marks.iter().filter(|(key, _)| *key != "status") {
+                    let is_text = is_text || matches!(key.as_str(), "parameters" | "withItems");
+                    mark.find_rewritten(&value[key], &field.key(key.clone()), is_text, found);
+                }
+            }
+            _ => {}
+        }
     }
 }
 

@@ -112,3 +112,16 @@ fn a_plain_value_is_one_document() {
         "line 3: expected one document, found a second"
     );
 }
+
+#[test]
+fn a_parameter_or_an_item_that_loses_its_text_is_warned_of() {
+    let text =
+        "{mode: 0644, withItems: [3.10, 3.9, '3.10', {country: NO}, 0.00000001], parameters: [{value: 010}]}";
+    let documents = tiphys_lang::yaml::parse("file", text.as_bytes()).unwrap();
+    let found: Vec<_> = documents[0].rewritten_values().iter().map(ToString::to_string).collect();
+    let expected = [("parameters[0].value", "8"), ("withItems[0]", "3.1"), ("withItems[3].country", "false")];
+    assert_eq!(
+        found,
+        expected.map(|(field, text)| format!("{field}: YAML reads this as {text}: put it in quotes"))
+    );
+}
