@@ -17,6 +17,8 @@ pub const KINDS: [&str; 4] = ["Workflow", "WorkflowTemplate", "ClusterWorkflowTe
 const API_VERSION: &str = "argoproj.io/v1alpha1";
 /// A name goes into a label.
 const MAX_NAME: usize = 63;
+/// They go into a condition of the status.
+const IGNORED_NAMED: usize = 10;
 
 /// The objects to look up next. Add each to the library, as `None` if it does not exist, and ask
 /// again until there are no more.
@@ -31,12 +33,22 @@ pub fn missing(source: &Source) -> Vec<ObjectRef> {
 }
 
 /// Validates a workflow and compiles it. The same source always gives the same plan.
+///
+/// Like Argo's controller it passes over unknown fields, and names them in [`Plan::ignored`].
 pub fn compile(source: &Source) -> Result<Plan, Vec<Diagnostic>> {
     let mut problems = Vec::new();
     let world = workflow(source, &mut problems);
     validate::world(&world, Purpose::Run, &mut problems);
     problems.retain(Diagnostic::is_error);
-    if problems.is_empty() { Ok(crate::compile::plan(world)) } else { Err(problems) }
+    // An unknown field may be the cause of the other errors.
+    if problems.iter().any(|problem| !problem.is_unknown_field) {
+        return Err(problems);
+    }
+    let mut ignored: Vec<_> = problems.iter().take(IGNORED_NAMED).map(ToString::to_string).collect();
+    ignored.extend(
+        (problems.len() > IGNORED_NAMED).then(|| format!("and {} more", problems.len() - IGNORED_NAMED)),
+    );
+    Ok(Plan { ignored, ..crate::compile::plan(world) })
 }
 
 /// All that is wrong with a workflow that is being submitted, its own unknown fields included.

@@ -120,7 +120,7 @@ fn parameters_come_from_labelled_config_maps() {
     let map = "{kind: ConfigMap, metadata: {name: c, labels: {workflows.argoproj.io/configmap-type: Parameter}}, data: {k: v}}";
     let plan = plan(&source(&spec, &[map]));
     assert_eq!(json!(plan.parameters), json!({"p": "v", "q": "1"}));
-    assert_eq!(plan[plan.entry].arguments.parameters[0].value.as_deref(), Some("v"));
+    assert_eq!(plan[plan.entry].arguments.parameters[0].value.as_deref(), Some("{{workflow.parameters.p}}"));
     for (map, expected) in [
         (map.replace("Parameter", "Cache"), "needs the label"),
         (map.replace("{k: v}", "{}"), "has no key \"k\""),
@@ -137,7 +137,10 @@ fn exit_handlers_are_hooks_and_the_workflows_gets_its_arguments() {
         templates: [{name: main, steps: [[{name: a, template: pod, onExit: pod}]]}, POD]}";
     let plan = plan(&source(&spec.replace("POD", POD), &[]));
     let entry = &plan[plan.entry];
-    assert_eq!(plan[entry.exit.as_ref().unwrap().site].arguments.parameters[0].value.as_deref(), Some("v"));
+    assert_eq!(
+        plan[entry.exit.as_ref().unwrap().site].arguments.parameters[0].value.as_deref(),
+        Some("{{workflow.parameters.p}}")
+    );
     let running = &plan[entry.hooks[0].site];
     assert_eq!(
         (running.name.as_str(), running.owner, running.arguments.parameters.len()),

@@ -232,3 +232,20 @@ fn a_template_that_the_time_chooses_is_chosen_by_the_run_and_keeps_its_stored_id
     let site = plan.sites.iter().find(|site| site.name == "s").unwrap();
     assert!(matches!(site.target, tiphys_lang::plan::Target::Named { .. }));
 }
+
+#[test]
+fn a_run_passes_over_an_unknown_field_that_lint_and_submit_refuse() {
+    let spec = "{entrypoint: a, stray: 1, templates: [{name: a, suspend: {}}]}";
+    let stray = source(spec, &[]);
+    let plan = crate::plan(&stray);
+    assert_eq!(plan.ignored, ["spec.stray: unknown field"]);
+    assert!(plan.spec.get("stray").is_none());
+    for found in [tiphys_lang::check(&stray), lint(&stray.workflow, &[])] {
+        assert_eq!(texts(&found), ["Error spec.stray: unknown field"]);
+    }
+
+    let template = format!("{{kind: WorkflowTemplate, metadata: {{name: t}}, spec: {spec}}}");
+    let caller = source("{workflowTemplateRef: {name: t}}", &[&template]);
+    assert_eq!(crate::plan(&caller).ignored, ["WorkflowTemplate t: spec.stray: unknown field"]);
+    assert_eq!(tiphys_lang::check(&caller), []);
+}
