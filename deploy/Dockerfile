@@ -14,9 +14,9 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 
 # The executor is static, since it is copied into users' images. The rest of this image is for git inputs.
 FROM debian:bookworm-slim AS executor
-# ssh refuses to run as a user that has no name.
+# ssh refuses to run as a user that has no name, and nss_wrapper gives one to any uid.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates git openssh-client \
+    && apt-get install --yes --no-install-recommends ca-certificates git libnss-wrapper openssh-client \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 65532 --create-home tiphys
 COPY --from=build /out/tiphys-executor /tiphys-executor

@@ -27,6 +27,7 @@ pub mod proxy;
 mod runtime;
 pub mod s3;
 pub mod stack;
+pub mod storage;
 pub mod table;
 pub mod tools;
 mod watch;

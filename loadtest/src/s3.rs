@@ -1,6 +1,7 @@
 //! SeaweedFS, as an artifact repository that the real node's pods can reach.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -11,7 +12,7 @@ use crate::process::{Process, Scratch};
 use crate::runtime::block_on;
 use crate::tools;
 
-const BUCKET: &str = "my-bucket";
+pub const BUCKET: &str = "my-bucket";
 const LISTENERS: [&str; 4] = ["s3", "filer", "master", "volume"];
 
 /// Stops when dropped.
@@ -19,13 +20,24 @@ pub struct S3 {
     _server: Process,
     endpoint: SocketAddr,
     key: String,
-    _ports: Vec<Port>,
+    ports: Vec<Port>,
     _scratch: Scratch,
 }
 
 impl S3 {
     /// Only the S3 port listens on `address`. The bucket holds one log, for an example that lists them.
     pub fn start(address: IpAddr) -> Result<Self> {
+        Self::start_with(address, &[])
+    }
+
+    /// Speaks only TLS, with these PEM files.
+    pub fn start_with_tls(address: IpAddr, certificate: &Path, key: &Path) -> Result<Self> {
+        let flags =
+            [format!("-s3.cert.file={}", certificate.display()), format!("-s3.key.file={}", key.display())];
+        Self::start_with(address, &flags)
+    }
+
+    fn start_with(address: IpAddr, flags: &[String]) -> Result<Self> {
         let (scratch, key) = (Scratch::on_disk("s3")?, uuid::Uuid::new_v4().simple().to_string());
         let credentials = json!([{"accessKey": "examples", "secretKey": key}]);
         let identities =
@@ -43,7 +55,7 @@ impl S3 {
         command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", &format!("-s3.ip.bind={address}")]);
         command.args(["-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=64"]);
         command.args(["-s3.port.iceberg=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]);
-        command.args(["-volume.max=32", "-volume.minFreeSpace=100MiB"]);
+        command.args(["-volume.max=32", "-volume.minFreeSpace=100MiB"]).args(flags);
         let mut ports = Vec::new();
         for flag in
             ["port", "port.grpc"].iter().flat_map(|port| LISTENERS.map(|name| format!("-{name}.{port}")))
@@ -61,7 +73,17 @@ impl S3 {
             Ok(())
         })?;
         let endpoint = SocketAddr::new(address, ports[0].number());
-        Ok(Self { _server: server, endpoint, key, _ports: ports, _scratch: scratch })
+        server.wait_until_ready(|| Ok(TcpStream::connect(endpoint).map(drop)?))?;
+        Ok(Self { _server: server, endpoint, key, ports, _scratch: scratch })
+    }
+
+    pub(crate) fn endpoint(&self) -> SocketAddr {
+        self.endpoint
+    }
+
+    /// Where the bucket's objects can be read and written with no signature.
+    pub(crate) fn files_url(&self) -> String {
+        format!("http://{}/buckets/{BUCKET}", self.ports[1].address())
     }
 
     /// The Secret that [`Self::location`] refers to.

@@ -22,7 +22,10 @@ pub fn repository() -> &'static Path {
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
-        .chain(["target/tools/bin", "target/debian/usr/bin"].map(|folder| repository().join(folder)))
+        .chain(
+            ["target/tools/bin", "target/debian/usr/bin", "target/emulators/bin"]
+                .map(|folder| repository().join(folder)),
+        )
         .chain(newest_debian_postgres())
         .map(|dir| dir.join(program))
         .find(|file| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0))

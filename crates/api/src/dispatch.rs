@@ -75,6 +75,7 @@ async fn answer(
         Action::Public(page) => Ok(page()),
         Action::Attempt(direction) => executor::exchange(&api, direction, request).await,
         Action::Progress => executor::progress(&api, request).await,
+        Action::Waiting => executor::waiting(&api, request).await,
         Action::Guarded(guard, handler) => {
             let handled = async { handler(admit(api, guard, captures, request).await?).await };
             let late = |_| Code::Late.because("the request timed out, and may still take effect");

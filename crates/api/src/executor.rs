@@ -7,7 +7,7 @@ use serde_json::json;
 use tiphys_cluster::Kind;
 use tiphys_engine::names;
 use tiphys_engine::pod::verify_token;
-use tiphys_model::exec::{Direction, MAX_PARCEL_BYTES, claimed_attempt, parse_progress};
+use tiphys_model::exec::{Direction, MAX_PARCEL_BYTES, MAX_WAITING_BYTES, claimed_attempt, parse_progress};
 use tiphys_model::pod::Attempt;
 use tiphys_model::{Node, labels};
 
@@ -42,12 +42,30 @@ pub async fn progress(api: &Api, request: Request) -> Result<Response> {
     let body = read_body(request.into_body(), MAX_PROGRESS_BYTES).await?;
     let (done, total) = parse_progress(&String::from_utf8_lossy(&body))
         .ok_or_else(|| Code::Invalid.because("progress is written DONE/TOTAL"))?;
+    annotate(api, &attempt, &node, labels::PROGRESS, Some(format!("{done}/{total}"))).await
+}
+
+/// The same for the outage that its executor is waiting out. No text says that it is over.
+pub async fn waiting(api: &Api, request: Request) -> Result<Response> {
+    let (attempt, node) = admit(api, request.headers()).await?;
+    let body = read_body(request.into_body(), MAX_WAITING_BYTES).await?;
+    // It is shown in terminals.
+    let line = String::from_utf8_lossy(&body).replace(char::is_control, " ");
+    annotate(api, &attempt, &node, labels::WAITING, Some(line).filter(|line| !line.is_empty())).await
+}
+
+async fn annotate(
+    api: &Api,
+    attempt: &Attempt,
+    node: &Node,
+    key: &str,
+    value: Option<String>,
+) -> Result<Response> {
     let run = api.store.run(attempt.run).await?.ok_or_else(over)?;
     let program = api.program(&run).await?.ok_or_else(over)?;
-    let name = names::pod_name(&program, &node).ok_or_else(over)?;
+    let name = names::pod_name(&program, node).ok_or_else(over)?;
     let uid = node.pod().and_then(|pod| pod.uid.as_deref()).ok_or_else(over)?;
-    let patch =
-        json!({"metadata": {"uid": uid, "annotations": {labels::PROGRESS: format!("{done}/{total}")}}});
+    let patch = json!({"metadata": {"uid": uid, "annotations": {key: value}}});
     api.objects.patch(Kind::Pod, program.namespace(), &name, &patch).await?;
     Ok(().into_response())
 }

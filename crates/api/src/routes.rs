@@ -25,8 +25,9 @@ pub(crate) enum Action {
     Public(fn() -> Response),
     /// Needs the token of an attempt that is under way.
     Attempt(Direction),
-    /// Needs such a token too.
+    /// These two need such a token too.
     Progress,
+    Waiting,
     Guarded(Guard, Handler),
 }
 
@@ -112,6 +113,7 @@ pub static ROUTES: &[Route] = &[
     Route { method: "GET", path: exec::TASK_ROUTE, action: Action::Attempt(Direction::Download) },
     Route { method: "PUT", path: exec::REPORT_ROUTE, action: Action::Attempt(Direction::Upload) },
     Route { method: "PUT", path: exec::PROGRESS_ROUTE, action: Action::Progress },
+    Route { method: "PUT", path: exec::WAITING_ROUTE, action: Action::Waiting },
 
     route!(GET  "/tiphys/v1/runs",                              Path [may("list", Workflow)] => runs::list),
     route!(GET  "/tiphys/v1/runs/{namespace}",                  Path [may("list", Workflow)] => runs::list),

@@ -5,8 +5,11 @@
 mod artifacts;
 mod command;
 mod fit;
+mod handover;
 mod link;
+mod logs;
 mod net;
+mod outage;
 mod outputs;
 mod pod;
 mod progress;
@@ -19,14 +22,15 @@ mod signals;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use tiphys_model::exec::{self, Report, Step};
 
-pub use crate::artifacts::Bucket;
+use crate::handover::Credentials;
 use crate::pod::{Outcome, Pod};
 use crate::signals::Signals;
 
-const USAGE: &str = "usage: tiphys-executor init | step | run CONTAINER -- COMMAND...";
+const USAGE: &str =
+    "usage: tiphys-executor init | step | run CONTAINER -- COMMAND... | after-handover -- COMMAND...";
 
 /// Runs the executor as this process. `args` do not include the program's name.
 ///
@@ -36,7 +40,20 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     let mode = match args.as_slice() {
         [mode] if mode == "init" => Mode::Init,
         [mode] if mode == "step" => Mode::Step,
-        [mode, container, dashes, command @ ..] if mode == "run" && dashes == "--" => {
+        [mode, dashes, program, args @ ..] if mode == "after-handover" && dashes == "--" => {
+            return handover::exec_after(program, args);
+        }
+        [mode, container, dashes, command @ ..]
+            if mode == "run"
+                && container == exec::MAIN_CONTAINER
+                && dashes == "--"
+                && handover::is_mounted() =>
+        {
+            Mode::Parent(command.to_vec())
+        }
+        [mode, container, dashes, command @ ..]
+            if (mode == "run" || mode == handover::CHILD) && dashes == "--" =>
+        {
             // The builder puts a second `--` before an entrypoint that was looked up.
             let skip = usize::from(command.first().is_some_and(|word| word == "--"));
             Mode::Run {
@@ -66,20 +83,31 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
 enum Mode {
     Init,
     Step,
-    Run { container: String, command: Vec<OsString> },
+    /// Process 1 of a container that is handed credentials.
+    Parent(Vec<OsString>),
+    Run {
+        container: String,
+        command: Vec<OsString>,
+    },
 }
 
 async fn perform(mode: Mode) -> Result<Outcome> {
     let mut signals = Signals::listen()?;
-    let pod = match signals.unless_stopped(Pod::load()).await {
+    let credentials = match &mode {
+        Mode::Parent(command) => return handover::run_as_child(command, &mut signals).await,
+        Mode::Run { container, .. } if container == exec::MAIN_CONTAINER => Credentials::take()?,
+        _ => Credentials::of_process(),
+    };
+    let pod = match signals.unless_stopped(Pod::load(credentials, signals.terminated.clone())).await {
         Ok(pod) => pod?,
         Err(stopped) => return Ok(stopped),
     };
     let outcome = match mode {
-        Mode::Init => signals.unless_stopped(init(&pod)).await.unwrap_or_else(Ok),
-        Mode::Step => signals.unless_stopped(step(&pod)).await.unwrap_or_else(Ok),
         Mode::Run { container, command } => run::run(&pod, &container, command, &mut signals).await,
+        Mode::Step => step(&pod, &mut signals).await,
+        _ => signals.unless_stopped(init(&pod)).await.unwrap_or_else(Ok),
     };
+    pod.outages.finish().await;
     // From here on a SIGTERM is ignored: the grace period is for getting the result out.
     Ok(pod.deliver(outcome?).await)
 }
@@ -89,21 +117,42 @@ async fn init(pod: &Pod) -> Result<Outcome> {
     for input in &pod.task.inputs {
         artifacts::fetch_input(pod, input).await?;
     }
+    if !pod.task.artifacts.is_empty() || pod.task.logs.is_some() {
+        pod.credentials.leave()?;
+    }
     Ok(Outcome::default())
 }
 
-async fn step(pod: &Pod) -> Result<Outcome> {
-    let result = match &pod.task.step {
-        Some(Step::Http(spec)) => request::call(spec).await,
-        Some(Step::Resource { spec, namespace, owner }) => {
-            resource::perform(pod, spec, namespace, owner.as_ref()).await
+async fn step(pod: &Pod, signals: &mut Signals) -> Result<Outcome> {
+    let step =
+        pod.task.step.as_ref().with_context(|| format!("the task in {} has no step", exec::TASK_VAR))?;
+    let log = logs::StepLog::create(pod)?;
+    let work = async {
+        match step {
+            Step::Http(spec) => request::call(pod, spec, &log).await,
+            Step::Resource { spec, namespace, owner } => {
+                resource::perform(pod, spec, namespace, owner.as_ref(), &log).await
+            }
+            Step::Data(spec) => artifacts::list_paths(pod, spec, &log).await,
         }
-        Some(Step::Data(spec)) => artifacts::list_paths(pod, spec).await,
-        None => bail!("the task in {} has no step", exec::TASK_VAR),
     };
-    // As in Argo, whatever goes wrong in these is the step's failure and not the executor's.
-    Ok(result.unwrap_or_else(|error| Outcome {
-        code: 1,
-        report: Some(Report { message: Some(pod::describe(&error)), ..Report::default() }),
-    }))
+    let mut outcome = match signals.unless_stopped(work).await {
+        Ok(Ok(outcome)) => outcome,
+        // As in Argo, whatever goes wrong in these is the step's failure and not the executor's.
+        Ok(Err(error)) => {
+            let message = pod::describe(&error);
+            log.line(&message);
+            Outcome { code: 1, report: Some(Report { message: Some(message), ..Report::default() }) }
+        }
+        Err(stopped) => {
+            log.line("the step was stopped");
+            stopped
+        }
+    };
+    match logs::archive(pod).await {
+        Ok(archived) => outcome.report.get_or_insert_default().outputs.artifacts.extend(archived),
+        Err(error) if outcome.code == 0 => outcome.add_error(&error),
+        Err(error) => eprintln!("tiphys: {}", pod::describe(&error)),
+    }
+    Ok(outcome)
 }

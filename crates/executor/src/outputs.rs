@@ -8,11 +8,10 @@ use anyhow::{Context, Result, ensure};
 use tiphys_model::exec::{self, Output};
 use tiphys_model::{Parameter, Values};
 
-use crate::artifacts;
 use crate::pod::Pod;
+use crate::{artifacts, logs};
 
 pub const RESULT_FILE: &str = "result";
-pub const LOGS_FILE: &str = "main.log";
 
 /// Takes every output that it can, as a failed step's are still of use, and returns the first error.
 pub async fn collect(pod: &Pod, values: &mut Values) -> Result<()> {
@@ -27,17 +26,15 @@ pub async fn collect(pod: &Pod, values: &mut Values) -> Result<()> {
             parameter(output, &mut room).with_context(|| format!("outputs.parameters.{}", output.name));
         results.push(value.map(|value| values.parameters.push(Parameter::new(&output.name, value))));
     }
+    // Before the artifacts, since a grace period may be running out.
+    let logs = logs::archive(pod).await;
     for artifact in &pod.task.artifacts {
         let saved = artifacts::save(pod, artifact)
             .await
             .with_context(|| format!("outputs.artifacts.{}", artifact.name));
         results.push(saved.map(|saved| values.artifacts.push(saved)));
     }
-    if let Some(logs) = &pod.task.logs {
-        let saved =
-            artifacts::upload(pod, logs, &pod.dir.join(LOGS_FILE)).await.context("archiving the logs");
-        results.push(saved.map(|()| values.artifacts.push(logs.clone())));
-    }
+    results.push(logs.map(|archived| values.artifacts.extend(archived)));
     results.into_iter().collect()
 }
 

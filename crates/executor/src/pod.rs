@@ -1,21 +1,29 @@
 //! The executor's surroundings: its directory, its task, its secrets, and the way its report leaves.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 use std::{env, io};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
+use tiphys_artifacts::{Access, Identity};
 use tiphys_model::exec::{self, Link, Report, Task};
+use tokio::sync::watch;
 
-use crate::link;
+use crate::handover::Credentials;
+use crate::link::Api;
+use crate::outage::Outages;
 
 const LINK_FILE: &str = "link.json";
 const SCRIPT_FILE: &str = "script";
 /// A message and an error of this size fit together in the smallest share that a usual pod gets.
 const MAX_NOTE_BYTES: usize = 700;
+/// For a server that has taken a request and says nothing. It is time for a part on a slow link.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 pub const NO_API: &str = "and the coordinator has no address for pods to reach its API";
 
 pub struct Pod {
@@ -23,7 +31,9 @@ pub struct Pod {
     /// It runs as plain processes, so nothing is mounted.
     pub is_local: bool,
     pub task: Task,
-    pub link: Option<Link>,
+    pub api: Option<Api>,
+    pub credentials: Credentials,
+    pub outages: Arc<Outages>,
 }
 
 /// How the container ends.
@@ -34,20 +44,38 @@ pub struct Outcome {
 }
 
 impl Pod {
-    pub async fn load() -> Result<Self> {
-        let local_dir = env::var_os(exec::DIR_VAR).map(std::path::absolute).transpose()?;
+    pub async fn load(credentials: Credentials, terminated: watch::Receiver<bool>) -> Result<Self> {
+        let local_dir = local_dir().map(std::path::absolute).transpose()?;
         let is_local = local_dir.is_some();
         let dir = local_dir.unwrap_or_else(|| exec::DIR.into());
         let link = given(exec::LINK_VAR, &dir.join(LINK_FILE))?;
         let link: Option<Link> =
             link.map(|json| serde_json::from_slice(&json)).transpose().context(exec::LINK_VAR)?;
-        let task = match (given(exec::TASK_VAR, &dir.join(exec::TASK_FILE))?, &link) {
+        let api = link.map(|link| Api { link, environment: credentials.environment.clone() });
+        let task = match (given(exec::TASK_VAR, &dir.join(exec::TASK_FILE))?, &api) {
             (Some(task), _) => task,
-            (None, Some(link)) => link::download(link).await.context("downloading the step's inputs")?,
+            (None, Some(api)) => api.download().await.context("downloading the step's inputs")?,
             (None, None) => return Err(anyhow!("the step's inputs are too large for its pod, {NO_API}")),
         };
-        let task = serde_json::from_slice(&task).context("reading the task")?;
-        Ok(Self { dir, is_local, task, link })
+        let task: Task = serde_json::from_slice(&task).context("reading the task")?;
+        let outages = Arc::new(Outages::new(task.has_deadline, terminated, api.clone()));
+        Ok(Self { dir, is_local, task, api, credentials, outages })
+    }
+
+    /// The value that a selector of a Secret's key names. `None` if there is no selector.
+    pub fn secret(&self, selector: &Value) -> Result<Option<&str>> {
+        self.credentials.secrets.get(selector).map_err(anyhow::Error::msg)
+    }
+
+    /// A pod's identity is the workflow's own.
+    pub fn access(&self) -> Access {
+        Access {
+            identity: Identity::Anywhere,
+            environment: self.credentials.environment.clone(),
+            folder: env::var_os(exec::ARTIFACT_DIR_VAR).map(PathBuf::from),
+            patience: self.outages.clone(),
+            timeout: ANSWER_TIMEOUT,
+        }
     }
 
     /// Leaves what the pod's other containers need. They may run as other users.
@@ -58,17 +86,23 @@ impl Pod {
             fs::set_permissions(exec::PROGRAM, Permissions::from_mode(0o755))?;
         }
         write(&self.dir.join(exec::TASK_FILE), &serde_json::to_vec(&self.task)?, 0o644)?;
-        if let Some(link) = &self.link {
+        if let Some(Api { link, .. }) = &self.api {
             write(&self.dir.join(LINK_FILE), &serde_json::to_vec(link)?, 0o644)?;
         }
-        match &self.task.script {
-            Some(script) => write(&self.script(), script.as_bytes(), 0o755),
-            None => Ok(()),
-        }
+        let Some(script) = &self.task.script else { return Ok(()) };
+        let staging = self.dir.join(exec::STAGING);
+        fs::create_dir_all(&staging).with_context(|| format!("making {}", staging.display()))?;
+        // As Argo's volume, it is for any user to write in. One that the kubelet has made is so already.
+        _ = fs::set_permissions(&staging, Permissions::from_mode(0o777));
+        write(&staging.join(SCRIPT_FILE), script.as_bytes(), 0o755)
     }
 
+    /// At Argo's path, if it is mounted there.
     pub fn script(&self) -> PathBuf {
-        self.dir.join(SCRIPT_FILE)
+        let [own, argos] =
+            [self.dir.join(exec::STAGING), exec::STAGING_DIR.into()].map(|dir| dir.join(SCRIPT_FILE));
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        if identity(&own).is_some_and(|own| Some(own) == identity(&argos)) { argos } else { own }
     }
 
     /// Uploads a report that is too long for a termination message, and leaves a pointer in its place.
@@ -84,9 +118,9 @@ impl Pod {
         if !report.outputs.is_empty() || report.exchange.is_some() {
             let uploaded = self.upload(report).await;
             let (message, error) = (report.message.take(), report.error.take());
-            let (command_succeeded, uploaded_ok) = (report.command_succeeded, uploaded.is_ok());
-            *report =
-                Report { uploaded: uploaded_ok, message, error, command_succeeded, ..Report::default() };
+            let Report { command_succeeded, interrupted, .. } = *report;
+            *report = Report { message, error, command_succeeded, interrupted, ..Report::default() };
+            report.uploaded = uploaded.is_ok();
             if let Err(error) = uploaded {
                 outcome.add_error(&error);
             }
@@ -111,8 +145,8 @@ impl Pod {
         );
         let too_large =
             || format!("the step's outputs ({size} bytes) are too large for a termination message, {NO_API}");
-        let link = self.link.as_ref().with_context(too_large)?;
-        link::upload(link, parcel.into()).await.context("uploading the step's outputs")
+        let api = self.api.as_ref().with_context(too_large)?;
+        api.upload(parcel.into()).await.context("uploading the step's outputs")
     }
 }
 
@@ -172,17 +206,9 @@ pub fn termination_log() -> PathBuf {
     env::var_os(exec::TERMINATION_LOG_VAR).map_or_else(|| "/dev/termination-log".into(), PathBuf::from)
 }
 
-/// The value that a selector of a Secret's key names. `None` if there is no selector.
-pub fn secret(selector: &Value) -> Result<Option<String>> {
-    let (Some(name), Some(key)) = (selector["name"].as_str(), selector["key"].as_str()) else {
-        return Ok(None);
-    };
-    match env::var(exec::secret_variable(name, key)) {
-        Ok(value) => Ok(Some(value)),
-        Err(env::VarError::NotPresent) if selector["optional"] == true => Ok(None),
-        // The error's own text would quote the value.
-        Err(_) => Err(anyhow!("the key {key} of the Secret {name} is missing, or is not text")),
-    }
+/// The pod's directory, if it runs as plain processes.
+pub fn local_dir() -> Option<PathBuf> {
+    env::var_os(exec::DIR_VAR).map(PathBuf::from)
 }
 
 /// Text that is present and not empty.

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use tiphys_model::exec::{self, Link};
+use tiphys_model::exec;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::link;
+use crate::link::Api;
 use crate::pod::{self, Pod};
 
 pub const FILE: &str = "progress";
@@ -29,7 +29,7 @@ impl Reporter {
         let file = pod.dir.join(FILE);
         pod::write(&file, b"", 0o666)?;
         let (stop, stopped) = oneshot::channel();
-        Ok(Self { stop, task: tokio::spawn(report(pod.link.clone(), file, stopped)) })
+        Ok(Self { stop, task: tokio::spawn(report(pod.api.clone(), file, stopped)) })
     }
 
     /// Reports once more, if there is news.
@@ -39,15 +39,15 @@ impl Reporter {
     }
 }
 
-async fn report(link: Option<Link>, file: PathBuf, mut stopped: oneshot::Receiver<()>) {
-    let Some(link) = link else {
+async fn report(api: Option<Api>, file: PathBuf, mut stopped: oneshot::Receiver<()>) {
+    let Some(api) = api else {
         return eprintln!("tiphys: progress is not reported, {}", pod::NO_API);
     };
     let (mut reported, mut pause, mut is_last) = (None, FIRST_REPORT, false);
     while !is_last {
         is_last = tokio::time::timeout(pause, &mut stopped).await.is_ok();
         if let Some(progress) = latest(&file).filter(|progress| reported != Some(*progress)) {
-            match link::report_progress(&link, progress).await {
+            match api.report_progress(progress).await {
                 Ok(()) => reported = Some(progress),
                 Err(error) => eprintln!("tiphys: reporting progress: {error:#}"),
             }

@@ -11,11 +11,13 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use tiphys_model::exec::{self, Exchange, Report};
 
+use crate::logs::StepLog;
 use crate::net;
-use crate::pod::{Outcome, list, secret, text};
+use crate::pod::{Outcome, Pod, list, text};
 
-pub async fn call(spec: &Value) -> Result<Outcome> {
-    let mut client = net::client(None)?.tls_danger_accept_invalid_certs(spec["insecureSkipVerify"] == true);
+pub async fn call(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcome> {
+    let mut client = net::client(&pod.credentials.environment, None)?
+        .tls_danger_accept_invalid_certs(spec["insecureSkipVerify"] == true);
     let timeout = &spec["timeoutSeconds"];
     if let Some(seconds) =
         timeout.as_u64().or_else(|| timeout.as_str()?.parse().ok()).filter(|seconds| *seconds > 0)
@@ -26,9 +28,8 @@ pub async fn call(spec: &Value) -> Result<Outcome> {
     let parsed = Method::from_bytes(method.as_bytes()).with_context(|| format!("http.method: {method:?}"))?;
     let mut request = client.build()?.request(parsed, text(&spec["url"]).context("http.url is empty")?);
     for header in list(&spec["headers"]) {
-        let secret = secret(&header["valueFrom"]["secretKeyRef"])?;
-        let value =
-            secret.as_deref().map(|secret| secret.trim_end_matches('\n')).or(header["value"].as_str());
+        let secret = pod.secret(&header["valueFrom"]["secretKeyRef"])?;
+        let value = secret.map(|secret| secret.trim_end_matches('\n')).or(header["value"].as_str());
         request = request.header(header["name"].as_str().unwrap_or_default(), value.unwrap_or_default());
     }
     if let Some(encoded) = text(&spec["bodyFrom"]["bytes"]) {
@@ -39,6 +40,8 @@ pub async fn call(spec: &Value) -> Result<Outcome> {
 
     let response = request.send().await.map_err(net::redact)?;
     let status = response.status();
+    // The rest of a URL may hold a credential.
+    log.line(&format!("{method} {}: {status}", response.url().origin().ascii_serialization()));
     let exchange = text(&spec["successCondition"]).map(|condition| Exchange {
         condition: condition.to_owned(),
         vars: variables(condition, spec, method, status.as_u16(), response.headers()),

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::command::{self, Copies, Finished};
 use crate::pod::{self, Outcome, Pod};
 use crate::siblings::{self, Presence};
 use crate::signals::Signals;
-use crate::{artifacts, fit, outputs, progress};
+use crate::{artifacts, fit, logs, outputs, progress};
 
 pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut Signals) -> Result<Outcome> {
     let is_main = container == exec::MAIN_CONTAINER;
@@ -29,7 +29,10 @@ pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut
     }
 
     let reporter = (is_main && pod.task.progress).then(|| progress::Reporter::start(pod)).transpose()?;
-    let mut outcome = try_command(pod, container, &given, &process, signals).await?;
+    let terminated = signals.terminated.clone();
+    let command = try_command(pod, container, &given, &process, signals);
+    let mut outcome =
+        if is_main { logs::keeping_on_sigterm(pod, terminated, command).await? } else { command.await? };
     presence.map(|presence| presence.end(outcome.code)).transpose()?;
     if let Some(reporter) = reporter {
         reporter.finish().await;
@@ -50,8 +53,10 @@ pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut
     }
     let collected = outputs::collect(pod, &mut outcome.report.get_or_insert_default().outputs).await;
     // A command that failed is not expected to have left its outputs.
-    if let Some(error) = collected.err().filter(|_| outcome.code == 0) {
-        outcome.add_error(&error);
+    match collected {
+        Err(error) if outcome.code == 0 => outcome.add_error(&error),
+        Err(error) => eprintln!("tiphys: {}", pod::describe(&error)),
+        Ok(()) => {}
     }
     Ok(outcome)
 }
@@ -82,7 +87,7 @@ async fn try_command(
             .transpose()
             .with_context(|| format!("making {}", path.display()))
     };
-    let mut copies = Copies { result: None, logs: create(outputs::LOGS_FILE, pod.task.logs.is_some())? };
+    let mut copies = Copies { result: None, logs: create(logs::FILE, pod.task.logs.is_some())? };
     let mut retries = process.retries;
     loop {
         copies.result = create(outputs::RESULT_FILE, pod.task.result)?;
@@ -94,19 +99,22 @@ async fn try_command(
         let Finished { code, copied } =
             match command::supervise(command, &copies, pod.is_local, signals).await? {
                 Ok(finished) => finished,
-                Err(error) => return Ok(not_started(&program, &error)),
+                Err(error) => return Ok(not_started(&program, &error, copies.logs.as_ref())),
             };
+        // Locally a command's own `kill 0` reaches us too.
+        let interrupted = !pod.is_local && *signals.terminated.borrow();
         let pause = tokio::time::sleep(Duration::from_millis(process.retry_pause_ms));
         if code != 0 && retries > 0 && !signals.stopping && signals.unless_stopped(pause).await.is_ok() {
             retries -= 1;
             continue;
         }
 
-        let report = Report { message: own_message(&pod::termination_log()), ..Report::default() };
+        let report =
+            Report { message: own_message(&pod::termination_log()), interrupted, ..Report::default() };
         let mut outcome = Outcome { code, report: Some(report) };
         if let Err(error) = copied.context("keeping the command's output") {
-            // Half a result must not pass for the whole.
-            _ = fs::remove_file(pod.dir.join(outputs::RESULT_FILE));
+            // A half must not pass for the whole.
+            _ = [outputs::RESULT_FILE, logs::FILE].map(|name| fs::remove_file(pod.dir.join(name)));
             outcome.add_error(&error);
         }
         return Ok(outcome);
@@ -114,9 +122,10 @@ async fn try_command(
 }
 
 /// With a shell's exit codes.
-fn not_started(program: &str, error: &io::Error) -> Outcome {
+fn not_started(program: &str, error: &io::Error, log: Option<&File>) -> Outcome {
     let message = format!("cannot run {program}: {error}");
     eprintln!("tiphys: {message}");
+    _ = log.map(|mut log| writeln!(log, "tiphys: {message}"));
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     Outcome { code, report: Some(Report { message: Some(message), ..Report::default() }) }
 }

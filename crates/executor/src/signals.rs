@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use crate::pod::Outcome;
 
@@ -21,19 +21,27 @@ pub struct Signals {
     received: mpsc::Receiver<Signal>,
     /// One of those received asks the container to end.
     pub stopping: bool,
+    /// Whether SIGTERM has come, even while nobody asks for the next signal.
+    pub terminated: watch::Receiver<bool>,
 }
 
 impl Signals {
     pub fn listen() -> Result<Self> {
         let (sender, received) = mpsc::channel(HEARD.len());
+        let (terminate, terminated) = watch::channel(false);
         for kind in HEARD {
             let mut stream = signal(SignalKind::from_raw(kind as i32)).context("listening for signals")?;
-            let sender = sender.clone();
-            tokio::spawn(
-                async move { while stream.recv().await.is_some() && sender.send(kind).await.is_ok() {} },
-            );
+            let (sender, terminate) = (sender.clone(), terminate.clone());
+            tokio::spawn(async move {
+                while stream.recv().await.is_some() {
+                    if kind == Signal::SIGTERM {
+                        terminate.send_replace(true);
+                    }
+                    _ = sender.send(kind).await;
+                }
+            });
         }
-        Ok(Self { received, stopping: false })
+        Ok(Self { received, stopping: false, terminated })
     }
 
     pub async fn next(&mut self) -> Signal {

@@ -1,7 +1,6 @@
 //! Artifacts: from their locations to their paths, and back.
 
 mod archive;
-mod bucket;
 mod files;
 mod git;
 mod web;
@@ -11,16 +10,25 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
+use tiphys_artifacts::{Access, Bucket, Location};
 use tiphys_model::Artifact;
 use tiphys_model::exec::{self, Input, Report};
 
 use self::archive::Format;
-pub use self::bucket::Bucket;
+use crate::logs::StepLog;
 use crate::pod::{Outcome, Pod, list, text};
 
 fn locate(pod: &Pod, artifact: &Artifact) -> Result<(&'static str, Value)> {
     let (kind, place) = exec::locate(artifact, pod.task.repository.as_ref()).context("it has no location")?;
     Ok((kind, place.into()))
+}
+
+/// The bucket that an artifact is in, and its key.
+fn open(pod: &Pod, artifact: &Artifact, access: &Access) -> Result<(Bucket, String)> {
+    let (kind, _) = locate(pod, artifact)?;
+    let location = Location::of(artifact, pod.task.repository.as_ref())
+        .with_context(|| format!("{kind} locations are not supported here"))?;
+    Ok((Bucket::open(&location, &pod.credentials.secrets, access)?, location.key))
 }
 
 /// Where an input waits for its mount.
@@ -33,13 +41,18 @@ pub async fn fetch_input(pod: &Pod, input: &Input) -> Result<Option<PathBuf>> {
     let artifact = &input.artifact;
     let target =
         artifact.text("path").filter(|_| input.in_place).map_or_else(|| staged(pod, artifact), PathBuf::from);
-    let found =
-        fetch(pod, artifact, &target).await.with_context(|| format!("inputs.artifacts.{}", artifact.name))?;
-    ensure!(found || artifact.is_optional(), "inputs.artifacts.{}: it does not exist", artifact.name);
-    Ok(found.then_some(target))
+    match fetch(pod, artifact, &target).await {
+        Ok(()) => Ok(Some(target)),
+        Err(error) if error.is::<Missing>() && artifact.is_optional() => Ok(None),
+        Err(error) => Err(error.context(format!("inputs.artifacts.{}", artifact.name))),
+    }
 }
 
-async fn fetch(pod: &Pod, artifact: &Artifact, target: &Path) -> Result<bool> {
+#[derive(Debug, thiserror::Error)]
+#[error("{0}: it does not exist")]
+struct Missing(String);
+
+async fn fetch(pod: &Pod, artifact: &Artifact, target: &Path) -> Result<()> {
     // On the target's own volume, which is the one that was sized for it.
     let home = if target.is_dir() { target } else { target.parent().context("its path has no parent")? };
     fs::create_dir_all(home).with_context(|| format!("making {}", home.display()))?;
@@ -48,28 +61,33 @@ async fn fetch(pod: &Pod, artifact: &Artifact, target: &Path) -> Result<bool> {
 
     let (kind, place) = locate(pod, artifact)?;
     let mut inside = artifact.text("subPath").filter(|path| !path.is_empty());
-    let found = match kind {
-        "raw" => fs::write(&download, place["data"].as_str().unwrap_or_default()).map(|()| true)?,
-        "git" => git::clone(&place, &download, scratch.path()).map(|()| true)?,
-        "http" => web::download(&place, &download).await?,
+    let (found, source) = match kind {
+        "raw" => {
+            (fs::write(&download, place["data"].as_str().unwrap_or_default()).map(|()| true)?, kind.into())
+        }
+        "git" => (git::clone(pod, &place, &download, scratch.path()).await.map(|()| true)?, kind.into()),
+        "http" => (web::download(pod, &place, &download).await?, web::server(&place)),
         _ => {
-            let bucket = Bucket::open(kind, &place)?;
+            let (bucket, key) = open(pod, artifact, &pod.access())?;
             // Only a part of what was not archived needs to be fetched.
-            if inside.is_some() && bucket.download(inside, &download).await? {
+            let part = inside.map(|inside| format!("{key}/{inside}"));
+            if let Some(part) = part
+                && bucket.download(&part, &download).await?
+            {
                 inside = None;
-                true
+                (true, bucket.url(&part))
             } else {
-                bucket.download(None, &download).await?
+                (bucket.download(&key, &download).await?, bucket.url(&key))
             }
         }
     };
-    if !found {
-        return Ok(false);
-    }
+    ensure!(found, Missing(source));
 
-    let mut content = archive::unpack(Format::of(artifact), download, &scratch.path().join("unpacked"))?;
+    let mut content = archive::unpack(Format::of(artifact), download, &scratch.path().join("unpacked"))
+        .with_context(|| source.clone())?;
     if let Some(inside) = inside {
-        let Ok(part) = content.join(inside.trim_start_matches('/')).canonicalize() else { return Ok(false) };
+        let part = content.join(inside.trim_start_matches('/')).canonicalize();
+        let part = part.map_err(|_| Missing(format!("subPath {inside:?} of {source}")))?;
         let whole = scratch.path().canonicalize()?.join(content.strip_prefix(scratch.path())?);
         ensure!(part.starts_with(whole), "subPath {inside:?} leads out of the artifact");
         content = part;
@@ -78,8 +96,7 @@ async fn fetch(pod: &Pod, artifact: &Artifact, target: &Path) -> Result<bool> {
         let recurse = artifact.fields.get("recurseMode") == Some(&Value::Bool(true));
         files::set_mode(&content, u32::try_from(mode).context("mode")?, recurse)?;
     }
-    files::move_to(&content, target).with_context(|| format!("writing {}", target.display()))?;
-    Ok(true)
+    files::move_to(&content, target).with_context(|| format!("writing {}", target.display()))
 }
 
 /// Does for a local pod what the mounts do for a real one.
@@ -110,31 +127,40 @@ pub async fn save(pod: &Pod, artifact: &Artifact) -> Result<Artifact> {
         return Ok(missing);
     }
     match Format::of(artifact) {
-        Format::None => upload(pod, artifact, path).await?,
+        Format::None => upload(pod, artifact, path, &pod.access()).await?,
         format => {
             let packed = tempfile::NamedTempFile::new_in(&pod.dir)?;
             archive::pack(format, path, packed.as_file())
                 .with_context(|| format!("packing {}", path.display()))?;
-            upload(pod, artifact, packed.path()).await?;
+            upload(pod, artifact, packed.path(), &pod.access()).await?;
         }
     }
     Ok(artifact.clone())
 }
 
-pub async fn upload(pod: &Pod, artifact: &Artifact, source: &Path) -> Result<()> {
+pub async fn upload(pod: &Pod, artifact: &Artifact, source: &Path, access: &Access) -> Result<()> {
     match locate(pod, artifact)? {
-        ("http", place) => web::upload(&place, source).await,
+        ("http", place) => return web::upload(pod, &place, source).await,
         (kind @ ("raw" | "git"), _) => bail!("a {kind} location cannot be written"),
-        (kind, place) => Bucket::open(kind, &place)?.upload(source).await,
+        _ => {}
     }
+    let (bucket, key) = open(pod, artifact, access)?;
+    let mark = pod.task.mark.as_deref().map(|mark| tiphys_artifacts::mark(mark, artifact));
+    if let links @ [first, ..] = bucket.upload(&key, source, mark.as_deref()).await?.as_slice() {
+        let (url, count) = (bucket.url(&key), links.len());
+        eprintln!("tiphys: {url}: symbolic links are not stored: {count}, such as {}", first.display());
+    }
+    Ok(())
 }
 
 /// A `data` step. Its transformations are expressions, which are left to the engine.
-pub async fn list_paths(pod: &Pod, spec: &Value) -> Result<Outcome> {
+pub async fn list_paths(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcome> {
     let fields = spec["source"]["artifactPaths"].as_object().context("data.source has no artifactPaths")?;
-    let (kind, place) =
-        locate(pod, &Artifact { name: String::new(), fields: fields.clone() }).context("artifactPaths")?;
-    let keys = Bucket::open(kind, &place)?.keys().await.context("listing artifactPaths")?;
+    let artifact = Artifact { name: String::new(), fields: fields.clone() };
+    let (bucket, key) = open(pod, &artifact, &pod.access()).context("artifactPaths")?;
+    let keys = bucket.keys(&key).await.context("artifactPaths")?;
+    let keys = keys.ok_or_else(|| Missing(bucket.url(&key))).context("artifactPaths")?;
+    log.line(&format!("{} has {} keys", bucket.url(&key), keys.len()));
     let steps = list(&spec["transformation"]).iter().filter_map(|step| text(&step["expression"]));
     let mut report = Report { transformations: steps.map(str::to_owned).collect(), ..Report::default() };
     let result = json!(keys).to_string();

@@ -5,88 +5,136 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use reqwest::{Client, Identity, Method, Response, StatusCode};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
+use reqwest::redirect::Policy;
+use reqwest::{Client, ClientBuilder, Identity, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
+use tiphys_artifacts::Retries;
 
 use crate::net;
-use crate::pod::{list, secret, text};
+use crate::pod::{ANSWER_TIMEOUT, Pod, list, text};
 
-const RETRIES: usize = 5;
+const MAX_REDIRECTS: usize = 10;
+/// An upload that is slower than this, on average, counts as broken.
+const MIN_BYTES_A_SECOND: u64 = 32 << 10;
+
+/// Trouble that time may cure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Passing(String);
+
+/// A URL may hold a credential, so messages name only its server.
+pub fn server(place: &Value) -> String {
+    url(place).map_or_else(|_| "http.url".into(), |url| url.origin().ascii_serialization())
+}
+
+fn url(place: &Value) -> Result<Url> {
+    text(&place["url"]).context("it is empty")?.parse().context("it is not a URL")
+}
 
 /// False if there is nothing at the URL.
-pub async fn download(place: &Value, target: &Path) -> Result<bool> {
-    let mut response = send(place, None).await?;
-    if response.status() == StatusCode::NOT_FOUND {
-        return Ok(false);
-    }
-    ensure!(response.status().is_success(), "the server answered {}", response.status());
-    let mut file = File::create(target)?;
-    while let Some(chunk) = response.chunk().await.map_err(net::redact)? {
-        file.write_all(&chunk)?;
-    }
-    Ok(true)
+pub async fn download(pod: &Pod, place: &Value, target: &Path) -> Result<bool> {
+    let client = client(pod, place)?.read_timeout(ANSWER_TIMEOUT).build()?;
+    persist(pod, place, async || {
+        let mut response = send(authorize(pod, place, &client, client.get(url(place)?)).await?).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(false);
+        }
+        ensure!(response.status().is_success(), "the server answered {}", response.status());
+        let mut file = File::create(target)?;
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            file.write_all(&chunk)?;
+        }
+        Ok(true)
+    })
+    .await
 }
 
-pub async fn upload(place: &Value, source: &Path) -> Result<()> {
+/// It is always sent from a file, so it can follow a 307 or a 308, which is what `saveStreamViaFile` asks for.
+pub async fn upload(pod: &Pod, place: &Value, source: &Path) -> Result<()> {
     ensure!(source.is_file(), "a directory must be archived to be sent to a URL");
-    let status = send(place, Some(source)).await?.status();
-    ensure!(status.is_success(), "the server answered {status}");
-    Ok(())
+    let size = source.metadata()?.len();
+    let timeout = ANSWER_TIMEOUT + Duration::from_secs(size / MIN_BYTES_A_SECOND);
+    // The library would turn the PUT into a GET on some redirects, and take that for success.
+    let client = client(pod, place)?.redirect(Policy::none()).timeout(timeout).build()?;
+    persist(pod, place, async || {
+        let first = url(place)?;
+        let mut url = first.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = client.request(Method::PUT, url.clone());
+            if url.origin() == first.origin() {
+                request = authorize(pod, place, &client, request).await?;
+            }
+            let response =
+                send(request.header(CONTENT_LENGTH, size).body(tokio::fs::File::open(source).await?)).await?;
+            let next = response.headers().get(LOCATION).and_then(|next| url.join(next.to_str().ok()?).ok());
+            match (response.status(), next) {
+                (status, _) if status.is_success() => return Ok(()),
+                (StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT, Some(next)) => url = next,
+                (status, _) => bail!("the server answered {status}"),
+            }
+        }
+        bail!("the server redirects without end")
+    })
+    .await
 }
 
-async fn send(place: &Value, body: Option<&Path>) -> Result<Response> {
-    let (basic, certificate) = (&place["auth"]["basicAuth"], &place["auth"]["clientCert"]);
-    let mut client = net::client(None)?.read_timeout(Duration::from_secs(300));
-    if let (Some(cert), Some(key)) =
-        (secret(&certificate["clientCertSecret"])?, secret(&certificate["clientKeySecret"])?)
-    {
-        client = client
-            .identity(Identity::from_pem(format!("{cert}\n{key}").as_bytes()).context("auth.clientCert")?);
-    }
-    let client = client.build()?;
-    let url = text(&place["url"]).context("http.url is empty")?;
-
-    let bearer = oauth2_token(&client, &place["auth"]["oauth2"]).await.context("auth.oauth2")?;
-
-    let mut pauses = net::pauses().take(RETRIES);
+async fn persist<T>(pod: &Pod, place: &Value, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let mut retries = Retries::new(&*pod.outages, server(place));
     loop {
-        let mut request = client.request(if body.is_some() { Method::PUT } else { Method::GET }, url);
-        for header in list(&place["headers"]) {
-            request = request.header(
-                text(&header["name"]).unwrap_or_default(),
-                text(&header["value"]).unwrap_or_default(),
-            );
+        match attempt().await {
+            Err(error) if error.is::<Passing>() && retries.pause(&format!("{error:#}")).await => {}
+            done => return done.with_context(|| server(place)),
         }
-        if let Some(user) = secret(&basic["usernameSecret"])? {
-            request = request.basic_auth(user, secret(&basic["passwordSecret"])?);
-        }
-        if let Some(token) = &bearer {
-            request = request.bearer_auth(token);
-        }
-        if let Some(path) = body {
-            request = request
-                .header(CONTENT_LENGTH, path.metadata()?.len())
-                .body(tokio::fs::File::open(path).await?);
-        }
-        let trouble = match client.execute(request.build().map_err(net::redact)?).await {
-            Ok(response)
-                if response.status().is_server_error()
-                    || response.status() == StatusCode::TOO_MANY_REQUESTS =>
-            {
-                anyhow!("the server answered {}", response.status())
-            }
-            Ok(response) => return Ok(response),
-            Err(error) => net::redact(error),
-        };
-        tokio::time::sleep(pauses.next().ok_or(trouble)?).await;
     }
+}
+
+async fn send(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await.map_err(broken)?;
+    let status = response.status();
+    ensure!(!net::is_passing_status(status.as_u16()), Passing(format!("the server answered {status}")));
+    Ok(response)
+}
+
+fn broken(error: reqwest::Error) -> anyhow::Error {
+    let error = error.without_url();
+    let cause = net::root_cause(&error);
+    if net::is_passing(&error) { Passing(cause).into() } else { anyhow!(cause) }
+}
+
+fn client(pod: &Pod, place: &Value) -> Result<ClientBuilder> {
+    let client = net::client(&pod.credentials.environment, None)?;
+    let pair = &place["auth"]["clientCert"];
+    let (Some(cert), Some(key)) =
+        (pod.secret(&pair["clientCertSecret"])?, pod.secret(&pair["clientKeySecret"])?)
+    else {
+        return Ok(client);
+    };
+    Ok(client.identity(Identity::from_pem(format!("{cert}\n{key}").as_bytes()).context("auth.clientCert")?))
+}
+
+async fn authorize(
+    pod: &Pod,
+    place: &Value,
+    client: &Client,
+    mut request: RequestBuilder,
+) -> Result<RequestBuilder> {
+    for header in list(&place["headers"]) {
+        request = request
+            .header(text(&header["name"]).unwrap_or_default(), text(&header["value"]).unwrap_or_default());
+    }
+    let basic = &place["auth"]["basicAuth"];
+    if let Some(user) = pod.secret(&basic["usernameSecret"])? {
+        request = request.basic_auth(user, pod.secret(&basic["passwordSecret"])?);
+    }
+    let token = oauth2_token(pod, client, &place["auth"]["oauth2"]).await.context("auth.oauth2")?;
+    Ok(token.into_iter().fold(request, RequestBuilder::bearer_auth))
 }
 
 /// OAuth 2's client credentials grant. `None` if the artifact does not ask for it.
-async fn oauth2_token(client: &Client, oauth2: &Value) -> Result<Option<String>> {
-    let Some(url) = secret(&oauth2["tokenURLSecret"])? else { return Ok(None) };
+async fn oauth2_token(pod: &Pod, client: &Client, oauth2: &Value) -> Result<Option<String>> {
+    let Some(url) = pod.secret(&oauth2["tokenURLSecret"])? else { return Ok(None) };
     let scopes = list(&oauth2["scopes"]).iter().filter_map(text).collect::<Vec<_>>().join(" ");
     let more = list(&oauth2["endpointParams"])
         .iter()
@@ -96,16 +144,15 @@ async fn oauth2_token(client: &Client, oauth2: &Value) -> Result<Option<String>>
         .filter(|(_, value)| !value.is_empty())
         .map(|(key, value)| format!("{}={}", net::escape(key), net::escape(value)));
     let credential =
-        |field: &str| secret(&oauth2[field]).map(|value| net::escape(&value.unwrap_or_default()));
+        |field: &str| pod.secret(&oauth2[field]).map(|value| net::escape(value.unwrap_or_default()));
 
     let request = client
         .post(url.trim())
-        .basic_auth(credential("clientIDSecret")?, Some(credential("clientSecretSecret")?));
-    let request = request
+        .basic_auth(credential("clientIDSecret")?, Some(credential("clientSecretSecret")?))
         .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
         .body(form.collect::<Vec<_>>().join("&"));
-    let response =
-        request.send().await.and_then(Response::error_for_status).map_err(reqwest::Error::without_url)?;
+    let response = send(request).await?;
+    ensure!(response.status().is_success(), "the server answered {}", response.status());
     let answer: Value = serde_json::from_slice(&net::body(response, 1 << 20).await?)?;
     Ok(Some(text(&answer["access_token"]).context("the answer has no access_token")?.to_owned()))
 }

@@ -1,10 +1,12 @@
 //! The Kubernetes API, as far as `resource` steps need it.
 
 use std::env;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
+use tiphys_artifacts::{Patience, Retries};
 
 use crate::net::{self, escape};
 use crate::pod::{list, text};
@@ -12,12 +14,13 @@ use crate::pod::{list, text};
 pub const JSON: &str = "application/json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
 
-/// With the pauses between them, about a minute and a half.
-const RETRIES: usize = 14;
 /// Longer than the API server's own limit of a minute, so the connection is dead.
 const TIMEOUT: Duration = Duration::from_secs(70);
 
-pub struct Cluster(kube::Client);
+pub struct Cluster {
+    client: kube::Client,
+    patience: Arc<dyn Patience>,
+}
 
 /// A kind of object, and where the API serves it.
 pub struct Kind {
@@ -28,7 +31,7 @@ pub struct Kind {
 
 impl Cluster {
     /// Never by `~/.kube/config`: a local run must not reach a cluster that nobody pointed it to.
-    pub async fn connect() -> Result<Self> {
+    pub async fn connect(patience: Arc<dyn Patience>) -> Result<Self> {
         let mut config = match env::var_os("KUBECONFIG") {
             Some(_) => kube::Config::from_kubeconfig(&kube::config::KubeConfigOptions::default()).await?,
             None => {
@@ -37,19 +40,19 @@ impl Cluster {
         };
         // It would repeat a create that may have happened.
         config.default_retry = false;
-        Ok(Self(config.try_into()?))
+        Ok(Self { client: config.try_into()?, patience })
     }
 
     /// Repeats a request through passing trouble. A create is repeated only if it surely had no effect.
     pub async fn send(&self, method: &str, path: &str, body: Option<(&str, &Value)>) -> Result<Value> {
         let repeatable = method != "POST" && body.is_none_or(|(_, body)| !body.is_array());
-        let mut pauses = net::pauses().take(RETRIES);
+        let mut retries = Retries::new(&*self.patience, "the API server");
         loop {
             let (kind, bytes) =
                 body.map_or((JSON, Vec::new()), |(kind, body)| (kind, body.to_string().into_bytes()));
             let request =
                 http::Request::builder().method(method).uri(path).header("content-type", kind).body(bytes)?;
-            let error = match tokio::time::timeout(TIMEOUT, self.0.request_text(request)).await {
+            let error = match tokio::time::timeout(TIMEOUT, self.client.request_text(request)).await {
                 Ok(Ok(answer)) => return Ok(serde_json::from_str(&answer)?),
                 Ok(Err(kube::Error::Api(status))) => {
                     Refusal { code: status.code, message: status.message }.into()
@@ -62,9 +65,8 @@ impl Cluster {
                 .map(std::io::Error::kind)
                 .any(|kind| kind == std::io::ErrorKind::ConnectionRefused);
             let again = never_sent || status(&error) == Some(429) || repeatable && is_passing(&error);
-            match pauses.next().filter(|_| again) {
-                Some(pause) => tokio::time::sleep(pause).await,
-                None => return Err(error),
+            if !(again && retries.pause(&error.root_cause().to_string()).await) {
+                return Err(error);
             }
         }
     }
@@ -137,7 +139,7 @@ fn status(error: &anyhow::Error) -> Option<u16> {
 }
 
 pub fn is_passing(error: &anyhow::Error) -> bool {
-    status(error).is_none_or(|code| code == 429 || code >= 500)
+    status(error).map_or_else(|| net::is_passing(error.as_ref()), |code| code == 429 || code >= 500)
 }
 
 /// Turns NotFound into `None`.

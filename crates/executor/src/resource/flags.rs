@@ -18,6 +18,8 @@ pub struct Flags {
     pub grace_period: Option<u32>,
     pub field_manager: Option<String>,
     pub subresource: Option<String>,
+    /// Of a patch.
+    pub strategy: Option<String>,
 }
 
 impl Flags {
@@ -45,6 +47,7 @@ impl Flags {
                 "--field-selector" => flags.field_selector = Some(value()?),
                 "--field-manager" => flags.field_manager = Some(value()?),
                 "--subresource" => flags.subresource = Some(value()?),
+                "--type" => flags.strategy = Some(value()?),
                 "--grace-period" => {
                     flags.grace_period = value()?.parse::<i32>().context(word.to_owned())?.try_into().ok()
                 }

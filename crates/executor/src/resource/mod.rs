@@ -15,6 +15,7 @@ use tiphys_model::exec::{Output, Report};
 use self::client::{Cluster, JSON, MERGE_PATCH, found, is_passing};
 use self::condition::Requirement;
 use self::flags::Flags;
+use crate::logs::StepLog;
 use crate::net::escape;
 use crate::pod::{Outcome, Pod, list, text};
 use crate::{artifacts, net};
@@ -35,7 +36,13 @@ struct Kubectl<'a> {
     spec: &'a Value,
 }
 
-pub async fn perform(pod: &Pod, spec: &Value, namespace: &str, owner: Option<&Value>) -> Result<Outcome> {
+pub async fn perform(
+    pod: &Pod,
+    spec: &Value,
+    namespace: &str,
+    owner: Option<&Value>,
+    log: &StepLog,
+) -> Result<Outcome> {
     // Whatever can be wrong with the template is found before anything is changed.
     let conditions = |field: &str| {
         condition::parse(spec[field].as_str().unwrap_or_default()).context(format!("resource.{field}"))
@@ -47,14 +54,14 @@ pub async fn perform(pod: &Pod, spec: &Value, namespace: &str, owner: Option<&Va
         manifests.iter_mut().for_each(|manifest| add_owner(manifest, owner));
     }
 
-    let kubectl = Kubectl { cluster: Cluster::connect().await?, flags, spec };
+    let kubectl = Kubectl { cluster: Cluster::connect(pod.outages.clone()).await?, flags, spec };
     let mut touched = Vec::new();
     for target in kubectl.targets(manifests, namespace).await? {
         touched.extend(kubectl.act(&target).await?);
     }
     let mut objects = Vec::new();
     for (path, object) in touched {
-        println!("{} {path}", spec["action"].as_str().unwrap_or_default());
+        log.line(&format!("{} {path}", spec["action"].as_str().unwrap_or_default()));
         let unconditional = success.is_empty() && failure.is_empty();
         objects.push(if unconditional { object } else { kubectl.wait(&path, &success, &failure).await? });
     }
@@ -169,11 +176,13 @@ impl Kubectl<'_> {
             }
             "replace" => self.replace(target).await?,
             "patch" => {
-                let kind = match text(&self.spec["mergeStrategy"]).unwrap_or("strategic") {
+                // Argo gives kubectl its own `--type` first, and the last one counts.
+                let strategy = self.flags.strategy.as_deref().or(text(&self.spec["mergeStrategy"]));
+                let kind = match strategy.unwrap_or("strategic") {
                     "strategic" => "application/strategic-merge-patch+json",
                     "merge" => MERGE_PATCH,
                     "json" => "application/json-patch+json",
-                    other => bail!("resource.mergeStrategy: {other:?} is not strategic, merge or json"),
+                    other => bail!("the patch's type, {other:?}, is not strategic, merge or json"),
                 };
                 self.write("PATCH", &target.path()?, kind, target).await?
             }

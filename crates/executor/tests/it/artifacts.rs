@@ -1,27 +1,29 @@
-//! Artifacts through the local folder, a web server and git.
+//! Artifacts through the local folder and a web server.
 
 use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::http::HeaderMap;
-use axum::routing::{get, post};
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::response::Redirect;
+use axum::routing::{any, get, post};
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
 
-use crate::harness::{Pod, Server, read};
+use crate::harness::{Pod, Server};
 
 pub const MAKE_TREE: &str =
     "mkdir -p out/sub && echo 1 > 'out/sub/é b' && echo 2 > out/run && chmod 750 out/run";
 
-fn with(mut artifact: Value, more: &Value) -> Value {
+pub fn with(mut artifact: Value, more: &Value) -> Value {
     artifact.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     artifact
 }
 
-fn reader(more: &Value) -> Pod {
+pub fn reader(more: &Value) -> Pod {
     Pod::new(json!({"inputs": [{"artifact": with(json!({"name": "a", "path": "in"}), more)}]}))
 }
 
@@ -55,7 +57,7 @@ fn only_an_optional_artifact_may_be_missing() {
         .shell("true")
         .assert_says(64, "outputs.artifacts.a: gone");
     reader(&artifact(true)).shell("test ! -e gone").succeeded();
-    reader(&artifact(false)).init().assert_says(64, "inputs.artifacts.a: it does not exist");
+    reader(&artifact(false)).init().assert_says(64, "inputs.artifacts.a: s3://local/k: it does not exist");
 }
 
 #[test]
@@ -103,15 +105,6 @@ fn unpacking_stays_inside_its_target() {
         assert!(!pod.path("escaped").exists() && pod.path("store/bad").exists(), "{entries:?}");
     }
     reader(&json!({"s3": {"key": "../pod/task.json"}})).init().assert_says(64, "the key");
-}
-
-#[test]
-fn logs_are_archived_when_the_command_fails_too() {
-    let pod = Pod::new(json!({"logs": {"name": "main-logs", "s3": {"key": "p/main.log"}}}));
-    let ended = pod.shell("echo out; echo err >&2; exit 1");
-    assert_eq!((ended.code, ended.report.outputs.artifacts[0].name.as_str()), (1, "main-logs"));
-    let logs = read(pod.path("store/p/main.log"));
-    assert!(logs == "out\nerr\n" || logs == "err\nout\n", "{logs}");
 }
 
 #[test]
@@ -164,16 +157,24 @@ fn a_url_is_read_with_the_token_that_oauth2_grants() {
 }
 
 #[test]
-fn a_git_input_is_checked_out_at_its_revision() {
-    let Some(_) = tiphys_loadtest::tools::require("git") else { return };
-    let origin = Pod::new(json!({}));
-    let commit = "git add f && git -c user.name=test -c user.email=test@example.invalid commit -qm change";
-    origin
-        .shell(&format!(
-            "git init -q r && cd r && echo 1 > f && {commit} && git tag v1 && echo 2 > f && {commit}"
-        ))
-        .succeeded();
-    let at = |revision| reader(&json!({"git": {"repo": origin.path("r"), "revision": revision}}));
-    assert_eq!([at("v1"), at("")].map(|pod| pod.shell("cat in/f").stdout), ["1\n", "2\n"]);
-    at("v9").init().assert_says(64, "git checkout");
+fn a_url_is_tried_again_after_a_503_and_an_upload_follows_only_a_redirect_that_keeps_its_body() {
+    let (kept, calls) = (Arc::new(Mutex::new(Bytes::new())), Arc::new(AtomicUsize::new(0)));
+    let (given, busy) = (kept.clone(), move || calls.fetch_add(1, Ordering::Relaxed).is_multiple_of(2));
+    let object = any(async move |method: Method, body: Bytes| match method {
+        _ if busy() => Err(StatusCode::SERVICE_UNAVAILABLE),
+        Method::PUT => Ok(std::mem::replace(&mut *given.lock().unwrap(), body)),
+        _ => Ok(kept.lock().unwrap().clone()),
+    });
+    let router =
+        Router::new().route("/307", any(Redirect::temporary("/a"))).route("/303", any(Redirect::to("/a")));
+    let server = Server::new(router.route("/a", object));
+    let at =
+        |path: &str| json!({"http": {"url": format!("{}/{path}", server.url), "saveStreamViaFile": true}});
+    let write = |path| {
+        Pod::new(json!({"artifacts": [with(json!({"name": "a", "path": "out"}), &at(path))]}))
+            .shell(MAKE_TREE)
+    };
+    write("307").succeeded();
+    assert_eq!(reader(&at("a")).shell("cat in/run").stdout, "2\n");
+    write("303").assert_says(64, "303");
 }

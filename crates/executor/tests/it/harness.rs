@@ -12,6 +12,8 @@ use tiphys_model::exec::{self, Report};
 pub struct Pod {
     root: TempDir,
     pub env: Vec<(String, String)>,
+    /// The template's own variables, which only the containers that run a command have.
+    pub step_env: Vec<(&'static str, String)>,
 }
 
 pub struct Running {
@@ -35,7 +37,7 @@ impl Pod {
     }
 
     pub fn without_task() -> Self {
-        let pod = Self { root: TempDir::new().unwrap(), env: Vec::new() };
+        let pod = Self { root: TempDir::new().unwrap(), env: Vec::new(), step_env: Vec::new() };
         let folder = pod.path("store");
         pod.with(exec::ARTIFACT_DIR_VAR, folder.display())
     }
@@ -43,6 +45,15 @@ impl Pod {
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.env.push((name.to_owned(), value.to_string()));
         self
+    }
+
+    /// Gives it all the keys of a Secret.
+    pub fn with_secret(self, secret: &Value) -> Self {
+        let name = secret["metadata"]["name"].as_str().unwrap();
+        let keys = secret["stringData"].as_object().unwrap().iter();
+        keys.fold(self, |pod, (key, value)| {
+            pod.with(&exec::secret_variable(name, key), value.as_str().unwrap())
+        })
     }
 
     /// Its artifacts are those of an earlier step.
@@ -55,8 +66,11 @@ impl Pod {
     }
 
     pub fn start(&self, container: &str, args: &[&str]) -> Running {
+        self.start_as(Command::new(env!("CARGO_BIN_EXE_tiphys-executor")), container, args)
+    }
+
+    pub fn start_as(&self, mut command: Command, container: &str, args: &[&str]) -> Running {
         let log = self.path(&format!("{container}.termination"));
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tiphys-executor"));
         command
             .args(args)
             .current_dir(self.root.path())
@@ -64,8 +78,13 @@ impl Pod {
             .env("PATH", std::env::var_os("PATH").unwrap());
         command.env(exec::DIR_VAR, self.path("pod")).env(exec::TERMINATION_LOG_VAR, &log);
         // Only the container that runs `init` or `step` is given these.
-        let is_given = |name: &str| args[0] != "run" || name != exec::TASK_VAR && name != exec::LINK_VAR;
-        command.envs(self.env.iter().filter(|(name, _)| is_given(name)).cloned());
+        let is_inits = |name: &str| {
+            [exec::TASK_VAR, exec::LINK_VAR, exec::SECRET_PREFIX, "AWS_", "GCE_"]
+                .iter()
+                .any(|it| name.starts_with(it))
+        };
+        command.envs(self.env.iter().filter(|(name, _)| args[0] != "run" || !is_inits(name)).cloned());
+        command.envs(self.step_env.iter().filter(|_| args[0] == "run").cloned());
         Running { child: command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap(), log }
     }
 

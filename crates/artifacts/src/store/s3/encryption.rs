@@ -106,3 +106,20 @@ fn derive(password: &str, salt: &str) -> argon2::Result<Key> {
     argon.hash_password_into(password.as_bytes(), salt.as_bytes(), &mut key)?;
     Ok(key)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected key is what minio-go gives, in the version that Argo v4.1.2 uses.
+    #[tokio::test]
+    async fn a_customers_key_is_derived_as_argo_derives_it() {
+        let encryption = Encryption::Customer {
+            password: "a password".into(),
+            bucket: "my-bucket".into(),
+            derived: Mutex::default(),
+        };
+        let key = encryption.key("reports/a.csv").await.unwrap().unwrap();
+        assert_eq!(STANDARD.encode(key), "PE55BdDHyqpxtCw/5TEe+PT2/BJ7c+sCZt1cmByMeQc=");
+    }
+}
