@@ -23,6 +23,8 @@ const ANSWER_LIFE: Duration = Duration::from_secs(600);
 const FAILURE_LIFE: Duration = Duration::from_secs(10);
 const MAX_ENTRIES: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(20);
+const REGISTRY: &str = "the registry";
+const TOKEN_SERVICE: &str = "the registry's token service";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entrypoint {
@@ -102,12 +104,14 @@ async fn look_up(objects: &dyn Objects, question: &Question) -> Result<Entrypoin
     };
     let mut refusal = None;
     for login in logins.into_iter().chain([RegistryAuth::Anonymous]) {
-        match tokio::time::timeout(TIMEOUT, pull(&reference, &login, question.architecture.clone())).await {
+        let attempt = async {
+            let login = sign_in(&reference, login).await?;
+            pull(&reference, &login, question.architecture.clone()).await.map_err(classify)
+        };
+        match tokio::time::timeout(TIMEOUT, attempt).await {
             Ok(Ok(entrypoint)) => return Ok(entrypoint),
-            Ok(Err(error)) => match classify(error) {
-                Error::Rejected(cause) => refusal = refusal.or(Some(cause)),
-                passing => trouble = Some(passing.to_string()),
-            },
+            Ok(Err(Error::Rejected(cause))) => refusal = refusal.or(Some(cause)),
+            Ok(Err(passing)) => trouble = Some(passing.to_string()),
             Err(_) => trouble = Some("the registry does not answer".into()),
         }
     }
@@ -117,13 +121,65 @@ async fn look_up(objects: &dyn Objects, question: &Question) -> Result<Entrypoin
     })
 }
 
+/// As in container runtimes, a registry on the machine itself speaks plain HTTP.
+fn is_local(image: &Reference) -> bool {
+    matches!(host(image.registry()), "localhost" | "127.0.0.1")
+}
+
+/// Trades a login for a token, where the registry wants one. The library would do that too, but it takes
+/// any answer of the token service for a refusal, a 503 included.
+async fn sign_in(image: &Reference, login: RegistryAuth) -> Result<RegistryAuth> {
+    let unreachable = |who: &'static str| move |_| Error::Unavailable(format!("{who} cannot be reached"));
+    let client = reqwest::Client::builder().user_agent("tiphys").build().map_err(unreachable(REGISTRY))?;
+    let url =
+        format!("{}://{}/v2/", if is_local(image) { "http" } else { "https" }, image.resolve_registry());
+    let answer = client.get(url).send().await.map_err(unreachable(REGISTRY))?;
+    if let passing @ Error::Unavailable(_) = by_status(REGISTRY, answer.status().as_u16()) {
+        return Err(passing);
+    }
+    let header = answer.headers().get(http::header::WWW_AUTHENTICATE).and_then(|header| header.to_str().ok());
+    let challenges = http_auth::parse_challenges(header.unwrap_or_default()).unwrap_or_default();
+    let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
+    let parameter = |wanted: &str| {
+        let (_, value) = bearer?.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+        Some(value.to_unescaped())
+    };
+    let Some(realm) = parameter("realm").and_then(|realm| realm.parse::<reqwest::Url>().ok()) else {
+        return Ok(login);
+    };
+
+    let scope = format!("repository:{}:pull", image.repository());
+    let mut request = client.get(realm).query(&[("scope", scope)]);
+    if let Some(service) = parameter("service") {
+        request = request.query(&[("service", service)]);
+    }
+    if let RegistryAuth::Basic(user, password) = &login {
+        request = request.basic_auth(user, Some(password));
+    }
+    let answer = request.send().await.map_err(unreachable(TOKEN_SERVICE))?;
+    if !answer.status().is_success() {
+        return Err(by_status(TOKEN_SERVICE, answer.status().as_u16()));
+    }
+    let grant = answer.bytes().await.map_err(unreachable(TOKEN_SERVICE))?;
+    let grant: Value = serde_json::from_slice(&grant).unwrap_or_default();
+    // The library panics on a token that a header cannot hold.
+    let token = grant["token"].as_str().or(grant["access_token"].as_str());
+    let token = token.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
+    token
+        .map(|token| RegistryAuth::Bearer(token.into()))
+        .ok_or(Error::Rejected(format!("{TOKEN_SERVICE} gave no token")))
+}
+
+fn by_status(who: &str, code: u16) -> Error {
+    let message = format!("{who} answered {code}");
+    if matches!(code, 408 | 429 | 500..) { Error::Unavailable(message) } else { Error::Rejected(message) }
+}
+
 async fn pull(
     image: &Reference,
     login: &RegistryAuth,
     architecture: Option<String>,
 ) -> Result<Entrypoint, OciDistributionError> {
-    // As in container runtimes, a registry on the machine itself speaks plain HTTP.
-    let is_local = matches!(host(image.registry()), "localhost" | "127.0.0.1");
     let choose = move |entries: &[ImageIndexEntry]| {
         let linux = entries.iter().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
         let linux = linux.filter(|(_, platform)| platform.os.to_string() == "linux");
@@ -135,7 +191,7 @@ async fn pull(
     };
     // A client remembers its first login for a registry, so none is shared.
     let client = Client::try_from(ClientConfig {
-        protocol: if is_local { ClientProtocol::Http } else { ClientProtocol::Https },
+        protocol: if is_local(image) { ClientProtocol::Http } else { ClientProtocol::Https },
         platform_resolver: Some(Box::new(choose)),
         ..ClientConfig::default()
     })?;
@@ -152,10 +208,7 @@ fn host(registry: &str) -> &str {
 /// A server's own words stay out of the message: a user chose the server, and the worker can reach more.
 fn classify(error: OciDistributionError) -> Error {
     use OciDistributionError as Oci;
-    let by_status = |code: u16| {
-        let message = format!("the registry answered {code}");
-        if code == 429 || code >= 500 { Error::Unavailable(message) } else { Error::Rejected(message) }
-    };
+    let by_status = |code: u16| by_status(REGISTRY, code);
     match error {
         Oci::RequestError(error) => match error.status() {
             Some(status) => by_status(status.as_u16()),

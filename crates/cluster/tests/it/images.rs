@@ -16,11 +16,19 @@ use crate::setup;
 const LOGIN: &str = "dXNlcjpwYXNzd29yZA==";
 const CONFIG: &str = r#"{"config": {"Entrypoint": ["/entry"], "Cmd": ["a", "b"]}}"#;
 
+fn config_hash() -> String {
+    Sha256::digest(CONFIG).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn manifest() -> String {
+    let digest = format!("sha256:{}", config_hash());
+    let config = json!({"mediaType": "application/vnd.oci.image.config.v1+json", "digest": digest, "size": CONFIG.len()});
+    json!({"schemaVersion": 2, "config": config, "layers": []}).to_string()
+}
+
 /// Returns its address, and how often it has served the image's configuration.
 async fn registry() -> (String, Arc<AtomicUsize>) {
-    let hash: String = Sha256::digest(CONFIG).iter().map(|byte| format!("{byte:02x}")).collect();
-    let config = json!({"mediaType": "application/vnd.oci.image.config.v1+json", "digest": format!("sha256:{hash}"), "size": CONFIG.len()});
-    let manifest = json!({"schemaVersion": 2, "config": config, "layers": []}).to_string();
+    let (hash, manifest) = (config_hash(), manifest());
     let pulls = Arc::new(AtomicUsize::new(0));
     let counter = pulls.clone();
     let answer = async move |uri: Uri, headers: HeaderMap| {
@@ -86,4 +94,39 @@ async fn an_entrypoint_is_looked_up_once_with_the_pods_own_secrets() {
     }
     let busy = client.entrypoint(&namespace, &spec, &format!("{address}/app:busy")).await;
     assert!(matches!(busy, Err(Error::Unavailable(_))), "{busy:?}");
+}
+
+#[tokio::test]
+async fn trouble_with_the_token_service_is_waited_out_and_its_refusal_is_not() {
+    let Some((_plane, client, namespace)) = setup().await else { return };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    // The token service answers with the status that the image is named after.
+    let answer = async move |uri: Uri, headers: HeaderMap| {
+        if let Some(query) = uri.query().filter(|_| uri.path() == "/token") {
+            let status = query
+                .strip_prefix("scope=repository%3A")
+                .and_then(|rest| rest.strip_suffix("%3Apull&service=s"));
+            return (status.unwrap().parse::<StatusCode>().unwrap(), r#"{"token": "granted"}"#)
+                .into_response();
+        }
+        if headers.get("authorization").is_none_or(|given| given != "Bearer granted") {
+            let challenge = format!(r#"Bearer realm="http://{address}/token",service="s""#);
+            return (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response();
+        }
+        if uri.path().contains("/manifests/") { manifest() } else { CONFIG.into() }.into_response()
+    };
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+
+    let ask =
+        async |status: u16| client.entrypoint(&namespace, &json!({}), &format!("{address}/{status}:1")).await;
+    assert_eq!(ask(200).await.unwrap().entrypoint, ["/entry"]);
+    for status in [429, 503] {
+        let answer = ask(status).await;
+        assert!(
+            matches!(&answer, Err(Error::Unavailable(why)) if why.contains("token service")),
+            "{answer:?}"
+        );
+    }
+    assert!(matches!(ask(403).await, Err(Error::Rejected(_))));
 }
