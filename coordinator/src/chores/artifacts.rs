@@ -1,38 +1,36 @@
 //! `artifactGC`: deleting a finished run's output artifacts from their repositories.
 //!
-//! The leader does it itself, with the Secrets that the artifact names in the workflow's namespace. Its
-//! own identity is lent only for the repository that the operator configured, never for one that a
-//! workflow chose.
+//! A key says nothing of who wrote there, or who has since. So an object is deleted only if it bears the
+//! mark of this run's uploads. The leader does it itself, with the Secrets that the artifact names in the
+//! workflow's namespace.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::ops::RangeInclusive;
 
-use futures::StreamExt;
-use serde_json::{Map, Value};
+use futures::{StreamExt, stream};
+use tiphys_artifacts::{Access, Bucket, Identity, Info, Location, Secrets};
 use tiphys_cluster::{Kind, found};
-use tiphys_engine::Program;
-use tiphys_executor::Bucket;
+use tiphys_engine::pod::upload_mark;
+use tiphys_engine::{Program, names};
 use tiphys_lang::plan::Plan;
-use tiphys_model::{Artifact, Run, exec};
+use tiphys_model::{Artifact, Node, Run, Time};
 use tiphys_store::{Among, Chore, NodeKind, NodeScan};
 
 use super::object::text;
-use super::owed::Progress;
+use super::owed::{POLL, Progress};
 use crate::term::Term;
 use crate::trouble::Result;
 
 const NODES_A_PAGE: usize = 500;
-const DELETES_AT_ONCE: usize = 16;
-/// For one artifact, which may be a folder of many objects. What is deleted stays so for the next try.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// The fields that name credentials, and those that name other Secrets that a delete needs.
-const CREDENTIALS: [&str; 4] =
-    ["accessKeySecret", "secretKeySecret", "serviceAccountKeySecret", "accountKeySecret"];
-const OTHER_SECRETS: [&str; 2] = ["sessionTokenSecret", "caSecret"];
-
-/// A repository's fields, without a key.
-type Place = Map<String, Value>;
+const ARTIFACTS_AT_ONCE: usize = 8;
+/// A bucket that fails this often is left until the next try. A few bad keys do not hold up the rest.
+const MOST_FAILURES_A_BUCKET: usize = 16;
+/// An object that is this much older than the run is not its own, however the clocks differ. S3 takes no
+/// request from a clock that is more than 15 minutes off.
+const CLOCK_SKEW_MS: i64 = 3_600_000;
+/// Servers give the time of an upload in whole seconds.
+const ROUNDING_MS: i64 = 1000;
 
 fn chore_for(strategy: &str) -> Option<Chore> {
     match strategy {
@@ -56,57 +54,153 @@ pub(super) fn chores(plan: &Plan) -> impl Iterator<Item = Chore> {
     Chore::ALL.into_iter().filter(move |chore| named.contains(&Some(*chore)))
 }
 
-/// Where an artifact is, if that is somewhere with keys: the kind of repository, the repository, the key.
-fn locate(artifact: &Artifact, repository: Option<&Value>) -> Option<(&'static str, Place, String)> {
-    let (kind, mut place) = exec::locate(artifact, repository)?;
-    let key = place.remove(exec::key_field(kind)?)?;
-    // It concerns objects, and its key is a Secret that a delete has no need of.
-    place.remove("encryptionOptions");
-    Some((kind, place, text(&key).into()))
+/// How the objects of an artifact are told from others at its key.
+#[derive(Hash)]
+enum Proof {
+    Mark(String),
+    /// Tiphys 0.1.0 marked nothing, so they are those that were written while their step ran.
+    Written(RangeInclusive<Time>),
 }
 
-/// Whether reaching this place would take the coordinator's identity somewhere that a user has chosen.
-fn borrows_identity(kind: &str, place: &Place, configured: Option<&Value>) -> bool {
-    let names_secret = |field: &str| place.get(field).is_some_and(Value::is_object);
-    let has_own = match kind {
-        "s3" => names_secret("accessKeySecret") && names_secret("secretKeySecret"),
-        "gcs" => names_secret("serviceAccountKeySecret"),
-        _ => names_secret("accountKeySecret"),
-    };
-    let is_configured = configured.and_then(|repository| repository[kind].as_object()).is_some_and(|home| {
-        ["endpoint", "bucket", "container", "region", "insecure", "caSecret"]
-            .iter()
-            .all(|&it| home.get(it) == place.get(it))
-    });
-    !has_own && !is_configured
+impl Proof {
+    fn holds(&self, object: &Info) -> bool {
+        match self {
+            Self::Mark(mark) => object.mark.as_ref() == Some(mark),
+            Self::Written(during) => object.mark.is_none() && during.contains(&object.modified),
+        }
+    }
+}
+
+/// What lies under an artifact's key.
+#[derive(PartialEq)]
+enum Folder {
+    /// The artifact was archived, so nothing there is its own.
+    No,
+    Possibly,
+    /// With no marks, its files cannot be told from what others wrote there meanwhile.
+    Shared,
+}
+
+struct Deletion {
+    location: Location,
+    proof: Proof,
+    folder: Folder,
+}
+
+impl Deletion {
+    fn of(program: &Program, run_mark: Option<&str>, node: &Node, artifact: &Artifact) -> Option<Self> {
+        let location = Location::of(artifact, program.spec.settings.artifact_repository.as_ref())?;
+        let is_unpacked = artifact.fields.get("archive").is_some_and(|archive| archive["none"].is_object());
+        let mut folder = if is_unpacked { Folder::Possibly } else { Folder::No };
+        if let Some(mark) = run_mark {
+            return Some(Self {
+                location,
+                proof: Proof::Mark(tiphys_artifacts::mark(mark, artifact)),
+                folder,
+            });
+        }
+        // A memoized step has no pod, and an output with no path only points at something.
+        node.pod()?
+            .uid
+            .as_ref()
+            .filter(|_| artifact.text("path").is_some() || artifact.name == "main-logs")?;
+        let pod = names::pod_name(program, node)?;
+        if is_unpacked && !location.key.split('/').any(|part| part == pod) {
+            folder = Folder::Shared;
+        }
+        let during = Time(node.started_at.0 - ROUNDING_MS)..=Time(node.finished_at?.0 + ROUNDING_MS);
+        Some(Self { location, proof: Proof::Written(during), folder })
+    }
+
+    async fn perform(&self, bucket: &Bucket, run: &Run) -> Progress {
+        let (key, is_ours) = (&self.location.key, |object: &Info| self.proof.holds(object));
+        // A folder may be uploaded to the bucket's root, where no object can be.
+        let is_root = key.split('/').all(|part| matches!(part, "" | "."));
+        let was_file = if is_root { Ok(false) } else { bucket.delete_object(key, is_ours).await };
+        let deleted = match (was_file, &self.folder) {
+            (Ok(false), Folder::Possibly) => {
+                bucket.delete_under(key, Time(run.created_at.0 - CLOCK_SKEW_MS), is_ours).await
+            }
+            (Ok(false), Folder::Shared) => {
+                let cause =
+                    "Tiphys 0.1.0 did not record which files under it are this run's, so they are kept";
+                return Progress::Hopeless(format!("{}: {cause}", bucket.url(key)));
+            }
+            (deleted, _) => deleted.map(drop),
+        };
+        deleted.map_or_else(|error| failed(run, &error), |()| Progress::Done)
+    }
+}
+
+fn failed(run: &Run, error: &tiphys_artifacts::Error) -> Progress {
+    tracing::warn!(namespace = run.namespace, workflow = run.name, %error, "cannot delete an artifact");
+    if error.lacks_credentials() {
+        Progress::Hopeless(error.summary())
+    } else {
+        Progress::Failed(error.summary())
+    }
+}
+
+/// What is worth another try comes first.
+fn worse(first: Progress, second: Progress) -> Progress {
+    match (first, second) {
+        (Progress::Done, other) | (Progress::Hopeless(_), other @ Progress::Failed(_)) => other,
+        (first, _) => first,
+    }
 }
 
 pub(super) async fn collect(term: &Term, run: &Run, program: &Program, chore: Chore) -> Result<Progress> {
+    // A retry needs what is left, and may write to the same keys.
+    let retried = async {
+        while !is_retried(term, run).await? {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(Progress::Done)
+    };
+    tokio::select! {
+        progress = retried => progress,
+        progress = delete_all(term, run, program, chore) => progress,
+    }
+}
+
+async fn is_retried(term: &Term, run: &Run) -> Result<bool> {
+    Ok(term.store.run(run.id).await?.is_none_or(|latest| latest.generation != run.generation))
+}
+
+async fn delete_all(term: &Term, run: &Run, program: &Program, chore: Chore) -> Result<Progress> {
+    let lent = term.config.settings.artifact_repository.clone().filter(|_| term.config.use_cloud_identity);
+    let mut access = Access::of_server(lent.map_or(Identity::Nowhere, Identity::Repository));
+    access.folder = term.config.artifact_folder.clone();
+    let mark = upload_mark(&program.spec.settings);
+
     let mut scan = NodeScan { kind: Some(NodeKind::Pod), ..NodeScan::all(run.id, Among::All) };
-    let mut progress = Progress::Done;
+    let (mut progress, mut failed_buckets, mut folders) = (Progress::Done, BTreeSet::new(), BTreeSet::new());
     loop {
         let page = term.store.scan_nodes(&scan, NODES_A_PAGE).await?;
-        // A retry needs what is left, and may write to the same keys.
-        if term.store.run(run.id).await?.is_none_or(|latest| latest.generation != run.generation) {
+        if is_retried(term, run).await? {
             return Ok(Progress::Done);
         }
-        let mut groups = BTreeMap::<String, (&str, Place, Vec<(String, bool)>)>::new();
-        let artifacts = page.nodes.iter().flat_map(|node| &node.data.outputs.artifacts);
-        for artifact in artifacts.filter(|artifact| chore_of(&program.plan, artifact) == Some(chore)) {
-            if let Some((kind, place, key)) =
-                locate(artifact, program.spec.settings.artifact_repository.as_ref())
+        let mut by_bucket = BTreeMap::<String, Vec<Deletion>>::new();
+        for node in &page.nodes {
+            let due =
+                node.data.outputs.artifacts.iter().filter(|it| chore_of(&program.plan, it) == Some(chore));
+            for deletion in due.filter_map(|artifact| Deletion::of(program, mark.as_deref(), node, artifact))
             {
-                let is_unpacked =
-                    artifact.fields.get("archive").is_some_and(|archive| !archive["none"].is_null());
-                let group = groups.entry(format!("{kind}{}", Value::from(place.clone())));
-                group.or_insert((kind, place, Vec::new())).2.push((key, is_unpacked));
+                let Deletion { location, proof, folder } = &deletion;
+                let bucket = format!("{}{}", location.kind, location.bucket);
+                // All the items of a loop may write into one folder, which is then listed once.
+                let is_repeat =
+                    *folder == Folder::Possibly && !folders.insert(digest((&bucket, &location.key, proof)));
+                if !is_repeat && !failed_buckets.contains(&bucket) {
+                    by_bucket.entry(bucket).or_default().push(deletion);
+                }
             }
         }
-        for (kind, place, keys) in groups.into_values() {
-            match delete(term, run, kind, place, keys).await? {
-                Progress::Done => {}
-                hopeless @ Progress::Hopeless(_) => progress = hopeless,
-                failed => return Ok(failed),
+        for (bucket, deletions) in by_bucket {
+            let (result, goes_on) = delete_in_bucket(term, run, &access, &deletions).await?;
+            progress = worse(progress, result);
+            if !goes_on {
+                failed_buckets.insert(bucket);
             }
         }
         if page.next.is_none() {
@@ -116,67 +210,40 @@ pub(super) async fn collect(term: &Term, run: &Run, program: &Program, chore: Ch
     }
 }
 
-/// Each key comes with whether it may be a folder.
-async fn delete(
-    term: &Term,
-    run: &Run,
-    kind: &str,
-    place: Place,
-    keys: Vec<(String, bool)>,
-) -> Result<Progress> {
-    if borrows_identity(kind, &place, term.config.settings.artifact_repository.as_ref()) {
-        let cause = "names no Secret with credentials, and is not in the coordinator's own repository";
-        return Ok(Progress::Hopeless(format!("the {kind} artifact {} {cause}", keys[0].0)));
-    }
-    let mut secrets = Vec::new();
-    for selector in CREDENTIALS.iter().chain(&OTHER_SECRETS).filter_map(|field| place.get(*field)) {
-        let (name, key) = (text(&selector["name"]), text(&selector["key"]));
-        let secret = found(term.objects.get(Kind::Secret, &run.namespace, name).await)?;
-        // Even an optional one: without it the store would fall back on our own identity.
-        let Some(value) = secret.and_then(|secret| decode(&secret["data"][key])) else {
-            return Ok(Progress::Failed(format!(
-                "the key {key} of the Secret {name} is missing, or is not text"
-            )));
-        };
-        secrets.push((selector.clone(), value));
-    }
-    let secret =
-        |selector: &Value| Ok(secrets.iter().find(|(known, _)| known == selector).map(|it| it.1.clone()));
-    // The server's own words stay in the log: the endpoint is the user's choice, and the network is ours.
-    let failed = |error: String| {
-        tracing::warn!(namespace = run.namespace, workflow = run.name, error, "cannot delete an artifact");
-        Progress::Failed(format!(
-            "the {kind} repository did not delete an artifact: the coordinator's log says why"
-        ))
-    };
-    let bucket = match Bucket::open_with(kind, &place.into(), &secret, term.config.artifact_folder.clone()) {
-        Ok(bucket) => Arc::new(bucket),
-        Err(error) => return Ok(failed(format!("{error:#}"))),
-    };
-    let deletes = keys.into_iter().map(|(key, is_folder)| {
-        let bucket = bucket.clone();
-        async move {
-            let deleted = tokio::time::timeout(PATIENCE, bucket.delete(&key, is_folder)).await;
-            deleted.map_err(|_| format!("{key}: no answer"))?.map_err(|error| format!("{key}: {error:#}"))
-        }
-    });
-    let mut results = futures::stream::iter(deletes).buffer_unordered(DELETES_AT_ONCE);
-    while let Some(result) = results.next().await {
-        if let Err(error) = result {
-            return Ok(failed(error));
-        }
-    }
-    Ok(Progress::Done)
+/// Stands for a folder in less memory than its location takes.
+fn digest(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-fn decode(data: &Value) -> Option<String> {
-    use base64::Engine;
-    String::from_utf8(base64::engine::general_purpose::STANDARD.decode(data.as_str()?).ok()?).ok()
+/// Also says whether the bucket is worth going on with.
+async fn delete_in_bucket(
+    term: &Term,
+    run: &Run,
+    access: &Access,
+    deletions: &[Deletion],
+) -> Result<(Progress, bool)> {
+    let location = &deletions[0].location;
+    let get =
+        |name: String| async move { found(term.objects.get(Kind::Secret, &run.namespace, &name).await) };
+    let bucket = match Bucket::open(location, &Secrets::read(location, get).await?, access) {
+        Ok(bucket) => bucket,
+        Err(error) => return Ok((failed(run, &error), false)),
+    };
+    let tries: Vec<_> = deletions.iter().map(|deletion| deletion.perform(&bucket, run)).collect();
+    let mut results = stream::iter(tries).buffer_unordered(ARTIFACTS_AT_ONCE);
+    let (mut progress, mut failures) = (Progress::Done, 0);
+    while failures < MOST_FAILURES_A_BUCKET
+        && let Some(result) = results.next().await
+    {
+        failures += usize::from(matches!(result, Progress::Failed(_)));
+        progress = worse(progress, result);
+    }
+    Ok((progress, failures < MOST_FAILURES_A_BUCKET))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -196,24 +263,5 @@ mod tests {
             assert_eq!(chore_of(&plan, &artifact(json!({"artifactGC": {"strategy": own}}))), expected);
         }
         assert_eq!(chores(&Plan::default()).count(), 0);
-    }
-
-    #[test]
-    fn own_identity_is_lent_only_for_the_configured_repository() {
-        let configured = json!({"s3": {"endpoint": "store.test", "bucket": "ours"}});
-        let secret = json!({"name": "s", "key": "k"});
-        for (s3, borrows) in [
-            (json!({"key": "k"}), false),
-            (json!({"key": "k", "bucket": "theirs"}), true),
-            (json!({"key": "k", "endpoint": "other.test", "bucket": "ours"}), true),
-            (json!({"key": "k", "bucket": "theirs", "accountKeySecret": secret}), true),
-            (
-                json!({"key": "k", "bucket": "theirs", "accessKeySecret": secret, "secretKeySecret": secret}),
-                false,
-            ),
-        ] {
-            let (kind, place, _) = locate(&artifact(json!({"s3": s3})), Some(&configured)).unwrap();
-            assert_eq!(borrows_identity(kind, &place, Some(&configured)), borrows, "{s3}");
-        }
     }
 }

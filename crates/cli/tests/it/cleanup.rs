@@ -1,12 +1,18 @@
 //! TTLs, claims, disruption budgets, events, artifact GC and the archive's retention, on a real API server
 //! and PostgreSQL, with a scripted kubelet.
 
-use anyhow::Result;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::Script;
+use tiphys_loadtest::s3::BUCKET;
 use tiphys_loadtest::stack::Stack;
+use tiphys_loadtest::storage::{Kind, Storage};
+use tiphys_model::exec::{Report, Task};
 
-use crate::rig::builder;
+use crate::rig::{builder, wait_for_running_pods};
 
 /// A workflow of one pod, with more fields in its spec.
 pub fn workflow(name: &str, mut spec: Value) -> Value {
@@ -125,43 +131,140 @@ fn ttl_deletes_the_object_and_no_retention_leaves_no_row_of_it() -> Result<()> {
     stack.check().map(drop)
 }
 
-#[test]
-fn artifacts_go_on_completion_or_on_deletion_as_each_says() -> Result<()> {
-    use std::sync::{Arc, Mutex};
-
-    // Stands in for S3, and keeps each request's line and body: a delete may name its key in either.
-    let requests = Arc::new(Mutex::new(String::new()));
-    let runtime = tokio::runtime::Runtime::new()?;
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
-    let (endpoint, log) = (listener.local_addr()?.to_string(), requests.clone());
-    let answer = move |uri: axum::http::Uri, headers: axum::http::HeaderMap, body: String| async move {
-        *log.lock().unwrap() += &format!("{uri} {:?} {body}\n", headers["authorization"]);
-        "<DeleteResult><Deleted><Key>any</Key></Deleted></DeleteResult>"
-    };
-    runtime.spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-
-    let artifacts = [("early", "OnWorkflowCompletion"), ("late", ""), ("kept", "Never")].map(|(name, strategy)| {
-        let secret = json!({"name": "s3", "key": "word"});
-        let s3 = json!({"endpoint": endpoint, "insecure": true, "bucket": "b", "key": format!("{name}.tgz"),
-            "accessKeySecret": secret, "secretKeySecret": secret});
-        json!({"name": name, "path": "/tmp/out", "s3": s3, "artifactGC": {"strategy": strategy}})
-    });
-    let mut report = tiphys_model::exec::Report::default();
+/// A workflow whose one pod says that it uploaded these artifacts, and is held until it is released.
+fn uploader(stack: &Stack, name: &str, artifacts: Vec<Value>) -> Result<()> {
+    let mut report = Report::default();
     report.outputs.artifacts = serde_json::from_value(json!(artifacts))?;
-    let script = move |_: &_| Script { message: Some(report.to_message()), ..Script::default() };
-    let Some(stack) = builder().script(script).start() else { return Ok(()) };
-    stack.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": {"word": "tester"}}))?;
-    let mut object = workflow("w", json!({"artifactGC": {"strategy": "OnWorkflowDeletion"}}));
+    stack.kubelet().set_script(move |_| Script { message: Some(report.to_message()), ..Script::hold() });
+    let mut object = workflow(name, json!({"artifactGC": {"strategy": "OnWorkflowDeletion"}}));
     object["spec"]["templates"][0]["outputs"] = json!({"artifacts": artifacts});
     stack.create(object)?;
+    wait_for_running_pods(stack, 1)
+}
+
+fn mark_of(stack: &Stack, pod: &str) -> Result<String> {
+    Task::of_pod(&stack.api().get(&stack.pod_path(pod))?)
+        .and_then(|task| task.mark)
+        .context("the pod has no mark")
+}
+
+fn output(mut location: Value, name: &str, archive: &str, strategy: &str) -> Value {
+    (location["name"], location["path"]) = (name.replace('/', "-").into(), "/tmp/out".into());
+    (location["archive"], location["artifactGC"]) = (json!({archive: {}}), json!({"strategy": strategy}));
+    location
+}
+
+fn artifact_gc_deletes_what_the_run_uploaded_and_nothing_else(kind: Kind) -> Result<()> {
+    let Some(stack) = builder().start() else { return Ok(()) };
+    let Some(storage) = Storage::start(kind, Ipv4Addr::LOCALHOST.into())? else { return Ok(()) };
+    stack.create(storage.secret())?;
+    let artifacts = [
+        ("early.tgz", "tar", "OnWorkflowCompletion"),
+        ("late.tgz", "tar", ""),
+        ("replaced.tgz", "tar", ""),
+        ("reports", "none", ""),
+        ("reports/kept.csv", "none", "Never"),
+        ("team-b", "none", ""),
+    ];
+    let artifacts = artifacts.map(|(key, archive, strategy)| output(storage.at(key), key, archive, strategy));
+    uploader(&stack, "w", artifacts.into())?;
+    let ours = mark_of(&stack, "w")?;
+    let objects = [
+        ("early.tgz", Some(format!("{ours}OnWorkflowCompletion"))),
+        ("late.tgz", Some(ours.clone())),
+        ("reports/sub/today.csv", Some(ours.clone())),
+        ("reports/kept.csv", Some(format!("{ours}Never"))),
+        ("replaced.tgz", Some("anotherrun".into())),
+        ("reports/last-year.csv", None),
+        ("team-b/model", None),
+    ];
+    objects.iter().try_for_each(|(key, mark)| storage.put(key, "x", mark.as_deref()))?;
+    let gone = || {
+        objects.iter().map(|it| it.0).filter(|key| storage.get(key).unwrap().is_none()).collect::<Vec<_>>()
+    };
+    stack.kubelet().release_all();
     stack.wait_for_phase("w", "Succeeded")?;
-    let deleted = || ["early.tgz", "late.tgz", "kept.tgz"].map(|key| requests.lock().unwrap().contains(key));
 
     wait_for_sql(&stack, "SELECT kind FROM chores", "deletion_artifacts")?;
-    assert_eq!(deleted(), [true, false, false]);
+    assert_eq!(gone(), ["early.tgz"]);
     stack.api().delete(&stack.workflow_path("w"))?;
     wait_for_sql(&stack, "SELECT COUNT(*) FROM chores", "0")?;
-    assert_eq!(deleted(), [true, true, false]);
-    assert!(requests.lock().unwrap().contains("Credential=tester/"));
+    assert_eq!(gone(), ["early.tgz", "late.tgz", "reports/sub/today.csv"]);
     stack.check().map(drop)
+}
+
+#[test]
+fn artifact_gc_in_s3() -> Result<()> {
+    artifact_gc_deletes_what_the_run_uploaded_and_nothing_else(Kind::S3)
+}
+
+#[test]
+fn artifact_gc_in_gcs() -> Result<()> {
+    artifact_gc_deletes_what_the_run_uploaded_and_nothing_else(Kind::Gcs)
+}
+
+#[test]
+fn artifact_gc_in_azure() -> Result<()> {
+    artifact_gc_deletes_what_the_run_uploaded_and_nothing_else(Kind::Azure)
+}
+
+fn wait_for_event(stack: &Stack, words: &str) -> Result<()> {
+    stack.wait_for(&format!("an event says {words}"), || {
+        let messages = fields(stack, "/api/v1", "events", "/message")?;
+        Ok(messages.iter().any(|message| message.to_string().contains(words)).then_some(()))
+    })
+}
+
+#[test]
+fn artifact_gc_of_a_run_without_marks_spares_whatever_may_be_anothers() -> Result<()> {
+    let Some(stack) = builder().start() else { return Ok(()) };
+    let Some(storage) = Storage::start(Kind::Gcs, Ipv4Addr::LOCALHOST.into())? else { return Ok(()) };
+    stack.create(storage.secret())?;
+    let artifacts = [("own.tgz", "tar"), ("w/out", "none"), ("replaced.tgz", "tar"), ("reports", "none")];
+    uploader(&stack, "w", artifacts.map(|(key, archive)| output(storage.at(key), key, archive, "")).into())?;
+    let keys = ["own.tgz", "w/out/a", "replaced.tgz", "reports/a"];
+    keys.iter().try_for_each(|key| storage.put(key, "x", None))?;
+    stack.kubelet().release_all();
+    stack.wait_for_phase("w", "Succeeded")?;
+    wait_for_sql(&stack, "SELECT kind FROM chores", "deletion_artifacts")?;
+    // As 0.1.0 stored it.
+    let spec = "convert_from(spec, 'UTF8')::jsonb #- '{settings,executor_version}'";
+    stack.sql(&format!("UPDATE runs SET spec = convert_to(({spec})::text, 'UTF8')"))?;
+    std::thread::sleep(Duration::from_secs(2));
+    storage.put("replaced.tgz", "another's", None)?;
+
+    stack.api().delete(&stack.workflow_path("w"))?;
+    wait_for_sql(&stack, "SELECT COUNT(*) FROM chores", "0")?;
+    assert_eq!(keys.map(|key| storage.get(key).unwrap().is_some()), [false, false, true, true]);
+    wait_for_event(&stack, "gs://my-bucket/reports: Tiphys 0.1.0 did not record")
+}
+
+#[test]
+fn artifact_gc_uses_the_coordinators_identity_only_when_it_is_told_to() -> Result<()> {
+    let Some(storage) = Storage::start(Kind::S3, Ipv4Addr::LOCALHOST.into())? else { return Ok(()) };
+    let keys = storage.secret()["stringData"].take();
+    let endpoint = storage.at("")["s3"]["endpoint"].take();
+    let repository =
+        json!({"s3": {"endpoint": endpoint, "insecure": true, "bucket": BUCKET, "useSDKCreds": true}});
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, repository.to_string())?;
+
+    for lends in [false, true] {
+        let flags =
+            [format!("--artifact-repository={}", file.path().display()), "--use-cloud-identity".into()];
+        let builder = builder().coordinator_flags(&flags[..=usize::from(lends)]);
+        let builder = builder.env("AWS_ACCESS_KEY_ID", keys["id"].as_str().unwrap());
+        let Some(stack) = builder.env("AWS_SECRET_ACCESS_KEY", keys["key"].as_str().unwrap()).start() else {
+            return Ok(());
+        };
+        uploader(&stack, "w", vec![output(json!({"s3": {"key": "a"}}), "a", "tar", "OnWorkflowCompletion")])?;
+        storage.put("a", "x", Some(&format!("{}OnWorkflowCompletion", mark_of(&stack, "w")?)))?;
+        stack.kubelet().release_all();
+        wait_for_sql(&stack, "SELECT kind FROM chores", "deletion_artifacts")?;
+        assert_eq!(storage.get("a")?.is_none(), lends);
+        if !lends {
+            wait_for_event(&stack, "may not use its own cloud identity")?;
+        }
+    }
+    Ok(())
 }
