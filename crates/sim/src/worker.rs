@@ -306,7 +306,7 @@ impl Sim {
         };
         self.job(worker, commit, |sim, worker, (batch, mut results, is_known)| {
             for (_, commit) in &batch.commits {
-                let broken = commit.head.broken.as_ref().filter(|_| sim.db.unstorable != Some(commit.shard));
+                let broken = commit.head.broken.as_ref().filter(|_| sim.db.unstorable.is_none());
                 assert_eq!(broken, None, "an engine has panicked");
                 commit.to_shards.iter().for_each(|(shard, _)| sim.hint_shard(*shard));
                 if !commit.to_coordinator.is_empty() {

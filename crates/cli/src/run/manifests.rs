@@ -106,7 +106,10 @@ fn validate(workflow: &Value, document: &Document, documents: &[Document]) -> Ou
         source.library.extend(missing.into_iter().map(|object| (object, None)));
     }
     match tiphys_lang::compile(&source) {
-        Ok(_) => Ok(()),
+        Ok(plan) => {
+            plan.ignored.iter().for_each(|field| remark(&format!("{}: warning: {field}", document.file)));
+            Ok(())
+        }
         Err(problems) => Err(Failure::Told(lint::report(documents, document, &problems))),
     }
 }

@@ -58,12 +58,9 @@ fn a_small_run_shows_its_output_and_leaves_nothing_behind() {
 
 #[test]
 fn bad_input_exits_2_names_its_place_and_starts_nothing() {
-    let bench = Bench::with(&GREETING.replace("command", "comand"));
+    let bench = Bench::with(&GREETING.replace("parameters.who", "parameters.whom"));
     let finished = bench.run("--state state -o json").exits(2);
-    assert!(
-        finished.stderr.contains("workflow.yaml:9:") && finished.stderr.contains("comand"),
-        "{finished:?}"
-    );
+    assert!(finished.stderr.contains("workflow.yaml:9:") && finished.stderr.contains("whom"), "{finished:?}");
     assert!(finished.stdout.is_empty() && !bench.path("state").exists());
 
     for (right, wrong, complaint) in [
@@ -250,4 +247,13 @@ fn postgres_can_stand_in_for_sqlite() {
     let url = postgres.create_database().unwrap();
     Bench::with(WIDE).run(&format!("--runtime simulated --database-url {url}")).exits(0);
     assert_eq!(postgres.sql(&url, "SELECT phase FROM runs").unwrap(), "Succeeded");
+}
+
+#[test]
+fn an_unknown_field_is_passed_over_with_a_warning() {
+    let finished = Bench::with(&GREETING.replace("image:", "imagine: it, image:")).run("").exits(0);
+    assert!(
+        finished.stderr.contains("warning: spec.templates[0].container.imagine: unknown field"),
+        "{finished:?}"
+    );
 }
