@@ -2,16 +2,15 @@
 
 use serde_json::{Map, Value, json};
 use tiphys_lang::tags::{self, Unresolved};
-use tiphys_lang::{merge, yaml};
+use tiphys_lang::{Placed, merge, yaml};
 use tiphys_model::{Time, exec, labels};
 
 use super::{Manifest, Request, containers, placement, task, wrap};
 
 /// The fields of a template that reach its pod. The others are never copied or substituted.
-const TEMPLATE_FIELDS: [&str; 25] = [
+const TEMPLATE_FIELDS: [&str; 24] = [
     "activeDeadlineSeconds",
     "affinity",
-    "archiveLocation",
     "automountServiceAccountToken",
     "container",
     "containerSet",
@@ -63,7 +62,7 @@ pub fn build(request: &Request) -> Result<Manifest, String> {
         let value = request.template.raw.get(field).filter(|value| is_set(value))?;
         Some((field.to_owned(), value.clone()))
     });
-    let mut template = request.render(Value::Object(wanted.collect()))?;
+    let mut template = request.render("template", Value::Object(wanted.collect()))?;
 
     let mut task = task::plan(request, &mut template)?;
     let mut spec = json!({"restartPolicy": "Never"});
@@ -98,15 +97,17 @@ pub fn build(request: &Request) -> Result<Manifest, String> {
 
 impl Request<'_> {
     /// Tags that name nothing stay, as in Argo: scripts often carry other tools' templates.
-    pub(super) fn render(&self, mut value: Value) -> Result<Value, String> {
-        tags::render_json(&mut value, self.scope, Unresolved::Keep).map_err(|error| error.to_string())?;
+    /// Each `place` draws random values of its own.
+    pub(super) fn render(&self, place: &str, mut value: Value) -> Result<Value, String> {
+        tags::render_json(&mut value, &Placed::new(self.scope, place), Unresolved::Keep)
+            .map_err(|error| error.to_string())?;
         Ok(value)
     }
 
     /// A field of the workflow's spec, substituted, or null.
     pub(super) fn workflow_field(&self, field: &str) -> Result<Value, String> {
         match self.plan.spec.get(field).filter(|value| is_set(value)) {
-            Some(value) => self.render(value.clone()),
+            Some(value) => self.render(field, value.clone()),
             None => Ok(Value::Null),
         }
     }
@@ -193,7 +194,7 @@ fn inherit(request: &Request, template: &mut Value, spec: &mut Value) -> Result<
         let value = match request.boundary.map(|boundary| &boundary.raw[field]).filter(|value| counts(value))
         {
             _ if counts(&own) => own,
-            Some(of_boundary) => request.render(of_boundary.clone())?,
+            Some(of_boundary) => request.render(field, of_boundary.clone())?,
             None => request.workflow_field(field)?,
         };
         if !value.is_null() {
@@ -229,9 +230,9 @@ fn deadline_seconds(request: &Request, template: &Value) -> Result<Option<i64>, 
 /// Every volume that the pod may mount. The template's hide the workflow's, and those hide the claims.
 fn volumes(request: &Request, template: &mut Value) -> Result<Vec<Value>, String> {
     let mut volumes = take_list(template, "volumes");
-    let mut others = into_list(request.render(request.workflow_volumes.clone())?);
+    let mut others = into_list(request.render("volumes", request.workflow_volumes.clone())?);
     for claim in list(&request.plan.spec["volumeClaimTemplates"]) {
-        let name = request.render(claim["metadata"]["name"].clone())?;
+        let name = request.render("claim", claim["metadata"]["name"].clone())?;
         let claim_name = format!("{}-{}", request.run.source.metadata("name"), text(&name));
         others.push(json!({"name": name, "persistentVolumeClaim": {"claimName": claim_name}}));
     }

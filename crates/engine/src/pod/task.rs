@@ -46,7 +46,7 @@ pub(super) fn plan(request: &Request, template: &mut Value) -> Result<Task, Stri
     for parameter in request.template.outputs.parameters.iter().filter(|each| comes_from_pod(each)) {
         task.parameters.push(output(request, parameter)?);
     }
-    add_artifacts(request, template, &mut task)?;
+    add_artifacts(request, &mut task)?;
     Ok(task)
 }
 
@@ -66,10 +66,11 @@ pub(super) fn into_text(value: Value) -> String {
 }
 
 fn output(request: &Request, parameter: &Parameter) -> Result<Output, String> {
-    let mut from = request.render(parameter.value_from.clone().unwrap_or_default())?;
+    let place = format!("outputs.parameters.{}", parameter.name);
+    let mut from = request.render(&place, parameter.value_from.clone().unwrap_or_default())?;
     let mut field = |name| Some(take(&mut from, name)).filter(|value| !value.is_null()).map(into_text);
     Ok(Output {
-        name: into_text(request.render(parameter.name.as_str().into())?),
+        name: into_text(request.render(&format!("{place}.name"), parameter.name.as_str().into())?),
         path: field("path"),
         json_path: field("jsonPath"),
         jq_filter: field("jqFilter"),
@@ -95,15 +96,13 @@ pub fn archives_logs(run: &RunSpec, plan: &Plan, template: &Template) -> bool {
 
 /// Where a container's log is archived, as the node records it.
 pub fn log_artifact(request: &Request, container: &str) -> Result<Artifact, String> {
-    let own = request.render(request.template.raw["archiveLocation"].clone())?;
-    let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
-    Ok(Home::new(request, &own, configured)?.ok_or(NO_REPOSITORY)?.log_of(container))
+    Ok(Home::of(request)?.ok_or(NO_REPOSITORY)?.log_of(container))
 }
 
-fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result<(), String> {
+fn add_artifacts(request: &Request, task: &mut Task) -> Result<(), String> {
     for artifact in &request.inputs.artifacts {
         if artifact.has_location() {
-            task.inputs.push(Input { artifact: rendered(request, artifact)?, in_place: false });
+            task.inputs.push(Input { artifact: rendered(request, "inputs", artifact)?, in_place: false });
         } else if !artifact.is_optional() {
             return Err(format!("inputs.artifacts.{} was not supplied", artifact.name));
         }
@@ -113,18 +112,16 @@ fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result
         task.inputs.retain(|input| input.artifact.text("path").is_some());
     }
 
-    let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
-    let own = &template["archiveLocation"];
     let archives_logs = archives_logs(request.run, request.plan, request.template);
     let is_data = matches!(task.step, Some(Step::Data(_)));
     if task.inputs.is_empty() && request.template.outputs.artifacts.is_empty() && !archives_logs && !is_data {
         return Ok(());
     }
 
-    let home = Home::new(request, own, configured)?;
+    let home = Home::of(request)?;
     for declared in &request.template.outputs.artifacts {
-        let name = into_text(request.render(declared.name.as_str().into())?);
-        let mut artifact = Artifact { name, ..rendered(request, declared)? };
+        let name = into_text(request.render(&declared.name, declared.name.as_str().into())?);
+        let mut artifact = Artifact { name, ..rendered(request, "outputs", declared)? };
         if !has_key(&artifact) {
             let home = home
                 .as_ref()
@@ -152,8 +149,9 @@ fn add_artifacts(request: &Request, template: &Value, task: &mut Task) -> Result
     Ok(())
 }
 
-fn rendered(request: &Request, artifact: &Artifact) -> Result<Artifact, String> {
-    let Value::Object(fields) = request.render(artifact.fields.clone().into())? else {
+fn rendered(request: &Request, side: &str, artifact: &Artifact) -> Result<Artifact, String> {
+    let place = format!("{side}.artifacts.{}", artifact.name);
+    let Value::Object(fields) = request.render(&place, artifact.fields.clone().into())? else {
         return Ok(artifact.clone());
     };
     Ok(Artifact { name: artifact.name.clone(), fields })
@@ -186,7 +184,9 @@ struct Home {
 }
 
 impl Home {
-    fn new(request: &Request, own: &Value, configured: &Value) -> Result<Option<Self>, String> {
+    fn of(request: &Request) -> Result<Option<Self>, String> {
+        let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
+        let own = request.render("archiveLocation", request.template.raw["archiveLocation"].clone())?;
         let own = Artifact { name: String::new(), fields: own.as_object().cloned().unwrap_or_default() };
         let private = own.has_location() && !exec::is_key_only(&own);
         let configured =
@@ -210,8 +210,8 @@ impl Home {
             [key_field, "keyFormat", "blobNameFormat"].map(|field| into_text(take(&mut bucket, field)));
         let format = formats.into_iter().find(|format| !format.is_empty());
         let format = format.unwrap_or_else(|| format!("{prefix}/{DEFAULT_KEY_FORMAT}"));
-        let folder = text(&request.render(format.into())?).trim_matches('/').to_owned();
-        let bucket = request.render(bucket)?.as_object().cloned().unwrap_or_default();
+        let folder = text(&request.render("keyFormat", format.into())?).trim_matches('/').to_owned();
+        let bucket = request.render("repository", bucket)?.as_object().cloned().unwrap_or_default();
         Ok(Some(Self { kind, key_field, bucket, folder, private }))
     }
 

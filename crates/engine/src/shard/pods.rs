@@ -225,7 +225,7 @@ impl Shard {
             plan: &program.plan,
             template,
             boundary: site.owner.map(|owner| &program.plan[owner]),
-            workflow_volumes: &program.plan.spec["volumes"],
+            workflow_volumes: &super::volumes::around(self, node),
             attempt: &self.attempt(node),
             pod_name: &self.pod_name(path),
             node_name: &node.name,
