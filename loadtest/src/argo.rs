@@ -33,6 +33,8 @@ pub struct Options {
     pub qps: u32,
     /// Whether it writes an Event for each change of a node.
     pub node_events: bool,
+    /// And as a workflow starts and ends.
+    pub workflow_events: bool,
     /// How many ended pods it labels at once.
     pub cleanup_workers: u32,
     /// A PostgreSQL server, for the nodes of a Workflow that is too large for etcd.
@@ -46,6 +48,7 @@ impl Default for Options {
             requeue: Duration::from_secs(10),
             qps: 20,
             node_events: true,
+            workflow_events: true,
             cleanup_workers: 4,
             offload: None,
         }
@@ -78,7 +81,11 @@ impl Controller {
         let core = format!("/api/v1/namespaces/{namespace}");
         let named = |name: &str| json!({"metadata": {"name": name}});
         let mut config = named("workflow-controller-configmap");
-        config["data"] = json!({"nodeEvents": format!("enabled: {}\n", options.node_events)});
+        for (setting, enabled) in
+            [("nodeEvents", options.node_events), ("workflowEvents", options.workflow_events)]
+        {
+            config["data"][setting] = format!("enabled: {enabled}\n").into();
+        }
         if let Some(server) = options.offload {
             let mut secret = named("database");
             secret["stringData"] = json!({"user": "postgres", "password": "unasked"});
@@ -104,6 +111,7 @@ impl Controller {
         command.args([format!("--qps={}", options.qps), format!("--burst={}", options.qps * 3 / 2)]);
         command.arg(format!("--pod-cleanup-workers={}", options.cleanup_workers));
         command.env("LEADER_ELECTION_DISABLE", "true");
+        command.envs(env::vars().filter(|(name, _)| ["GOGC", "GOMEMLIMIT"].contains(&name.as_str())));
         command.env("DEFAULT_REQUEUE_TIME", format!("{}ms", options.requeue.as_millis()));
         let log = folder.join("argo.log");
         Ok(Self { process: Process::spawn(&mut command, &log)?, api, namespace: namespace.to_owned(), log })
@@ -164,8 +172,8 @@ fn install_kinds(api: &Api) -> Result<()> {
 }
 
 /// Adds what Argo's sidecar would write to the script of one of Argo's pods. `value` gives an output
-/// parameter by its name, and the `result`.
-pub fn with_sidecar(pod: &Pod, script: Script, value: impl Fn(&str) -> String) -> Script {
+/// parameter by its name, and the `result`. `None` is a file that was not written.
+pub fn with_sidecar(pod: &Pod, script: Script, value: impl Fn(&str) -> Option<String>) -> Script {
     let Some(id) = pod.metadata.annotations.get("workflows.argoproj.io/node-id") else {
         let component = pod.metadata.labels.get("workflows.argoproj.io/component");
         return if component.is_some_and(|it| it == "agent") { Script::hold() } else { script };
@@ -174,16 +182,24 @@ pub fn with_sidecar(pod: &Pod, script: Script, value: impl Fn(&str) -> String) -
         pod.instruction("ARGO_TEMPLATE").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let mut outputs = Value::Object(template["outputs"].as_object().cloned().unwrap_or_default());
     for parameter in items(&mut outputs, "parameters").filter(|it| it["valueFrom"].is_object()) {
-        parameter["value"] = value(parameter["name"].as_str().unwrap_or_default()).into();
+        let written = value(parameter["name"].as_str().unwrap_or_default());
+        // The sidecar gives up at the first one that is missing.
+        let Some(value) = written.as_deref().or(parameter["valueFrom"]["default"].as_str()) else { break };
+        parameter["value"] = value.into();
     }
+    let folder = template["archiveLocation"]["s3"]["key"].as_str().unwrap_or_default();
     for artifact in items(&mut outputs, "artifacts") {
-        if !["s3", "gcs", "azure", "http"].iter().any(|kind| artifact[kind].is_object()) {
-            let key = format!("{}/{}.tgz", pod.name(), artifact["name"].as_str().unwrap_or_default());
-            artifact["s3"] = json!({"key": key});
+        let has_key = |kind: &str| ["key", "blob", "url"].iter().any(|key| artifact[kind][key].is_string());
+        if !["s3", "gcs", "azure", "http"].into_iter().any(has_key) {
+            artifact["s3"] = json!({"key": format!("{folder}/{}", file_name(artifact))});
         }
     }
+    if template["archiveLocation"]["archiveLogs"] == true {
+        let logs = json!({"name": "main-logs", "s3": {"key": format!("{folder}/main.log")}});
+        outputs["artifacts"] = items(&mut outputs, "artifacts").map(Value::take).chain([logs]).collect();
+    }
     if pod.instruction("ARGO_INCLUDE_SCRIPT_OUTPUT") == Some("true") || template["data"].is_object() {
-        outputs["result"] = value("result").into();
+        outputs["result"] = value("result").unwrap_or_default().into();
     }
     let labels =
         json!({WORKFLOW_LABEL: pod.workflow(), "workflows.argoproj.io/report-outputs-completed": "true"});
@@ -195,6 +211,14 @@ pub fn with_sidecar(pod: &Pod, script: Script, value: impl Fn(&str) -> String) -
     });
     let collection = format!("{GROUP}/namespaces/{}/workflowtaskresults", pod.metadata.namespace);
     Script { creates: Some((collection, result)), ..script }
+}
+
+fn file_name(artifact: &Value) -> String {
+    let text = |field: &str| artifact[field].as_str().unwrap_or_default();
+    if artifact["archive"]["none"].is_object() {
+        return text("path").trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
+    }
+    format!("{}.{}", text("name"), if artifact["archive"]["zip"].is_object() { "zip" } else { "tgz" })
 }
 
 fn items<'a>(object: &'a mut Value, field: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {

@@ -27,11 +27,12 @@ impl Example {
     /// Its Workflow, named after the file.
     pub fn workflow(&self, suffix: &str) -> Option<Value> {
         let mut workflow = self.objects.iter().find(|object| object["kind"] == "Workflow")?.clone();
-        let mut name = self.name.replace("workflow-template", "wt").replace('/', "-").to_lowercase();
-        name.truncate(name.floor_char_boundary(56));
+        let mut name = self.name.replace("workflow-template", "wt").replace(['/', '_'], "-").to_lowercase();
+        // Long names differ at their ends.
+        name.drain(..name.ceil_char_boundary(name.len().saturating_sub(56)));
         let metadata = workflow["metadata"].as_object_mut()?;
         metadata.remove("generateName");
-        metadata.insert("name".into(), format!("{}{suffix}", name.trim_end_matches('-')).into());
+        metadata.insert("name".into(), format!("{}{suffix}", name.trim_matches('-')).into());
         // It must stay until it has been read.
         workflow["spec"].as_object_mut()?.remove("ttlStrategy");
         Some(workflow)
@@ -40,14 +41,22 @@ impl Example {
 
 /// Reads and lints every `.yaml` file under a folder.
 pub fn read(folder: &Path, tiphys: &Path) -> Result<Vec<Example>> {
-    let mut refusals = lint(folder, tiphys)?;
+    let (mut examples, mut refusals) = (parse(folder)?, lint(folder, tiphys)?);
+    for example in &mut examples {
+        example.refusal = refusals.remove(&format!("{}.yaml", example.name));
+    }
+    Ok(examples)
+}
+
+/// Reads every `.yaml` file under a folder.
+pub fn parse(folder: &Path) -> Result<Vec<Example>> {
     let mut examples = Vec::new();
     for file in files(folder)? {
         let relative = file.strip_prefix(folder)?.to_string_lossy();
         let text = fs::read_to_string(&file)?;
         let objects = parse_manifest(&text).with_context(|| relative.to_string())?;
         let name = relative.trim_end_matches(".yaml").to_owned();
-        examples.push(Example { refusal: refusals.remove(&*relative), name, objects });
+        examples.push(Example { refusal: None, name, objects });
     }
     ensure!(!examples.is_empty(), "{} holds no .yaml file", folder.display());
     examples.sort_by(|a, b| a.name.cmp(&b.name));
@@ -82,28 +91,36 @@ fn lint(folder: &Path, tiphys: &Path) -> Result<BTreeMap<String, String>> {
     Ok(errors)
 }
 
-/// Creates the examples' templates and ConfigMaps, and those that their comments ask for. `repository`
-/// becomes the default artifact repository.
+/// The examples' templates and ConfigMaps.
+pub fn definitions(examples: &[Example]) -> impl Iterator<Item = &Value> {
+    let objects = examples.iter().flat_map(|example| &example.objects);
+    objects.filter(|object| DEFINITIONS.iter().any(|kind| object["kind"] == *kind))
+}
+
+/// Creates the examples' definitions, and those that their comments ask for. `repository` becomes the
+/// default artifact repository.
 pub fn furnish(stack: &Stack, namespace: &str, examples: &[Example], repository: &Value) -> Result<()> {
-    let config = |metadata: Value, data: Value| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
     let default = json!({"workflows.argoproj.io/default-artifact-repository": "my-key"});
-    let implied = [
-        config(json!({"name": "my-config"}), json!({"workflow": "1", "template": "2"})),
-        config(
-            json!({"name": "artifact-repositories", "annotations": default}),
-            json!({"my-key": repository.to_string()}),
-        ),
-    ];
-    let given = examples.iter().flat_map(|example| &example.objects);
-    for object in given.filter(|it| DEFINITIONS.iter().any(|kind| it["kind"] == *kind)).chain(&implied) {
-        match stack.create_in(namespace, object.clone()) {
-            Err(error) if error.downcast_ref::<Failure>().is_none_or(|it| it.code != Some(409)) => {
-                return Err(error);
-            }
-            _ => {}
-        }
+    let metadata = json!({"name": "artifact-repositories", "annotations": default});
+    let implied = [semaphores(), config_map(metadata, json!({"my-key": repository.to_string()}))];
+    definitions(examples).chain(&implied).try_for_each(|object| define(stack, namespace, object))
+}
+
+/// The ConfigMap that the examples' semaphores take for granted.
+pub fn semaphores() -> Value {
+    config_map(json!({"name": "my-config"}), json!({"workflow": "1", "template": "2"}))
+}
+
+fn config_map(metadata: Value, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+}
+
+/// Creates an object, unless one has its name.
+pub fn define(stack: &Stack, namespace: &str, object: &Value) -> Result<()> {
+    match stack.create_in(namespace, object.clone()) {
+        Err(error) if error.downcast_ref::<Failure>().is_none_or(|it| it.code != Some(409)) => Err(error),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Calls `edit` with every object inside a value, and the name of the field that holds it.

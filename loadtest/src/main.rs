@@ -19,7 +19,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Runs examples under Argo's controller and under Tiphys, and compares their node trees.
+    /// Runs workflows under Argo's controller and under Tiphys, and compares their nodes, values and pods.
     Compare(oracle::Options),
     /// Lints examples, and runs them with real containers. It runs inside scripts/real-node.
     Examples(examples::Options),

@@ -10,6 +10,7 @@ mod generate;
 mod kube;
 mod kubelet;
 mod leader;
+pub mod play;
 mod rng;
 pub mod scenario;
 mod sim;

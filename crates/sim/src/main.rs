@@ -1,18 +1,23 @@
 //! `tiphys-sim FIRST [COUNT]` runs the simulation's seeds from FIRST on, on every core.
+//! `tiphys-sim play` runs the workflows that `loadtest compare` sends it.
 
 use std::panic::catch_unwind;
 use std::process::ExitCode;
 use std::sync::Mutex;
 
-use tiphys_sim::scenario;
+use tiphys_sim::{play, scenario};
 
 fn main() -> ExitCode {
+    if std::env::args().skip(1).eq(["play"]) {
+        play::serve();
+        return ExitCode::SUCCESS;
+    }
     let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|arg| arg.parse()).collect();
     let (first, count) = match numbers.as_deref() {
         Ok(&[first]) => (first, 1),
         Ok(&[first, count]) => (first, count),
         _ => {
-            eprintln!("usage: tiphys-sim FIRST [COUNT]");
+            eprintln!("usage: tiphys-sim FIRST [COUNT] | play");
             return ExitCode::from(2);
         }
     };

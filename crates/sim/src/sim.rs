@@ -137,7 +137,7 @@ impl Sim {
         self.events.insert((self.now + delay, self.scheduled), Box::new(event));
     }
 
-    fn run_while(&mut self, deadline: Time, go_on: impl Fn(&Self) -> bool) {
+    pub(crate) fn run_while(&mut self, deadline: Time, go_on: impl Fn(&Self) -> bool) {
         while go_on(self)
             && let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= deadline)
         {
@@ -181,7 +181,11 @@ impl Sim {
             id,
             RunSpec { generation: 0, source: Source { workflow, ..Source::default() }, settings },
         );
+        self.start(program)
+    }
 
+    pub(crate) fn start(&mut self, program: Arc<Program>) -> RunId {
+        let (id, shard_size) = (program.run, program.spec.settings.shard_size);
         let priority = program.plan.spec["priority"].as_i64().unwrap_or_default() as i32;
         let open = OpenRun { id, priority, created_at: self.now, shard_size, ..OpenRun::default() };
         let (head, weight) =
@@ -207,6 +211,11 @@ impl Sim {
     /// The run's root shard can store nothing more.
     pub fn spoil_root(&mut self, run: RunId) {
         self.db.unstorable = Some(self.db.runs[&run].open.root);
+    }
+
+    /// As `spoil_root`, for the shard that has the node with this display name.
+    pub fn spoil_shard_of(&mut self, run: RunId, name: &str) {
+        self.db.unstorable = self.db.node(run, &self.node(run, name).path).map(|(shard, _)| shard);
     }
 
     pub fn pause(&mut self, run: RunId, paused: bool) {

@@ -94,7 +94,7 @@ fn start(options: &Options) -> Result<Stack> {
     let is_argo = options.contender.is_argo();
     builder = builder.script(move |pod| {
         let script = Script { running, ..Script::default() };
-        if is_argo { argo::with_sidecar(pod, script, |_| String::new()) } else { script }
+        if is_argo { argo::with_sidecar(pod, script, |_| Some(String::new())) } else { script }
     });
 
     let memory_limit = Some(options.api_server_memory.clone());

@@ -46,6 +46,7 @@ impl Rival {
                 requeue: Duration::from_millis(options.argo_requeue),
                 qps: options.qps,
                 node_events: false,
+                workflow_events: true,
                 cleanup_workers: 32,
                 offload: Some(stack.postgres().address()),
             })?),

@@ -22,6 +22,8 @@ use crate::watch::{Event, Source, follow};
 
 /// The name of the one node.
 pub const NODE: &str = "scripted";
+/// Of every pod that runs. The steps after a daemon read it. It is reserved for documentation.
+pub const POD_IP: &str = "192.0.2.1";
 
 /// Where the statuses recorded from a real kubelet are, from the root of the repository.
 const RECORDINGS: &str = "loadtest/pod-statuses";

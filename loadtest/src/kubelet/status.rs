@@ -13,8 +13,7 @@ pub fn now() -> Timestamp {
 pub fn running(pod: &Pod, started: Timestamp) -> Value {
     let state = json!({"running": {"startedAt": started}});
     let mut status = pod_status(pod, "Running", started, |_| state.clone());
-    // The steps after a daemon read it. The address is reserved for documentation.
-    status["podIP"] = "192.0.2.1".into();
+    status["podIP"] = super::POD_IP.into();
     status
 }
 

@@ -1,32 +1,35 @@
-//! `loadtest compare`: runs examples under Argo's controller and under Tiphys, and compares the node trees.
+//! `loadtest compare`: runs workflows under Argo's controller and under Tiphys, and compares what they give.
 //!
-//! The two share an API server, and each has a namespace, so a workflow has the same name in both. An
-//! example first runs with pods that succeed. It then runs again with one of those steps failing.
+//! Argo runs each [`Case`] once, and its [`Run`] is recorded. Tiphys runs it on a cluster too, or in the
+//! simulation. The [`facts`] of the two must be equal, but for what [`known`] lists.
 
+mod case;
+mod cluster;
+mod facts;
+mod generate;
 mod known;
 mod outcomes;
-mod tree;
+mod pods;
+mod report;
+pub mod saved;
+mod shrink;
+mod simulation;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use self::outcomes::Victims;
-use crate::api::workflows_path;
-use crate::argo::{self, Controller};
-use crate::control_plane::ControlPlane;
-use crate::corpus::{self, Example, has_ended, nodes};
-use crate::kubelet::Kubelet;
-use crate::postgres::Postgres;
-use crate::stack::Stack;
-use crate::tools;
-
-/// Argo waits a second between steps, so many cases must be under way to keep a core busy.
-const AT_ONCE: usize = 24;
+use self::case::{Case, Run};
+use self::cluster::Cluster;
+use self::facts::{Difference, Facts, without_brackets};
+use self::report::{Report, Verdict};
+use self::simulation::Simulation;
+use crate::{argo, corpus, tools};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -34,230 +37,236 @@ pub struct Options {
     #[arg(value_name = "CONTROLLER")]
     pub controller: PathBuf,
     /// A folder of Argo manifests.
-    #[arg(value_name = "EXAMPLES")]
-    pub examples: PathBuf,
+    #[arg(value_name = "EXAMPLES", required_unless_present = "seeds")]
+    pub examples: Option<PathBuf>,
+    /// Generated workflows, such as `0..5000`, or one seed. May be repeated.
+    #[arg(long, value_name = "RANGE", value_parser = seeds, conflicts_with = "examples")]
+    pub seeds: Vec<Range<u64>>,
     /// Only the examples whose names contain this. May be repeated.
     #[arg(long, value_name = "TEXT")]
     pub only: Vec<String>,
     /// How many steps of each example to fail, each in a run of its own.
     #[arg(long, value_name = "N", default_value_t = 2)]
     pub failures: usize,
+    /// Keep Argo's runs in this folder, and do not repeat those that are there.
+    #[arg(long, value_name = "DIR")]
+    pub recorded: Option<PathBuf>,
+    /// Run only Argo, to fill `--recorded`.
+    #[arg(long, requires = "recorded")]
+    pub record_only: bool,
     /// The binary under test [default: `tiphys` beside this program].
     #[arg(long, value_name = "FILE")]
     pub tiphys: Option<PathBuf>,
-    #[arg(long)]
-    pub shard_size: Option<usize>,
-    /// Keep the logs, and both Workflows of each case, in this folder.
+    /// Run Tiphys' side in this `tiphys-sim`, which takes a small part of the time.
+    #[arg(long, value_name = "FILE", conflicts_with = "tiphys")]
+    pub simulation: Option<PathBuf>,
+    #[arg(long, default_value_t = 500)]
+    pub shard_size: usize,
+    /// Write each case to this folder, with Argo's values beside it.
+    #[arg(long, value_name = "DIR")]
+    pub save: Option<PathBuf>,
+    /// Save only a case for each kind of difference, made as small as will still show it.
+    #[arg(long, requires_all = ["save", "simulation"])]
+    pub shrink: bool,
+    /// Keep the logs, and both runs of each case that differs, in this folder.
     #[arg(long, value_name = "DIR")]
     pub logs: Option<PathBuf>,
-    /// Compare a case as it stands after this long.
-    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    /// Take a workflow for stuck once it has not changed for this long, while another ran.
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     pub patience: u64,
 }
 
-/// One run of an example under both controllers.
-struct Case<'a> {
-    example: &'a Example,
-    workflow: Value,
-    /// The step that fails, as [`Victims`] names it.
-    victim: Option<String>,
+fn seeds(text: &str) -> Result<Range<u64>> {
+    let range = match text.split_once("..") {
+        Some((first, end)) => first.parse()?..end.parse()?,
+        None => text.parse().map(|seed: u64| seed..seed.saturating_add(1))?,
+    };
+    ensure!(!range.is_empty(), "the range is empty");
+    Ok(range)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Verdict {
-    Equal,
-    Meant,
-    Different,
+/// Argo's runs. Its cluster starts when one is not recorded.
+struct Argo<'a> {
+    options: &'a Options,
+    folder: &'a Path,
+    cluster: Option<Cluster>,
 }
 
-struct Rig {
-    controller: Controller,
-    kubelet: Kubelet,
-    /// Argo's.
-    namespace: String,
-    victims: Victims,
-    stack: Stack,
+enum Tiphys {
+    Cluster(Box<Cluster>),
+    Simulation(Simulation),
 }
 
-/// Prints a verdict for each case, and returns whether every difference is a listed one.
+/// Prints each case that differs, and returns whether every difference is a listed one.
 pub fn run(options: &Options) -> Result<bool> {
     ensure!(options.controller.is_file(), "{} is not a file", options.controller.display());
     argo::leave_the_network()?;
-    let tiphys = tools::tiphys(options.tiphys.as_deref())?;
-    let mut examples = corpus::read(&options.examples, &tiphys)?;
-    examples.iter_mut().flat_map(|example| &mut example.objects).for_each(outcomes::prepare);
-    let mut waiting = select(&examples, &options.only);
-    ensure!(!waiting.is_empty(), "no example is left to compare");
-    let mut rig = Rig::start(options, tiphys, &examples)?;
-
-    let mut running = VecDeque::new();
-    let mut verdicts: BTreeMap<&str, Vec<Verdict>> = BTreeMap::new();
-    while !waiting.is_empty() || !running.is_empty() {
-        while running.len() < AT_ONCE
-            && let Some(case) = waiting.pop_front()
-        {
-            rig.submit(&case)?;
-            running.push_back((case, Instant::now()));
-        }
-        std::thread::sleep(Duration::from_secs(1));
-        rig.health()?;
-        for (case, started) in std::mem::take(&mut running) {
-            let [argo, ours] = rig.attend(&case)?;
-            let ended = has_ended(&argo) && has_ended(&ours);
-            if !ended && started.elapsed().as_secs() < options.patience {
-                running.push_back((case, started));
-                continue;
-            }
-            for (side, workflow) in [("argo", &argo), ("tiphys", &ours)] {
-                let file = rig.stack.logs().join(format!("{}.{side}.json", case.name()));
-                fs::write(file, format!("{workflow:#}\n"))?;
-            }
-            verdicts.entry(&case.example.name).or_default().push(case.judge(&argo, &ours));
-            if case.victim.is_none() {
-                waiting.extend(case.with_failures(&argo, options.failures));
-            }
-        }
+    let scratch = tempfile::tempdir()?;
+    let mut argo =
+        Argo { options, folder: options.recorded.as_deref().unwrap_or(scratch.path()), cluster: None };
+    for folder in options.recorded.iter().chain(&options.logs) {
+        fs::create_dir_all(folder).with_context(|| format!("making {}", folder.display()))?;
     }
-    rig.stack.check()?;
-
-    let worst = verdicts.values().filter_map(|cases| cases.iter().max());
-    summarize("examples", &worst.copied().collect::<Vec<_>>());
-    let all: Vec<_> = verdicts.into_values().flatten().collect();
-    summarize("cases", &all);
-    Ok(!all.contains(&Verdict::Different))
-}
-
-fn summarize(what: &str, verdicts: &[Verdict]) {
-    let [equal, meant, different] = [Verdict::Equal, Verdict::Meant, Verdict::Different]
-        .map(|kind| verdicts.iter().filter(|verdict| **verdict == kind).count());
-    println!(
-        "{} {what}: {equal} equal, {meant} differ for a listed reason, {different} differ",
-        verdicts.len()
-    );
-}
-
-fn select<'a>(examples: &'a [Example], only: &[String]) -> VecDeque<Case<'a>> {
-    let chosen = |example: &&Example| only.is_empty() || only.iter().any(|part| example.name.contains(part));
-    let mut cases = VecDeque::new();
-    for example in examples.iter().filter(chosen) {
-        let Some(workflow) = example.workflow("") else { continue };
-        let listed = known::LEFT_OUT.iter().find(|(name, _)| example.name.starts_with(name));
-        match example.refusal.as_deref().or(listed.map(|(_, reason)| *reason)) {
-            Some(reason) => println!("left out   {}: {reason}", example.name),
-            None => cases.push_back(Case { example, workflow, victim: None }),
-        }
-    }
-    cases
-}
-
-impl Case<'_> {
-    fn name(&self) -> &str {
-        self.workflow["metadata"]["name"].as_str().unwrap_or_default()
+    let cases = match &options.examples {
+        Some(folder) => examples(folder, &mut argo)?,
+        None => options
+            .seeds
+            .iter()
+            .cloned()
+            .flatten()
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .map(Case::generated)
+            .collect(),
+    };
+    argo.record(&cases)?;
+    if options.record_only {
+        return Ok(true);
     }
 
-    fn judge(&self, argo: &Value, ours: &Value) -> Verdict {
-        let mut differences = tree::differences(argo, ours);
-        if !has_ended(ours) {
-            differences.push("it has not ended in Tiphys".into());
+    let mut tiphys = Tiphys::start(options)?;
+    let (mut report, mut kinds, mut to_shrink) = (Report::default(), BTreeSet::new(), Vec::new());
+    tiphys.run(&cases, |case, ours| {
+        let theirs = case.recording(argo.folder)?;
+        let differences = report.add(case, &theirs, &ours);
+        if let Some(logs) = options.logs.as_ref().filter(|_| !differences.is_empty()) {
+            let both = serde_json::json!({"differences": differences, "argo": theirs, "tiphys": ours});
+            fs::write(logs.join(format!("{}.json", case.name())), both.to_string())?;
         }
-        let victim = self.victim.as_ref().map(|step| format!(", failing {}{step}", self.name()));
-        let title = format!("{}{}", self.name(), victim.unwrap_or_default());
-        if differences.is_empty() {
-            println!("equal      {title}: {} nodes, {}", nodes(ours).count(), ours["status"]["phase"]);
-            Verdict::Equal
-        } else if let Some(reason) = known::reason(self.name(), &differences) {
-            println!("listed     {title}: {reason}");
-            Verdict::Meant
-        } else {
-            println!("DIFFERENT  {title}\n    {}", differences.join("\n    "));
-            Verdict::Different
-        }
-    }
-
-    /// Cases that each fail one of the steps that ran in `workflow`: the first by name, the last, and so on.
-    fn with_failures(&self, workflow: &Value, count: usize) -> Vec<Self> {
-        let ran = nodes(workflow).filter(|node| node["type"] == "Pod" || node["type"] == "HTTP");
-        let steps = ran.filter_map(|node| node["name"].as_str()?.strip_prefix(self.name()));
-        let steps =
-            Vec::from_iter(steps.map(|step| outcomes::without_attempts(step).0).collect::<BTreeSet<_>>());
-        let count = count.min(steps.len());
-        let case = |index: usize| {
-            let victim = steps[index * (steps.len() - 1) / (count - 1).max(1)].clone();
-            let workflow = self.example.workflow(&format!("-f{}", index + 1))?;
-            Some(Self { example: self.example, workflow, victim: Some(victim) })
-        };
-        (0..count).filter_map(case).collect()
-    }
-}
-
-impl Rig {
-    fn start(options: &Options, tiphys: PathBuf, examples: &[Example]) -> Result<Self> {
-        let victims = Victims::default();
-        let (ours, theirs) = (victims.clone(), victims.clone());
-        let mut builder = Stack::builder(tiphys)
-            .lease_seconds(60)
-            .coordinator_flags(["--event-qps", "0"])
-            .script(move |pod| outcomes::with_executor(pod, ours.script(pod)));
-        if let Some(size) = options.shard_size {
-            builder = builder.shard_size(size);
-        }
-        if let Some(logs) = &options.logs {
-            builder = builder.logs(logs.clone());
-        }
-        let stack = builder.start_on(ControlPlane::start()?, Postgres::start()?)?;
-
-        let namespace = stack.control_plane().create_namespace()?;
-        let repository = json!({"s3": {"endpoint": "127.0.0.1:1", "bucket": "unused", "insecure": true}});
-        for namespace in [stack.namespace(), &namespace] {
-            corpus::furnish(&stack, namespace, examples, &repository)?;
-        }
-        let kubelet = Kubelet::start(stack.api().clone(), &namespace, move |pod| {
-            argo::with_sidecar(pod, theirs.script(pod), |output| outcomes::value(pod.step(), output))
-        });
-        let tuning = argo::Options {
-            requeue: Duration::from_secs(1),
-            qps: 1000,
-            node_events: false,
-            ..Default::default()
-        };
-        let controller =
-            Controller::start(&options.controller, stack.control_plane(), &namespace, stack.logs(), &tuning)?;
-        stack.wait_until_ready()?;
-        Ok(Self { controller, kubelet, namespace, victims, stack })
-    }
-
-    fn submit(&self, case: &Case) -> Result<()> {
-        if let Some(step) = &case.victim {
-            self.victims.choose(case.name(), step);
-        }
-        for namespace in [&self.namespace, self.stack.namespace()] {
-            self.stack.create_in(namespace, case.workflow.clone()).with_context(|| case.name().to_owned())?;
+        if options.shrink {
+            // The workflow's own difference is a consequence, if a node or a pod has one.
+            let first = differences.into_iter().next().filter(|first| kinds.insert(first.kind()));
+            to_shrink.extend(first.map(|difference| (case.clone(), difference)));
+        } else if let Some(folder) = &options.save {
+            saved::save(folder, case, &theirs)?;
         }
         Ok(())
-    }
-
-    /// Reads Argo's Workflow and ours, and gives them what they wait for from outside.
-    fn attend(&self, case: &Case) -> Result<[Value; 2]> {
-        let read = |namespace: &str| {
-            let workflow = self.stack.api().get(&format!("{}/{}", workflows_path(namespace), case.name()))?;
-            corpus::approve(&self.stack, namespace, &workflow)?;
-            anyhow::Ok(workflow)
-        };
-        let (argo, ours) = (read(&self.namespace)?, read(self.stack.namespace())?);
-        if !has_ended(&argo) && nodes(&argo).any(|node| node["type"] == "HTTP") {
-            self.controller.answer_requests(case.name(), |id| {
-                let step = argo["status"]["nodes"][id]["name"].as_str()?;
-                let phase = if self.victims.fails(case.name(), step) { "Failed" } else { "Succeeded" };
-                Some(json!({"phase": phase, "outputs": {"result": outcomes::value(step, "result")}}))
-            })?;
+    })?;
+    if let (Tiphys::Simulation(simulation), Some(folder)) = (&mut tiphys, &options.save) {
+        for (case, difference) in to_shrink {
+            let small =
+                Shrinker { case: &case, difference, argo: &mut argo, simulation, tries: 0 }.shrink()?;
+            saved::save(folder, &small, &small.recording(argo.folder)?)?;
+            println!(
+                "shrunk     {} to {}",
+                case.name(),
+                folder.join(format!("{}.yaml", small.name())).display()
+            );
         }
-        Ok([argo, ours])
+    }
+    Ok(report.finish())
+}
+
+/// Each example as it is, and then with some of its steps failing.
+fn examples(folder: &Path, argo: &mut Argo) -> Result<Vec<Case>> {
+    let Options { only, failures, .. } = argo.options;
+    let mut examples = corpus::parse(folder)?;
+    examples.iter_mut().flat_map(|example| &mut example.objects).for_each(outcomes::prepare);
+    let semaphores = corpus::semaphores();
+    let definitions: Vec<_> = corpus::definitions(&examples).chain([&semaphores]).collect();
+    let mut cases = Vec::new();
+    for example in
+        examples.iter().filter(|it| only.is_empty() || only.iter().any(|part| it.name.contains(part)))
+    {
+        match known::LEFT_OUT.iter().find(|(name, _)| example.name.starts_with(name)) {
+            Some((_, reason)) => println!("left out   {}: {reason}", example.name),
+            None => cases.extend(Case::of_example(example, &definitions)),
+        }
+    }
+    ensure!(!cases.is_empty(), "no example is left to compare");
+    argo.record(&cases)?;
+    for case in cases.clone() {
+        cases.extend(case.with_failures(&case.recording(argo.folder)?, *failures));
+    }
+    Ok(cases)
+}
+
+impl Argo<'_> {
+    fn record(&mut self, cases: &[Case]) -> Result<()> {
+        let new: Vec<_> = cases.iter().filter(|case| !case.is_recorded(self.folder)).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        let Options { controller, logs, patience, .. } = self.options;
+        let cluster = match &mut self.cluster {
+            Some(cluster) => cluster,
+            none => none.insert(Cluster::of_argo(controller, logs.clone(), Duration::from_secs(*patience))?),
+        };
+        cluster.run(&new, |case, run| case.record(self.folder, &run))
+    }
+}
+
+impl Tiphys {
+    fn start(options: &Options) -> Result<Self> {
+        if let Some(program) = &options.simulation {
+            return Ok(Self::Simulation(Simulation::new(program, options.shard_size)));
+        }
+        let (program, patience) =
+            (tools::tiphys(options.tiphys.as_deref())?, Duration::from_secs(options.patience));
+        let cluster = Cluster::of_tiphys(program, options.shard_size, options.logs.clone(), patience)?;
+        Ok(Self::Cluster(Box::new(cluster)))
     }
 
-    fn health(&mut self) -> Result<()> {
-        let problems = self.kubelet.problems();
-        ensure!(problems.is_empty(), "the kubelet of Argo's pods reports: {}", problems.join("; "));
-        self.controller.health()?;
-        self.stack.health()
+    fn run(&mut self, cases: &[Case], mut ended: impl FnMut(&Case, Run) -> Result<()>) -> Result<()> {
+        match self {
+            Self::Cluster(cluster) => cluster.run(&Vec::from_iter(cases), ended),
+            Self::Simulation(simulation) => {
+                cases.iter().try_for_each(|case| ended(case, simulation.run(case)?))
+            }
+        }
+    }
+}
+
+/// Shrinks the spec of one case.
+struct Shrinker<'a, 'b> {
+    case: &'a Case,
+    difference: Difference,
+    argo: &'a mut Argo<'b>,
+    simulation: &'a mut Simulation,
+    tries: usize,
+}
+
+impl Shrinker<'_, '_> {
+    fn shrink(mut self) -> Result<Case> {
+        let spec = shrink::shrink(self.case.workflow["spec"].clone(), &mut self)?;
+        let small = self.with_spec(&spec).renamed("-small");
+        self.argo.record(std::slice::from_ref(&small))?;
+        Ok(small)
+    }
+
+    fn with_spec(&self, spec: &Value) -> Case {
+        let mut case = self.case.clone();
+        case.workflow["spec"] = spec.clone();
+        case
+    }
+}
+
+impl shrink::Judge for Shrinker<'_, '_> {
+    fn is_plausible(&mut self, spec: &Value) -> Result<bool> {
+        let facts = Facts::of(&self.simulation.run(&self.with_spec(spec))?);
+        let Difference { subject, field, tiphys, .. } = &self.difference;
+        // A step moves to another group when one before it is cut.
+        let wanted = without_brackets(subject);
+        let mut same = facts.subjects().filter(|it| without_brackets(it) == wanted);
+        Ok(match (field.is_empty(), tiphys.is_null()) {
+            (true, true) => same.next().is_none() && facts.subjects().count() > 1,
+            (true, false) => same.next().is_some(),
+            (false, _) => same.any(|subject| facts.get(subject, field) == tiphys),
+        })
+    }
+
+    fn confirm(&mut self, specs: &[&Value]) -> Result<Vec<bool>> {
+        let named =
+            specs.iter().zip(self.tries..).map(|(spec, n)| self.with_spec(spec).renamed(&format!("-{n}")));
+        let cases: Vec<_> = named.collect();
+        self.tries += cases.len();
+        self.argo.record(&cases)?;
+        let shows = |case: &Case| {
+            let (argo, tiphys) = (case.recording(self.argo.folder)?, self.simulation.run(case)?);
+            let verdict = Verdict::of(case, &Facts::of(&argo), &Facts::of(&tiphys));
+            let both_ran = !argo.pods.is_empty() || self.difference.subject == facts::WORKFLOW;
+            Ok(both_ran && verdict.others.iter().any(|it| it.kind() == self.difference.kind()))
+        };
+        cases.iter().map(shows).collect()
     }
 }

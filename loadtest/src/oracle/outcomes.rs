@@ -1,16 +1,21 @@
-//! What the examples' pods do. It depends only on a pod's node name, so both controllers see the same.
-
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+//! What the pods do. That depends only on a pod's annotations and its node's name, so a controller that
+//! builds the same pod sees the same outcome.
 
 use serde_json::{Value, json};
 
 use crate::corpus::{edit_objects, is_container};
 use crate::kubelet::{PREFIX, Script};
 use crate::objects::Pod;
-use crate::runtime::lock;
 
-/// A part of a node's name, an output, and its value. The first match counts, and any other output is `1`.
+/// Begins an annotation whose value the pod gives as the output that the rest names, or as its `result`.
+pub const GIVES: &str = "gives/";
+/// The annotation with the pod's exit code.
+pub const EXITS: &str = "exits";
+/// The exit code of a pod that writes no output parameters.
+pub const FAILS_EARLY: i32 = 2;
+
+/// For Argo's examples, which have no such annotations: a part of a node's name, an output, and its value.
+/// The first match counts, and any other output is `1`.
 const VALUES: [(&str, &str, &str); 17] = [
     (".safe-to-retry", "result", "true"),
     (".tails[0].flip-coin", "result", "heads"),
@@ -42,23 +47,36 @@ pub fn value(step: &str, output: &str) -> String {
     found.map_or("1", |(.., value)| value).to_owned()
 }
 
-/// By workflow, the step that fails: its node's name, after the workflow's and without attempts.
-#[derive(Clone, Default)]
-pub struct Victims(Arc<Mutex<HashMap<String, String>>>);
-
-impl Victims {
-    pub fn choose(&self, workflow: &str, step: &str) {
-        lock(&self.0).insert(workflow.to_owned(), step.to_owned());
+/// `None` if the pod leaves this output unwritten.
+pub fn output(pod: &Pod, name: &str) -> Option<String> {
+    let annotations = &pod.metadata.annotations;
+    if exit_code(pod) == FAILS_EARLY && name != "result" {
+        return None;
     }
+    let is_annotated = annotations.keys().any(|key| key.starts_with(GIVES));
+    let given = if is_annotated {
+        annotations.get(&format!("{GIVES}{name}"))?.clone()
+    } else {
+        value(pod.step(), name)
+    };
+    Some(given)
+}
 
-    pub fn fails(&self, workflow: &str, node: &str) -> bool {
-        let (step, attempts) = without_attempts(node.strip_prefix(workflow).unwrap_or(node));
-        attempts < FAILED_ATTEMPTS && lock(&self.0).get(workflow) == Some(&step)
-    }
+fn exit_code(pod: &Pod) -> i32 {
+    pod.metadata.annotations.get(EXITS).map_or(0, |code| code.parse::<u8>().unwrap_or(u8::MAX).into())
+}
 
-    pub fn script(&self, pod: &Pod) -> Script {
-        Script::exit(self.fails(pod.workflow().unwrap_or_default(), pod.step()).into())
-    }
+/// Whether this node is an attempt of `victim` that fails. That is a node's name, after the workflow's
+/// and without attempts.
+pub fn fails(victim: Option<&str>, workflow: &str, node: &str) -> bool {
+    let (step, attempts) = without_attempts(node.strip_prefix(workflow).unwrap_or(node));
+    attempts < FAILED_ATTEMPTS && victim == Some(&step)
+}
+
+/// A pod's life, before what an executor adds.
+pub fn script(pod: &Pod, victim: Option<&str>) -> Script {
+    let is_victim = fails(victim, pod.workflow().unwrap_or_default(), pod.step());
+    Script::exit(if is_victim { 1 } else { exit_code(pod) })
 }
 
 /// A node's name without its `(N)`s, and their sum. An item is `(N:TEXT)`, and stays.
@@ -81,13 +99,18 @@ pub fn without_attempts(name: &str) -> (String, u32) {
 pub fn with_executor(pod: &Pod, script: Script) -> Script {
     let task = pod.instruction("TIPHYS_TASK").and_then(|text| serde_json::from_str::<Value>(text).ok());
     let Some(task) = task else { return script };
-    let names = task["parameters"].as_array().into_iter().flatten().filter_map(|it| it["name"].as_str());
+    let parameter = |wanted: &Value| {
+        let name = wanted["name"].as_str()?;
+        let value = output(pod, name).or_else(|| Some(wanted["default"].as_str()?.to_owned()))?;
+        Some(json!({"name": name, "value": value}))
+    };
     let parameters: Vec<_> =
-        names.map(|name| json!({"name": name, "value": value(pod.step(), name)})).collect();
-    let artifacts = task["artifacts"].as_array().cloned().unwrap_or_default();
+        task["parameters"].as_array().into_iter().flatten().filter_map(parameter).collect();
+    let artifacts: Vec<_> =
+        task["artifacts"].as_array().into_iter().flatten().chain(task.get("logs")).collect();
     let mut outputs = json!({"parameters": parameters, "artifacts": artifacts});
     if task["result"] == true {
-        outputs["result"] = value(pod.step(), "result").into();
+        outputs["result"] = output(pod, "result").unwrap_or_default().into();
     }
     Script { message: Some(format!("tiphys/1 {}", json!({"outputs": outputs}))), ..script }
 }
@@ -123,10 +146,8 @@ mod tests {
 
     #[test]
     fn a_victim_fails_its_first_attempts_and_nothing_else_does() {
-        let victims = Victims::default();
-        victims.choose("w", "[0].a(1:x)");
         let names =
             ["w[0].a(1:x)", "w(1)[0].a(1:x)(1)", "w[0].a(1:x)(3)", "w[0].a(0:x)", "w[0].a(1:x).onExit"];
-        assert_eq!(names.map(|name| victims.fails("w", name)), [true, true, false, false, false]);
+        assert_eq!(names.map(|name| fails(Some("[0].a(1:x)"), "w", name)), [true, true, false, false, false]);
     }
 }
