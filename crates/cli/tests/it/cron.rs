@@ -112,6 +112,7 @@ fn invalid_crons_get_a_condition_and_a_valid_one_replaces_and_stops() -> Result<
     let spec = json!({
         "schedule": "@every 3s",
         "concurrencyPolicy": "Replace",
+        "stray": true,
         "stopStrategy": {"expression": "cronworkflow.failed >= 1"},
         "workflowMetadata": {"labels": {"team": "blue"}},
     });
@@ -121,7 +122,9 @@ fn invalid_crons_get_a_condition_and_a_valid_one_replaces_and_stops() -> Result<
             wait_for_status(&stack, name, "it is invalid", |it| it["conditions"][0]["type"] == "SpecError")?;
         assert!(status["conditions"][0]["message"].as_str().unwrap().contains(cause), "{status}");
     }
-    wait_for_status(&stack, "good", "it has stopped", |it| it["phase"] == "Stopped")?;
+    let status = wait_for_status(&stack, "good", "it has stopped", |it| it["phase"] == "Stopped")?;
+    let warning = json!({"type": "SpecWarning", "status": "True", "message": "spec.stray: unknown field"});
+    assert_eq!(status["conditions"], json!([warning]));
     let children = stack.workflows()?;
     assert!(
         children

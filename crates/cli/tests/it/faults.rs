@@ -1,8 +1,9 @@
 //! A run outlives Tiphys' own processes and its neighbours' bad manifests, and never ends before its pods.
 
 use anyhow::Result;
+use serde_json::Value;
 use tiphys_loadtest::kubelet::{Lasts, Script};
-use tiphys_loadtest::stack::{Server, Stack};
+use tiphys_loadtest::stack::{Mode, Server, Stack};
 use tiphys_loadtest::tools;
 
 use crate::rig::{
@@ -77,9 +78,38 @@ const INVALID: [(&str, &str); 5] = [
         "\n  templates:\n  - {name: main, container: {image: x, args: ['{{inputs.parameters.p}}']}}",
         "parameters.p",
     ),
-    ("\n  paralelism: 2\n  templates:\n  - {name: main, container: {image: x}}", "paralelism"),
+    ("\n  templates:\n  - {name: main, plugin: {greeter: {}}}", "plugin templates"),
     ("\n  parallelism: [many]\n  templates:\n  - {name: main, container: {image: x}}", "parallelism"),
 ];
+
+#[test]
+fn an_unknown_field_is_refused_by_submit_and_passed_over_aloud_by_the_controller() -> Result<()> {
+    let Some(stack) = builder().start() else { return Ok(()) };
+    let spec =
+        "\n  paralelism: 2\n  templates:\n  - {name: main, container: {image: x, command: [x], newer: null}}";
+    let manifest = workflow("stray", spec);
+    let refusal = stack.tiphys(&["submit", &stack.file("stray.yaml", &manifest)?]).unwrap_err();
+    assert!(format!("{refusal:#}").contains("spec.paralelism: unknown field"), "{refusal:#}");
+
+    stack.submit(&manifest)?;
+    stack.wait_for_phase("stray", "Succeeded")?;
+    let message = r#"spec.paralelism: unknown field; did you mean "parallelism"?"#;
+    let messages = |list: &Value, field: &str, wanted: &str| -> Vec<Value> {
+        let matching = list.as_array().into_iter().flatten().filter(|it| it[field] == wanted);
+        matching.map(|it| it["message"].clone()).collect()
+    };
+    let status = stack.api().get(&stack.workflow_path("stray"))?["status"].take();
+    assert_eq!(messages(&status["conditions"], "type", "SpecWarning"), [message]);
+    let events = stack.wait_for("the event", || {
+        let all = stack.api().get(&format!("/api/v1/namespaces/{}/events", stack.namespace()))?;
+        Ok(Some(messages(&all["items"], "reason", "WorkflowSpecWarning")).filter(|found| !found.is_empty()))
+    })?;
+    assert_eq!(events, [message]);
+
+    let copy = stack.argo(Mode::Http1, &["resubmit", "stray", "-o", "name"])?;
+    stack.wait_for_phase(copy.trim(), "Succeeded")?;
+    stack.check().map(drop)
+}
 
 #[test]
 fn an_invalid_manifest_is_failed_with_invalid_spec_while_others_run_on() -> Result<()> {
