@@ -75,8 +75,9 @@ pub fn build(request: &Request) -> Result<Manifest, String> {
         spec["activeDeadlineSeconds"] = seconds.into();
     }
 
+    let own_volumes = list(&template["volumes"]).len();
     let volumes = volumes(request, &mut template)?;
-    let declared: Vec<Value> = volumes.iter().map(|volume| volume["name"].clone()).collect();
+    let shared: Vec<Value> = volumes[own_volumes..].iter().map(|volume| volume["name"].clone()).collect();
     spec["volumes"] = volumes.into();
     let patches = [request.workflow_field("podSpecPatch")?, take(&mut template, "podSpecPatch")];
     for (patch, owner) in patches.iter().zip(["workflow", "template"]) {
@@ -87,7 +88,7 @@ pub fn build(request: &Request) -> Result<Manifest, String> {
     placement::constrain(&mut spec, request.avoid_hosts)?;
     let metadata = metadata(request, &mut template, &spec)?;
     let download = wrap::install(request, task, &mut spec)?;
-    keep_mounted_volumes(&mut spec, &declared)?;
+    keep_mounted_volumes(&mut spec, &shared)?;
 
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod"});
     pod["metadata"] = metadata;
@@ -245,8 +246,9 @@ fn volumes(request: &Request, template: &mut Value) -> Result<Vec<Value>, String
     Ok(volumes)
 }
 
-/// A claim that is not mounted would still tie the pod to a zone. What a patch adds is kept.
-fn keep_mounted_volumes(spec: &mut Value, declared: &[Value]) -> Result<(), String> {
+/// Drops the workflow's volumes that nothing mounts, since a claim would still tie the pod to a zone. As in
+/// Argo, the template's own are kept, and so is what a patch adds.
+fn keep_mounted_volumes(spec: &mut Value, shared: &[Value]) -> Result<(), String> {
     let mut volumes = take_list(spec, "volumes");
     let containers = list(&spec["initContainers"]).iter().chain(list(&spec["containers"]));
     let uses =
@@ -255,7 +257,7 @@ fn keep_mounted_volumes(spec: &mut Value, declared: &[Value]) -> Result<(), Stri
     if let Some(name) = mounted.iter().find(|name| !volumes.iter().any(|volume| volume["name"] == ***name)) {
         return Err(format!("volume '{}' not found in workflow spec", text(name)));
     }
-    volumes.retain(|volume| mounted.contains(&&volume["name"]) || !declared.contains(&volume["name"]));
+    volumes.retain(|volume| mounted.contains(&&volume["name"]) || !shared.contains(&volume["name"]));
     append(spec, "volumes", volumes);
     Ok(())
 }

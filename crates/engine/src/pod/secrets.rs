@@ -60,9 +60,6 @@ pub(super) fn hand_over(task: &Task, init: &mut Value, main: &mut Value, spec: &
         );
     }
     let (mut secrets, given) = (of_outputs(task), of_inputs(task));
-    if secrets.is_empty() {
-        return;
-    }
     secrets.retain(|name, _| !given.contains_key(name));
     append(init, "env", secrets.into_values());
     // These start beside the executor, and must not find what it has yet to take away.

@@ -143,15 +143,15 @@ fn the_template_wins_over_the_workflow_and_neither_can_hide_the_attempt() {
 }
 
 #[test]
-fn only_mounted_volumes_reach_the_pod() {
+fn of_the_workflows_volumes_only_the_mounted_reach_the_pod() {
     let template = "container: {image: i, volumeMounts: [{name: work, mountPath: /w}]}, \
-                    podSpecPatch: '{containers: [{name: main, volumeMounts: [{name: late, mountPath: /l}]}]}'";
+                    volumes: [{name: own, emptyDir: {}}], podSpecPatch: '{containers: [{name: main, volumeMounts: [{name: late, mountPath: /l}]}]}'";
     let volumes = "volumes: [{name: idle, emptyDir: {}}, {name: late, emptyDir: {}}]";
     let spec =
         Case::new(template, &format!("{volumes}, volumeClaimTemplates: [{{metadata: {{name: work}}}}]"))
             .spec();
-    assert_eq!(names(&spec["volumes"]), ["late", "work"]);
-    assert_eq!(spec["volumes"][1]["persistentVolumeClaim"]["claimName"], "wf-work");
+    assert_eq!(names(&spec["volumes"]), ["own", "late", "work"]);
+    assert_eq!(spec["volumes"][2]["persistentVolumeClaim"]["claimName"], "wf-work");
     assert_eq!(Case::new(template, volumes).build().unwrap_err(), "volume 'work' not found in workflow spec");
 }
 
