@@ -52,6 +52,8 @@ spec:
                 echo "CREATE DATABASE tiphys" | alone "$PGDATA.new"
                 mv "$PGDATA.new" "$PGDATA"
               fi
+              # Left by a crash. Its process id was another container's, and may be in use in this one.
+              rm -f "$PGDATA/postmaster.pid"
               echo "ALTER ROLE tiphys PASSWORD '$PASSWORD'" | alone "$PGDATA"
               echo "$CERTIFICATE" >/tmp/tls.crt
               echo "$KEY" >/tmp/tls.key

@@ -17,7 +17,7 @@ use crate::submission::{self, SubmitOptions};
 
 /// Live or archived.
 pub async fn get(call: Call) -> Result<Response> {
-    call.reply(call.workflow().await?)
+    call.reply(call.api.with_whole_outputs(call.workflow().await?).await?)
 }
 
 pub async fn list(call: Call) -> Result<Response> {

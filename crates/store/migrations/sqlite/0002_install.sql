@@ -8,3 +8,6 @@ CREATE TABLE authority (
 -- The latest write that any server saw refused. A full disk often still takes an update inside one page.
 ALTER TABLE meta ADD COLUMN refusal TEXT;
 ALTER TABLE meta ADD COLUMN refused_at INTEGER NOT NULL DEFAULT 0;
+
+-- Before there was an authority, workers sent this in plain text.
+UPDATE meta SET secret = lower(hex(randomblob(32)));

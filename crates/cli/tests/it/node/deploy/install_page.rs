@@ -241,7 +241,9 @@ fn map_reduce_runs_over_tls_beside_injected_containers_and_the_password_is_the_i
     kubectl("-n tiphys delete secret tiphys-database")?;
     kubectl(&format!("-n tiphys apply --server-side -f {}/old.json", folder.path().display()))?;
     kubectl("apply --server-side -k deploy")?;
-    kubectl("-n tiphys rollout restart statefulset,deployment")?;
+    // Too soon for a clean shutdown, so the database must also recover.
+    kubectl("-n tiphys delete pod tiphys-postgres-0 --grace-period=1")?;
+    kubectl("-n tiphys rollout restart deployment")?;
     for workload in
         ["statefulset/tiphys-postgres", "deployment/tiphys-coordinator", "deployment/tiphys-worker"]
     {
