@@ -101,6 +101,7 @@ impl<'c, 's> Evaluator<'c, 's> {
     fn fold(&mut self, first: &Node, rest: &[(Operator, Node)]) -> Result<Value> {
         let mut left = self.eval(first)?;
         let mut right = Value::Nil;
+        let mut may_be_typed = true;
         for (index, (operator, operand)) in rest.iter().enumerate() {
             let settled = match operator {
                 Operator::And | Operator::Chained(_) => !left.condition()?,
@@ -114,10 +115,12 @@ impl<'c, 's> Evaluator<'c, 's> {
             let previous = std::mem::replace(&mut right, self.eval(operand)?);
             if let Operator::Binary(binary) | Operator::Negated(binary) = operator
                 && let Err(mismatch) = binary.check_types(&left, &right)
-                && first.is_typed()
-                && rest[..=index].iter().all(|(_, operand)| operand.is_typed())
+                && may_be_typed
             {
-                return Err(mismatch);
+                may_be_typed = first.is_typed() && rest[..=index].iter().all(|(_, node)| node.is_typed());
+                if may_be_typed {
+                    return Err(mismatch);
+                }
             }
             let mut apply = |binary: &Binary, left| binary.apply(self.cx, left, &right);
             left = match operator {
