@@ -17,10 +17,9 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::{Error, Kind, Objects, Result, found};
 
-/// A tag may be moved, so an answer is not kept for ever.
-const ANSWER_LIFE: Duration = Duration::from_secs(600);
-/// Long enough that a wide fan-out does not pound a registry that is down or has said no.
-const FAILURE_LIFE: Duration = Duration::from_secs(10);
+/// A tag may be moved, and the old command must not run in the new image. This is long enough that a wide
+/// fan-out does not pound the registry.
+const ANSWER_LIFE: Duration = Duration::from_secs(5);
 const MAX_ENTRIES: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(20);
 const REGISTRY: &str = "the registry";
@@ -42,7 +41,19 @@ struct Question {
     architecture: Option<String>,
 }
 
-type Answer = OnceCell<(Instant, Result<Entrypoint>)>;
+#[derive(Clone)]
+struct Found {
+    digest: String,
+    entrypoint: Entrypoint,
+}
+
+#[derive(Default)]
+struct Answer {
+    /// With the time at which it expires.
+    current: OnceCell<(Instant, Result<Found>)>,
+    /// What was found before. It holds while the tag has not moved, or the registry is down.
+    earlier: Option<Found>,
+}
 
 #[derive(Default)]
 pub struct Images {
@@ -71,16 +82,19 @@ impl Images {
                 answers.clear();
             }
             let answer = answers.entry(question.clone()).or_default();
-            if answer.get().is_some_and(|(until, _)| *until < Instant::now()) {
-                *answer = Arc::default();
+            if let Some((_, expired)) = answer.current.get().filter(|(until, _)| *until < Instant::now()) {
+                *answer = Arc::new(Answer { earlier: expired.clone().ok(), ..Answer::default() });
             }
             answer.clone()
         };
         let ask = async || {
-            let result = look_up(objects, &question).await;
-            (Instant::now() + if result.is_ok() { ANSWER_LIFE } else { FAILURE_LIFE }, result)
+            let result = match (look_up(objects, &question, answer.earlier.as_ref()).await, &answer.earlier) {
+                (Err(Error::Unavailable(_)), Some(earlier)) => Ok(earlier.clone()),
+                (result, _) => result,
+            };
+            (Instant::now() + ANSWER_LIFE, result)
         };
-        answer.get_or_init(ask).await.1.clone()
+        answer.current.get_or_init(ask).await.1.clone().map(|found| found.entrypoint)
     }
 }
 
@@ -89,7 +103,7 @@ fn pull_secrets(holder: &Value) -> Vec<String> {
     secrets.filter_map(|secret| secret["name"].as_str().map(str::to_owned)).collect()
 }
 
-async fn look_up(objects: &dyn Objects, question: &Question) -> Result<Entrypoint> {
+async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Found>) -> Result<Found> {
     let image = &question.image;
     let explain = |cause: &str| {
         format!("looking up the entrypoint of {image} (a `command` makes that needless): {cause}")
@@ -106,10 +120,10 @@ async fn look_up(objects: &dyn Objects, question: &Question) -> Result<Entrypoin
     for login in logins.into_iter().chain([RegistryAuth::Anonymous]) {
         let attempt = async {
             let login = sign_in(&reference, login).await?;
-            pull(&reference, &login, question.architecture.clone()).await.map_err(classify)
+            pull(&reference, &login, question.architecture.clone(), earlier).await.map_err(classify)
         };
         match tokio::time::timeout(TIMEOUT, attempt).await {
-            Ok(Ok(entrypoint)) => return Ok(entrypoint),
+            Ok(Ok(found)) => return Ok(found),
             Ok(Err(Error::Rejected(cause))) => refusal = refusal.or(Some(cause)),
             Ok(Err(passing)) => trouble = Some(passing.to_string()),
             Err(_) => trouble = Some("the registry does not answer".into()),
@@ -179,7 +193,8 @@ async fn pull(
     image: &Reference,
     login: &RegistryAuth,
     architecture: Option<String>,
-) -> Result<Entrypoint, OciDistributionError> {
+    earlier: Option<&Found>,
+) -> Result<Found, OciDistributionError> {
     let choose = move |entries: &[ImageIndexEntry]| {
         let linux = entries.iter().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
         let linux = linux.filter(|(_, platform)| platform.os.to_string() == "linux");
@@ -195,10 +210,15 @@ async fn pull(
         platform_resolver: Some(Box::new(choose)),
         ..ClientConfig::default()
     })?;
+    // This is a HEAD, which registries do not count as a pull.
+    let digest = client.fetch_manifest_digest(image, login).await?;
+    if let Some(earlier) = earlier.filter(|earlier| earlier.digest == digest) {
+        return Ok(earlier.clone());
+    }
     let (_, _, config) = client.pull_manifest_and_config(image, login).await?;
     let config: Value = serde_json::from_str(&config)?;
     let words = |field: &str| serde_json::from_value(config["config"][field].clone()).unwrap_or_default();
-    Ok(Entrypoint { entrypoint: words("Entrypoint"), cmd: words("Cmd") })
+    Ok(Found { digest, entrypoint: Entrypoint { entrypoint: words("Entrypoint"), cmd: words("Cmd") } })
 }
 
 fn host(registry: &str) -> &str {

@@ -16,19 +16,19 @@ use crate::setup;
 const LOGIN: &str = "dXNlcjpwYXNzd29yZA==";
 const CONFIG: &str = r#"{"config": {"Entrypoint": ["/entry"], "Cmd": ["a", "b"]}}"#;
 
-fn config_hash() -> String {
-    Sha256::digest(CONFIG).iter().map(|byte| format!("{byte:02x}")).collect()
+fn hash(config: &str) -> String {
+    Sha256::digest(config).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn manifest() -> String {
-    let digest = format!("sha256:{}", config_hash());
-    let config = json!({"mediaType": "application/vnd.oci.image.config.v1+json", "digest": digest, "size": CONFIG.len()});
+fn manifest(config: &str) -> String {
+    let digest = format!("sha256:{}", hash(config));
+    let config = json!({"mediaType": "application/vnd.oci.image.config.v1+json", "digest": digest, "size": config.len()});
     json!({"schemaVersion": 2, "config": config, "layers": []}).to_string()
 }
 
 /// Returns its address, and how often it has served the image's configuration.
 async fn registry() -> (String, Arc<AtomicUsize>) {
-    let (hash, manifest) = (config_hash(), manifest());
+    let (hash, manifest) = (hash(CONFIG), manifest(CONFIG));
     let pulls = Arc::new(AtomicUsize::new(0));
     let counter = pulls.clone();
     let answer = async move |uri: Uri, headers: HeaderMap| {
@@ -114,7 +114,7 @@ async fn trouble_with_the_token_service_is_waited_out_and_its_refusal_is_not() {
             let challenge = format!(r#"Bearer realm="http://{address}/token",service="s""#);
             return (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response();
         }
-        if uri.path().contains("/manifests/") { manifest() } else { CONFIG.into() }.into_response()
+        if uri.path().contains("/manifests/") { manifest(CONFIG) } else { CONFIG.into() }.into_response()
     };
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
 
@@ -129,4 +129,24 @@ async fn trouble_with_the_token_service_is_waited_out_and_its_refusal_is_not() {
         );
     }
     assert!(matches!(ask(403).await, Err(Error::Rejected(_))));
+}
+
+#[tokio::test]
+async fn a_tag_that_has_moved_is_noticed_within_seconds() {
+    let Some((_plane, client, namespace)) = setup().await else { return };
+    let version = Arc::new(AtomicUsize::new(1));
+    let served = version.clone();
+    let answer = async move |uri: Uri| {
+        let config = json!({"config": {"Cmd": [served.load(Ordering::Relaxed).to_string()]}}).to_string();
+        if uri.path().contains("/manifests/") { manifest(&config) } else { config }
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let image = format!("{}/app:latest", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+
+    let cmd = async || client.entrypoint(&namespace, &json!({}), &image).await.unwrap().cmd;
+    assert_eq!(cmd().await, ["1"]);
+    version.store(2, Ordering::Relaxed);
+    tokio::time::sleep(std::time::Duration::from_millis(5100)).await;
+    assert_eq!(cmd().await, ["2"]);
 }
