@@ -107,7 +107,8 @@ async fn perform(mode: Mode) -> Result<Outcome> {
         Mode::Step => step(&pod, &mut signals).await,
         _ => signals.unless_stopped(init(&pod)).await.unwrap_or_else(Ok),
     };
-    pod.outages.finish().await;
+    // A pod that has ended shows no wait, so this is only tidy.
+    _ = tokio::time::timeout(outage::LIMIT_WHEN_TERMINATED, pod.outages.withdrawn()).await;
     // From here on a SIGTERM is ignored: the grace period is for getting the result out.
     Ok(pod.deliver(outcome?).await)
 }
@@ -120,6 +121,7 @@ async fn init(pod: &Pod) -> Result<Outcome> {
     if !pod.task.artifacts.is_empty() || pod.task.logs.is_some() {
         pod.credentials.leave()?;
     }
+    pod.outages.withdrawn().await;
     Ok(Outcome::default())
 }
 

@@ -17,6 +17,11 @@ const REFUSALS: [u16; 6] = [400, 401, 403, 404, 410, 413];
 const TRY_TIMEOUT: Duration = Duration::from_secs(600);
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(5);
 
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    let status = error.downcast_ref().and_then(reqwest::Error::status);
+    status.is_some_and(|status| REFUSALS.contains(&status.as_u16()))
+}
+
 #[derive(Clone)]
 pub struct Api {
     pub link: Link,

@@ -7,7 +7,7 @@ use tiphys_artifacts::Patience;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::link::Api;
+use crate::link::{self, Api};
 
 /// For a step with no deadline. A mistyped host looks like an outage, so there must be an end.
 const LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -23,7 +23,7 @@ pub struct Outages {
     /// The step is lost by then, so its other transfers do not each wait as long again.
     has_given_up: AtomicBool,
     wait: watch::Sender<Option<String>>,
-    /// Whether the pod may be showing a wait.
+    /// Whether the pod shows a wait.
     is_shown: watch::Receiver<bool>,
 }
 
@@ -34,11 +34,9 @@ impl Outages {
         Self { has_deadline, terminated, has_given_up: AtomicBool::new(false), wait, is_shown }
     }
 
-    /// Gives the last notice time to be withdrawn. The init container's would stay while `main` runs.
-    pub async fn finish(&self) {
-        if !*self.terminated.borrow() {
-            _ = timeout(NOTICE_INTERVAL, self.is_shown.clone().wait_for(|shown| !shown)).await;
-        }
+    /// Returns when the last notice has been withdrawn. The init container's would stay while `main` runs.
+    pub async fn withdrawn(&self) {
+        _ = self.is_shown.clone().wait_for(|shown| !shown).await;
     }
 }
 
@@ -58,26 +56,25 @@ impl Patience for Outages {
 
 async fn tell(api: Option<Api>, mut waits: watch::Receiver<Option<String>>, shown: watch::Sender<bool>) {
     let report = async |wait: &str| match &api {
-        Some(api) => api.report_wait(wait).await.is_ok(),
-        None => true,
+        Some(api) => api.report_wait(wait).await,
+        None => Ok(()),
     };
     while waits.wait_for(Option::is_some).await.is_ok() {
-        let (mut pause, mut said) = (FIRST_NOTICE, String::new());
+        let (mut pause, mut said, mut has_arrived) = (FIRST_NOTICE, String::new(), *shown.borrow());
         while timeout(pause, waits.wait_for(Option::is_none)).await.is_err() {
             let Some(wait) = waits.borrow().clone().filter(|wait| *wait != said) else { continue };
             eprintln!("tiphys: {wait}");
             shown.send_replace(true);
-            if report(&wait).await {
-                said = wait;
+            if report(&wait).await.is_ok() {
+                (said, has_arrived) = (wait, true);
             }
             pause = NOTICE_INTERVAL;
         }
-        // A wait that began meanwhile replaces the notice.
+        // A wait that began meanwhile replaces the notice. An API that never answered may be out of reach.
         while *shown.borrow() && waits.borrow().is_none() {
-            if report("").await {
-                shown.send_replace(false);
-            } else {
-                sleep(FIRST_NOTICE).await;
+            match report("").await {
+                Err(error) if has_arrived && !link::is_refusal(&error) => sleep(FIRST_NOTICE).await,
+                _ => _ = shown.send_replace(false),
             }
         }
     }
