@@ -40,8 +40,10 @@ impl S3 {
     fn start_with(address: IpAddr, flags: &[String]) -> Result<Self> {
         let (scratch, key) = (Scratch::on_disk("s3")?, uuid::Uuid::new_v4().simple().to_string());
         let credentials = json!([{"accessKey": "examples", "secretKey": key}]);
+        // A test writes with no signature, as another user of the bucket. Tiphys always signs.
+        let anybody = json!({"name": "anonymous", "actions": [format!("Write:{BUCKET}")]});
         let identities =
-            json!({"identities": [{"name": "a", "credentials": credentials, "actions": ["Admin"]}]});
+            json!({"identities": [{"name": "a", "credentials": credentials, "actions": ["Admin"]}, anybody]});
         std::fs::write(scratch.path().join("s3.json"), identities.to_string())?;
 
         let mut command = Command::new(tools::locate("weed")?);
@@ -81,7 +83,7 @@ impl S3 {
         self.endpoint
     }
 
-    /// Where the bucket's objects can be read and written with no signature.
+    /// Where the bucket's objects can be read with no signature.
     pub(crate) fn files_url(&self) -> String {
         format!("http://{}/buckets/{BUCKET}", self.ports[1].address())
     }

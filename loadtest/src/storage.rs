@@ -126,7 +126,10 @@ impl Storage {
     /// Writes an object, with the mark that an executor's upload has or without.
     pub fn put(&self, key: &str, content: &str, mark: Option<&str>) -> Result<()> {
         let (request, mark_header) = match (&self.server, self.kind) {
-            (Server::S3(_), _) => (self.client.put(self.url(key)?), "x-amz-meta-tiphys"),
+            (Server::S3(s3), _) => {
+                let url = join(&format!("http://{}/{BUCKET}", s3.endpoint()), key.split('/'))?;
+                (self.client.put(url), "x-amz-meta-tiphys")
+            }
             (_, Kind::Azure) => {
                 (self.client.put(self.url(key)?).header("x-ms-blob-type", "BlockBlob"), "x-ms-meta-tiphys")
             }
@@ -171,10 +174,14 @@ impl Storage {
                 (format!("http://{}/storage/v1/b/{BUCKET}/o?alt=media", port.address()), vec![key])
             }
         };
-        let mut url: Url = base.parse()?;
-        url.path_segments_mut().expect("an HTTP URL has a path").extend(segments);
-        Ok(url)
+        join(&base, segments)
     }
+}
+
+fn join<'a>(base: &str, segments: impl IntoIterator<Item = &'a str>) -> Result<Url> {
+    let mut url: Url = base.parse()?;
+    url.path_segments_mut().expect("an HTTP URL has a path").extend(segments);
+    Ok(url)
 }
 
 fn send(request: RequestBuilder) -> Result<()> {

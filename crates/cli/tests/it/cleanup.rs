@@ -149,7 +149,7 @@ fn mark_of(stack: &Stack, pod: &str) -> Result<String> {
 }
 
 fn output(mut location: Value, name: &str, archive: &str, strategy: &str) -> Value {
-    (location["name"], location["path"]) = (name.replace('/', "-").into(), "/tmp/out".into());
+    (location["name"], location["path"]) = (name.replace(['/', '.'], "-").into(), "/tmp/out".into());
     (location["archive"], location["artifactGC"]) = (json!({archive: {}}), json!({"strategy": strategy}));
     location
 }

@@ -1,15 +1,16 @@
 //! The same artifacts against real servers of each kind: SeaweedFS, fake-gcs-server and Azurite.
 
 use std::net::Ipv4Addr;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use axum::Router;
 use axum::routing::put;
 use serde_json::{Value, json};
+use tiphys_artifacts::{Access, Bucket, Identity, Location, Secrets};
 use tiphys_loadtest::proxy::Condition;
 use tiphys_loadtest::s3::BUCKET;
 use tiphys_loadtest::storage::{AZURE_SAS, Kind, Storage};
-use tiphys_model::exec;
+use tiphys_model::{Time, exec};
 
 use crate::artifacts::{MAKE_TREE, with};
 use crate::harness::{Pod, Server};
@@ -36,6 +37,7 @@ fn check(kind: Kind) {
     case.a_folder_that_others_wrote_is_read_and_listed();
     case.what_is_missing_or_refused_is_named();
     case.an_outage_is_told_of_and_waited_out();
+    case.a_folder_of_several_pages_is_listed_and_deleted_but_for_what_is_anothers();
 }
 
 struct Case {
@@ -122,6 +124,23 @@ impl Case {
         if self.kind == Kind::Azure {
             assert_eq!(with_key(&format!("?{AZURE_SAS}\n")).shell("cat in/run").stdout, "2\n");
         }
+    }
+
+    fn a_folder_of_several_pages_is_listed_and_deleted_but_for_what_is_anothers(&self) {
+        const FILES: usize = 1010;
+        let output = self.output("many", "many", "none");
+        let writer = self.pod(json!({"artifacts": [output], "mark": "m"}));
+        writer.shell(&format!("mkdir many; cd many; seq {FILES} | xargs touch")).succeeded();
+        self.storage.put("many/7", "replaced since", None).unwrap();
+
+        let location = Location::of(&serde_json::from_value(output).unwrap(), None).unwrap();
+        let access = Access { environment: Arc::default(), ..Access::of_server(Identity::Nowhere) };
+        let bucket = Bucket::open(&location, &Secrets::among(writer.env.clone()), &access).unwrap();
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            assert_eq!(bucket.keys("many").await.unwrap().unwrap().len(), FILES);
+            bucket.delete_under("many", Time(0), |object| object.mark.as_deref() == Some("m")).await.unwrap();
+            assert_eq!(bucket.keys("many").await.unwrap().unwrap(), ["many/7"]);
+        });
     }
 
     fn an_outage_is_told_of_and_waited_out(&self) {

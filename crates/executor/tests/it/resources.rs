@@ -62,6 +62,10 @@ fn every_action_has_its_effect() {
             json!({"action": "patch", "mergeStrategy": "json", "flags": ["cm", "c"], "objects": [remove]}),
             r#"{"b":"3"}"#,
         ),
+        (
+            json!({"action": "patch", "mergeStrategy": "json", "flags": ["--type", "merge"], "objects": [config_map("c", json!({"b": "5"}))]}),
+            r#"{"b":"5"}"#,
+        ),
         (json!({"action": "replace", "objects": [config_map("c", json!({"z": "4"}))]}), r#"{"z":"4"}"#),
         (json!({"action": "get", "flags": ["configmap/c"]}), r#"{"z":"4"}"#),
         (json!({"action": "get", "flags": ["cm", "c", "--subresource=scale", "--ignore-not-found"]}), "none"),
