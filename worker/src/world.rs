@@ -22,6 +22,8 @@ use crate::programs::Programs;
 const STORE_QUERIES: usize = 2;
 const CLUSTER_QUERIES: usize = 8;
 const LONGEST_QUERY_PAUSE: Duration = Duration::from_secs(5);
+/// Of a loop's items, read to gather their outputs. Taking in one page holds up the other shards.
+const PAGE_BYTES: usize = 4 << 20;
 
 pub struct World {
     pub store: Store,
@@ -134,7 +136,9 @@ impl World {
         let (store, objects) = (&self.store, &*self.objects);
         let caches = Caches::of(program.namespace(), &program.spec.settings);
         Ok(match query {
-            Query::Children(parent) => Answer::Nodes(store.children(program.run, parent).await?),
+            Query::Items { fanout, first } => {
+                Answer::Nodes(store.items(program.run, fanout, *first, PAGE_BYTES).await?)
+            }
             Query::Shard => Answer::Nodes(store.shard_nodes(ticket.shard).await?),
             Query::Failures => Answer::Nodes(store.all_failures(program.run).await?),
             Query::Upload(attempt) => Answer::Upload(store.parcel(attempt, Direction::Upload).await?),

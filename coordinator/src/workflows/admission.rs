@@ -88,7 +88,7 @@ pub(super) async fn freeze(term: &Term, object: &Value) -> Result<(RunSpec, Resu
             Err(message) => return Ok((spec, Err((Phase::Failed, message)))),
         };
     match artifact_repository(term, &program).await? {
-        Ok(repository) => spec.settings.artifact_repository = repository,
+        Ok(found) => (spec.settings.artifact_repository, spec.settings.artifact_repository_ref) = found,
         Err(message) => return Ok((spec, Err((Phase::Error, message)))),
     }
     program.spec.settings = spec.settings.clone();
@@ -201,8 +201,11 @@ fn check_metadata(
 }
 
 /// As in Argo: a reference is looked for in the workflow's namespace and then in ours. Without one, the
-/// namespace's default comes before the controller's.
-async fn artifact_repository(term: &Term, program: &Program) -> Result<Result<Option<Value>, String>> {
+/// namespace's default comes before the controller's. Gives the repository, and the ConfigMap that it is in.
+async fn artifact_repository(
+    term: &Term,
+    program: &Program,
+) -> Result<Result<(Option<Value>, Option<Value>), String>> {
     let settings = &term.config.settings;
     let reference = &program.plan.spec["artifactRepositoryRef"];
     let given = |field: &str| reference[field].as_str().filter(|text| !text.is_empty());
@@ -216,16 +219,17 @@ async fn artifact_repository(term: &Term, program: &Program) -> Result<Result<Op
         let Some((key, text)) = key.and_then(|key| Some((key, config_map["data"][key].as_str()?))) else {
             continue;
         };
+        let origin = Some(json!({"namespace": namespace, "configMap": name, "key": key}));
         let place = format!("key {key:?} of ConfigMap {namespace}/{name}");
         return Ok(match yaml::parse(key, text.as_bytes()).map(|documents| documents.into_iter().next()) {
-            Ok(None) => Ok(None),
-            Ok(Some(document)) if document.value.is_object() => Ok(Some(document.value)),
+            Ok(None) => Ok((None, origin)),
+            Ok(Some(document)) if document.value.is_object() => Ok((Some(document.value), origin)),
             Ok(Some(_)) => Err(format!("the artifact repository in {place} is not a mapping")),
             Err(problem) => Err(format!("cannot read the artifact repository in {place}: {problem}")),
         });
     }
     Ok(match ours {
-        None => Ok(settings.artifact_repository.clone()),
+        None => Ok((settings.artifact_repository.clone(), None)),
         Some(_) => Err(format!(
             "failed to find any artifact repository for artifact repository ref \"{name}#{}\"",
             given("key").unwrap_or_default()

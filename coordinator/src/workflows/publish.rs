@@ -20,7 +20,7 @@ const LARGE_INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The fields of `status` that are ours. Others are left as they are.
-const FIELDS: [&str; 13] = [
+const FIELDS: [&str; 16] = [
     "phase",
     "startedAt",
     "finishedAt",
@@ -32,7 +32,10 @@ const FIELDS: [&str; 13] = [
     "synchronization",
     "persistentVolumeClaims",
     "conditions",
+    "artifactRepositoryRef",
+    "artifactGCStatus",
     "storedTemplates",
+    "storedWorkflowTemplateSpec",
     "nodes",
 ];
 
@@ -61,7 +64,7 @@ impl Visit<'_> {
         let marker = marker(&self.term.store.identity().database, run);
         let patch_for = |status: &Value| patch(object, &picture.run, program.as_deref(), &marker, status);
         let Some(patch) = patch_for(&status) else { return Ok(Next::Rest(began + interval)) };
-        let mut result = self.patch(object, patch).await;
+        let mut result = self.set_fields(object, patch).await;
         if let Err(Trouble::Cluster(tiphys_cluster::Error::Rejected(cause))) = &result
             && let Some(fields) = status.as_object_mut()
             && fields.remove("nodes").is_some()
@@ -70,7 +73,8 @@ impl Visit<'_> {
             tracing::warn!(workflow = %self.name, cause, "the status was rejected: leaving its nodes out");
             fields.remove("outputs");
             fields.remove("storedTemplates");
-            result = self.patch(object, patch_for(&status).unwrap_or_else(|| json!({}))).await;
+            fields.remove("storedWorkflowTemplateSpec");
+            result = self.set_fields(object, patch_for(&status).unwrap_or_else(|| json!({}))).await;
         }
         if let Err(Trouble::Cluster(tiphys_cluster::Error::InDoubt(_))) = &result {
             self.memory.shown = None;
@@ -121,7 +125,8 @@ fn lacks_finalizer(run: &Run, object: &Workflow) -> bool {
     !run.phase.is_terminal() && !object.is_tracked() && !object.is_deleting()
 }
 
-/// `None` if the object needs no change.
+/// The fields to set, or `None` if the object needs no change. A merge patch could not write the nulls
+/// that clients expect for times that are not set.
 fn patch(
     object: &Workflow,
     run: &Run,
@@ -139,9 +144,10 @@ fn patch(
     wanted["annotations"][labels::RUN] = marker.into();
     let mut metadata = Map::new();
     for field in ["labels", "annotations"] {
-        let mut entries = wanted[field].as_object().cloned().unwrap_or_default();
-        entries.retain(|key, value| object["metadata"][field][key] != *value);
-        if !entries.is_empty() {
+        let old = object["metadata"][field].as_object();
+        let mut entries = old.cloned().unwrap_or_default();
+        entries.extend(wanted[field].as_object().cloned().unwrap_or_default());
+        if old != Some(&entries) {
             metadata.insert(field.into(), entries.into());
         }
     }
@@ -150,16 +156,19 @@ fn patch(
     }
 
     let old = &object["status"];
-    let mut changes = Map::new();
+    let mut new = old.as_object().cloned().unwrap_or_default();
     // A workflow that is refused keeps the nodes that it came with.
     for field in FIELDS.into_iter().filter(|field| *field != "nodes" || run.root.is_some() || !is_final) {
-        let change = match field {
-            "conditions" => difference(&old[field], &with_foreign_conditions(&status[field], &old[field])),
-            _ => difference(&old[field], &status[field]),
+        match status.get(field) {
+            _ if field == "conditions" => {
+                new.insert(field.into(), with_foreign_conditions(&status[field], &old[field]))
+            }
+            Some(value) => new.insert(field.into(), value.clone()),
+            None => new.remove(field),
         };
-        changes.extend(change.map(|change| (field.to_owned(), change)));
     }
-    (!metadata.is_empty() || !changes.is_empty()).then(|| json!({"metadata": metadata, "status": changes}))
+    let new = Value::Object(new);
+    (!metadata.is_empty() || !is_same(old, &new)).then(|| json!({"metadata": metadata, "status": new}))
 }
 
 fn with_foreign_conditions(ours: &Value, old: &Value) -> Value {
@@ -173,15 +182,11 @@ fn with_foreign_conditions(ours: &Value, old: &Value) -> Value {
     ours.iter().chain(foreign).cloned().collect()
 }
 
-/// The JSON merge patch that turns `old` into `new`.
-fn difference(old: &Value, new: &Value) -> Option<Value> {
-    let (Value::Object(old_fields), Value::Object(new_fields)) = (old, new) else {
-        return (old != new).then(|| new.clone());
-    };
-    let fields = new_fields.keys().chain(old_fields.keys().filter(|field| !new_fields.contains_key(*field)));
-    let changes: Map<_, _> =
-        fields.filter_map(|field| Some((field.clone(), difference(&old[field], &new[field])?))).collect();
-    (!changes.is_empty()).then(|| changes.into())
+/// A field that is null counts as missing, since a CRD may drop it.
+fn is_same(old: &Value, new: &Value) -> bool {
+    let (Value::Object(old_fields), Value::Object(new_fields)) = (old, new) else { return old == new };
+    new_fields.iter().all(|(field, value)| is_same(&old[field], value))
+        && old_fields.iter().all(|(field, value)| value.is_null() || new_fields.contains_key(field))
 }
 
 #[cfg(test)]
@@ -201,7 +206,7 @@ mod tests {
             "status": {
                 "phase": "Running",
                 "message": "Stopping",
-                "artifactRepositoryRef": {"default": true},
+                "theirs": true,
                 "conditions": [{"type": "SpecWarning"}],
                 "nodes": {"a": {"phase": "Running", "name": "a"}, "placeholder": {}},
             },
@@ -222,9 +227,9 @@ mod tests {
             "status": {
                 "phase": "Failed",
                 "finishedAt": "then",
-                "message": null,
+                "theirs": true,
                 "conditions": [{"type": "Completed"}, {"type": "SpecWarning"}],
-                "nodes": {"a": {"phase": "Failed"}, "placeholder": null},
+                "nodes": {"a": {"phase": "Failed", "name": "a"}},
             },
         });
         assert_eq!(patch(&running(), &run, None, "d/u/0", &status), Some(expected));
@@ -239,8 +244,7 @@ mod tests {
     #[test]
     fn a_status_that_has_not_changed_is_not_written() {
         let run = Run { phase: Phase::Running, root: Some(ShardId(1)), ..Run::default() };
-        let status =
-            json!({"phase": "Running", "message": "Stopping", "nodes": running()["status"]["nodes"]});
+        let status = json!({"phase": "Running", "finishedAt": null, "message": "Stopping", "nodes": running()["status"]["nodes"]});
         assert_eq!(patch(&running(), &run, None, "d/u/0", &status), None);
     }
 }

@@ -279,13 +279,28 @@ impl Visit<'_> {
     }
 
     /// A merge patch that lands only on the very version that was read.
-    pub async fn patch(&mut self, object: &Workflow, mut patch: Value) -> Result<Workflow> {
-        patch["metadata"]["resourceVersion"] = object.version().into();
+    pub async fn patch(&mut self, object: &Workflow, patch: Value) -> Result<Workflow> {
+        let (patch, Name { namespace, name }) = (self.guarded(object, patch), &self.name);
+        let result = self.term.objects.patch(Kind::Workflow, namespace, name, &patch).await;
+        self.note_write(result)
+    }
+
+    /// The same, with each field set as a whole.
+    pub async fn set_fields(&mut self, object: &Workflow, fields: Value) -> Result<Workflow> {
+        let (fields, Name { namespace, name }) = (self.guarded(object, fields), &self.name);
+        let result = self.term.objects.set_fields(Kind::Workflow, namespace, name, &fields).await;
+        self.note_write(result)
+    }
+
+    fn guarded(&self, object: &Workflow, mut change: Value) -> Value {
+        change["metadata"]["resourceVersion"] = object.version().into();
         // They double the object's size, and the API server's work for each write.
-        patch["metadata"]["managedFields"] = json!([{}]);
+        change["metadata"]["managedFields"] = json!([{}]);
         lock(&self.term.workflows.agenda).spend();
-        let result =
-            self.term.objects.patch(Kind::Workflow, &self.name.namespace, &self.name.name, &patch).await;
+        change
+    }
+
+    fn note_write(&mut self, result: Result<Value, tiphys_cluster::Error>) -> Result<Workflow> {
         metrics::status_written(result.as_ref().err());
         let written = Workflow::from(result?);
         self.memory.object = Some(Some(written.clone()));

@@ -33,6 +33,10 @@ pub trait Objects: Send + Sync + 'static {
     /// fails as a `Conflict`.
     async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value>;
 
+    /// Sets each member of `fields.metadata`, and each other member of `fields`, as a whole. Unlike
+    /// [`Self::patch`] it can store a null. A `metadata.resourceVersion` is a precondition.
+    async fn set_fields(&self, kind: Kind, namespace: &str, name: &str, fields: &Value) -> Result<Value>;
+
     /// Dependents go in the background. An object with finalizers stays until they are gone.
     async fn delete(&self, kind: Kind, namespace: &str, name: &str, only_if: &Preconditions) -> Result<()>;
 

@@ -105,6 +105,8 @@ pub struct Template {
     pub weight: u32,
     /// It, or something that it calls, reads or writes `globalName` outputs.
     pub uses_globals: bool,
+    /// It, or something that it calls, mentions `workflow.failures`.
+    pub reads_failures: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -210,6 +212,8 @@ pub struct Site {
     pub weight: u32,
     /// Its items cannot go to another shard: they are daemons, or they or their hooks use `globalName`.
     pub pinned: bool,
+    /// What it or its hooks call mentions `workflow.failures`, which may be too large to copy for nothing.
+    pub reads_failures: bool,
 }
 
 #[derive(Clone, Debug)]

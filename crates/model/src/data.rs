@@ -47,9 +47,9 @@ pub struct NodeData {
     /// One of its hooks could not start (Error), or was killed (Failed).
     #[serde(skip_serializing_if = "is_default")]
     pub hook_failure: Option<(Phase, String)>,
-    /// On a Retry node: its last attempt ended in Error before it ran anything.
+    /// Its Error is not that of a pod or a step, but of the call: see the engine's `is_call_error`.
     #[serde(skip_serializing_if = "is_default")]
-    pub never_started: bool,
+    pub call_error: bool,
 }
 
 /// Inputs, outputs or arguments, in the form of Argo's status.

@@ -8,8 +8,9 @@ use crate::{Artifact, Node, Path, Time, Values};
 /// The worker keeps trying until it has an answer. Trouble with the database or the API server is none.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Query {
-    /// The direct children of a node, in any shard of the run, in order, with their data.
-    Children(Path),
+    /// A page of a fan-out's items from index `first` on, in any shard of the run, in order, with their
+    /// data. It is empty only if there are no more.
+    Items { fanout: Path, first: u32 },
     /// Every row of this shard, with its data.
     Shard,
     /// Every Failed or Error node of the run, in any order. Their data is not needed.

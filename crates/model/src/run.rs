@@ -70,6 +70,8 @@ pub struct Settings {
     pub api_ca: Option<String>,
     /// The artifact repository in force, as Argo's configuration writes it.
     pub artifact_repository: Option<Value>,
+    /// The `namespace`, `configMap` and `key` that `artifact_repository` came from, unless it is the controller's.
+    pub artifact_repository_ref: Option<Value>,
     pub instance_id: Option<String>,
     /// Has the `artifact-repositories` that all namespaces may refer to, and the shared caches.
     pub controller_namespace: String,
@@ -91,6 +93,7 @@ impl Default for Settings {
             api_url: None,
             api_ca: None,
             artifact_repository: None,
+            artifact_repository_ref: None,
             instance_id: None,
             controller_namespace: "default".into(),
             shared_caches: false,

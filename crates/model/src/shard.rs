@@ -54,7 +54,7 @@ pub struct Head {
     /// A manual retry that waits for the shard's finished rows to be read.
     #[serde(skip_serializing_if = "is_default")]
     pub reopening: Option<Reopen>,
-    /// Why the shard is being terminated with Error: a fault of ours, not of the workflow.
+    /// Why the run will end in Error, whatever its steps do: a fault of ours, or recursion without end.
     #[serde(skip_serializing_if = "is_default")]
     pub broken: Option<String>,
     pub summary: Summary,

@@ -270,6 +270,12 @@ impl Sim {
             .unwrap_or_else(|| panic!("there is no node {name} in {:#?}", self.tree(run).nodes))
     }
 
+    /// The top node of the shard that has the node with this display name.
+    pub fn top_of_shard(&self, run: RunId, name: &str) -> Node {
+        let (shard, _) = self.db.node(run, &self.node(run, name).path).expect("the node was just read");
+        self.db.shards[&shard].head().top
+    }
+
     pub fn tree(&self, run: RunId) -> Tree {
         let row = &self.db.runs[&run];
         let mut nodes = view::nodes(&row.program, &self.db.nodes(run), &self.summary(run));

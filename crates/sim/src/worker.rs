@@ -307,6 +307,7 @@ impl Sim {
         self.job(worker, commit, |sim, worker, (batch, mut results, is_known)| {
             for (_, commit) in &batch.commits {
                 let broken = commit.head.broken.as_ref().filter(|_| sim.db.unstorable.is_none());
+                let broken = broken.filter(|cause| !cause.starts_with("Maximum recursion depth"));
                 assert_eq!(broken, None, "an engine has panicked");
                 commit.to_shards.iter().for_each(|(shard, _)| sim.hint_shard(*shard));
                 if !commit.to_coordinator.is_empty() {
@@ -343,7 +344,11 @@ impl Sim {
 
     fn start_ask(&mut self, worker: usize, Ask { ticket, path, query, program, .. }: Ask) {
         let answer = move |sim: &mut Self| match query {
-            Query::Children(parent) => Answer::Nodes(sim.db.children(program.run, &parent)),
+            // Short pages, so that small loops have several.
+            Query::Items { fanout, first } => {
+                let items = sim.db.children(program.run, &fanout).into_iter();
+                Answer::Nodes(items.filter(|item| item.path.index() >= Some(first)).take(4).collect())
+            }
             Query::Shard => Answer::Nodes(sim.db.shard_nodes(ticket.shard, false)),
             Query::Failures => Answer::Nodes(
                 sim.db.nodes(program.run).into_iter().filter(|n| n.phase.is_failure()).collect(),

@@ -58,25 +58,27 @@ impl Store {
         row.as_ref().map(shard).transpose()
     }
 
-    /// The direct children of a node, in any shard, in order and with their data.
-    pub async fn children(&self, run: RunId, parent: &Path) -> Result<Vec<Node>> {
-        // Pages keep each statement short, however wide the fan-out.
-        const PAGE: usize = 5000;
-        let (mut after, end) = subtree(parent);
-        let mut children: Vec<Node> = Vec::new();
-        loop {
-            let page = sql("SELECT node, data, path FROM nodes
-                 WHERE run = $1 AND depth = $2 AND path > $3 AND path < $4 ORDER BY path LIMIT $5");
-            let page = page.bind(run).bind(parent.depth() + 1).bind(after).bind(end.as_slice()).bind(PAGE);
-            let rows = page.all(self).await?;
-            for row in &rows {
-                children.push(node(row)?);
+    /// The next few children of a node from index `first` on, hooks aside, in order and with their data:
+    /// about `bytes` of that, and at least one row if there is any.
+    pub async fn items(&self, run: RunId, parent: &Path, first: u32, bytes: usize) -> Result<Vec<Node>> {
+        const ROWS: usize = 5000;
+        let (start, mut end) = (parent.child(first).to_key(), parent.hook(0).to_key());
+        let read = |columns: &str, end: &[u8]| {
+            let query = sql(format!(
+                "SELECT {columns} FROM nodes WHERE run = $1 AND depth = $2 AND path >= $3 AND path < $4 ORDER BY path LIMIT $5"
+            ));
+            query.bind(run).bind(parent.depth() + 1).bind(start.as_slice()).bind(end).bind(ROWS)
+        };
+        // Both databases know a value's length without reading it.
+        let mut total = 0;
+        for row in read("path, CAST(length(data) AS BIGINT)", &end).all(self).await? {
+            if total >= bytes {
+                end = row.get(0)?;
+                break;
             }
-            match rows.get(PAGE - 1) {
-                Some(last) => after = last.get(2)?,
-                None => return Ok(children),
-            }
+            total += usize::try_from(row.get::<i64>(1)?).unwrap_or(bytes);
         }
+        read("node, data", &end).all(self).await?.iter().map(node).collect()
     }
 }
 

@@ -14,8 +14,8 @@ spec:
         arguments:
           artifacts: [{name: in, from: "{{steps.make.outputs.artifacts.out}}", subpath: a}]
   - name: make
-    container: {image: busybox, command: [sh, -c, "echo a > /tmp/a"]}
-    outputs: {artifacts: [{name: out, path: /tmp/a}]}
+    container: {image: busybox, command: [sh, -c, "mkdir /tmp/d; echo a > /tmp/d/a"]}
+    outputs: {artifacts: [{name: out, path: /tmp/d, archive: {none: {}}}]}
   - name: use
     inputs: {artifacts: [{name: in, path: /tmp/in}]}
-    container: {image: busybox, command: ["true"]}
+    container: {image: busybox, command: [test, -f, /tmp/in]}

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Kubernetes;
 use super::classify::UNAUTHORIZED;
-use super::request::{MERGE_PATCH, Request, Verb};
+use super::request::{JSON_PATCH, MERGE_PATCH, Request, Verb};
 use super::watcher::Member;
 use crate::{
     Access, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User, Watch,
@@ -84,6 +84,17 @@ impl Objects for Kubernetes {
 
     async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value> {
         self.object(kind, Request::object(Verb::Patch, kind, namespace, name)?.patch(MERGE_PATCH, patch))
+            .await
+    }
+
+    async fn set_fields(&self, kind: Kind, namespace: &str, name: &str, fields: &Value) -> Result<Value> {
+        // `add` also replaces. These paths have parents in any version, so a stale write is a conflict.
+        let add = |parent: &str, (field, value)| json!({"op": "add", "path": format!("{parent}/{field}"), "value": value});
+        let of_metadata =
+            fields["metadata"].as_object().into_iter().flatten().map(|member| add("/metadata", member));
+        let others = fields.as_object().into_iter().flatten().filter(|(field, _)| *field != "metadata");
+        let operations = of_metadata.chain(others.map(|member| add("", member))).collect();
+        self.object(kind, Request::object(Verb::Patch, kind, namespace, name)?.patch(JSON_PATCH, &operations))
             .await
     }
 

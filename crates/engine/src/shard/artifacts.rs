@@ -49,7 +49,6 @@ pub(super) fn resolve(wanted: &Artifact, vars: &Vars) -> Result<Result<Artifact,
     };
     let Ok(mut found) = found else { return Ok(found) };
     found.name.clone_from(&wanted.name);
-    found.fields.remove("globalName");
     if let Some(sub_path) = wanted.text("subPath").filter(|_| found.has_location()) {
         append_to_key(&mut found.fields, &vars.render(sub_path)?)?;
     }
@@ -91,9 +90,43 @@ fn append_to_key(fields: &mut Map<String, Value>, sub_path: &str) -> Result<(), 
     for (location, key) in [("s3", "key"), ("gcs", "key"), ("azure", "blob"), ("http", "url")] {
         if let Some(Value::String(key)) = fields.get_mut(location).and_then(|location| location.get_mut(key))
         {
-            *key = format!("{}/{}", key.trim_end_matches('/'), sub_path.trim_start_matches('/'));
+            // A URL's path begins at the first slash after its host.
+            let host = key.find("://").filter(|_| location == "http").map(|scheme| scheme + "://".len());
+            let start = host.map_or(0, |host| key[host..].find('/').map_or(key.len(), |path| host + path));
+            *key = format!("{}{}", &key[..start], join(&key[start..], sub_path, host.is_some()));
             return Ok(());
         }
     }
     Err("subPath needs an artifact that has a key".into())
+}
+
+/// Go's `path.Join`, which drops empty and `.` parts, and follows `..`.
+fn join(base: &str, more: &str, is_rooted: bool) -> String {
+    let mut parts = Vec::new();
+    for part in base.split('/').chain(more.split('/')) {
+        match part {
+            "" | "." => {}
+            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    format!("{}{}", if is_rooted || base.starts_with('/') { "/" } else { "" }, parts.join("/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sub_path_is_joined_as_go_joins_paths() {
+        for (location, field, before, after) in [
+            ("s3", "key", "keys//in/v2/", "keys/in/v2/b"),
+            ("http", "url", "https://host/dir", "https://host/dir/b"),
+            ("http", "url", "https://host", "https://host/b"),
+        ] {
+            let mut fields = Map::from_iter([(location.to_owned(), json!({field: before}))]);
+            append_to_key(&mut fields, "./a/../b").unwrap();
+            assert_eq!(fields[location][field], after);
+        }
+    }
 }

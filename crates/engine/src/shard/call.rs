@@ -4,7 +4,7 @@
 use tiphys_lang::plan::{Body, Site, Target, Template};
 use tiphys_lang::{tags, when};
 use tiphys_model::{
-    Boundary, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId,
+    Boundary, Halt, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId,
 };
 
 use super::items::Item;
@@ -15,6 +15,10 @@ use crate::Program;
 
 /// Argo's limit on templates that call templates.
 const MAX_NESTING: u16 = 100;
+
+/// How often one step may fail in one shard while it is nested too deep. A template that calls itself
+/// twice would otherwise try 2^100 times.
+const MAX_TOO_DEEP: u32 = 100;
 
 impl Program {
     /// The template of a node that is past `Stage::Inputs`.
@@ -35,6 +39,25 @@ pub(super) fn body_state(template: &Template) -> State {
         Body::Suspend { .. } => State::Suspend { until: None },
         _ => State::Pod(Box::default()),
     }
+}
+
+/// Whether the call itself went wrong: its arguments, a lock, its outputs, or a pod that was refused.
+/// In Argo that is an error of the step's whole group.
+pub(super) fn is_call_error(node: &Node) -> bool {
+    node.phase == Phase::Error
+        && match &node.state {
+            State::Skipped => true,
+            State::Pod(pod) => pod.uid.is_none(),
+            _ => node.data.call_error,
+        }
+}
+
+/// Ends a node whose step has gone wrong.
+pub(super) fn fail_call(shard: &mut Shard, path: &Path, cause: String) {
+    if !matches!(shard.tree[path].state, State::Skipped | State::Pod(_)) {
+        shard.tree.update_data(path, |data| data.call_error = true);
+    }
+    shard.conclude(path, Phase::Error, cause);
 }
 
 impl Shard {
@@ -200,6 +223,7 @@ impl Shard {
     fn resolve_target(&mut self, path: &Path) -> Result<TemplateId, String> {
         let node = &self.tree[path];
         if node.lineage.nesting >= MAX_NESTING {
+            end_runaway_recursion(self, path);
             return Err(format!("Maximum recursion depth exceeded: templates may nest {MAX_NESTING} deep"));
         }
         let template = match (node.template, &self.program.site_of(node).target) {
@@ -262,7 +286,7 @@ impl Shard {
             node.stage = if remember { Stage::Remember } else { Stage::Hooks };
         });
         let scratch = self.tree.scratch(path);
-        (scratch.asked, scratch.answer, scratch.dag) = (false, None, None);
+        (scratch.asked, scratch.answer, scratch.dag, scratch.gathered) = (false, None, None, None);
         self.shorten_backlog(path);
         self.release(path, Hold::Unscheduled);
         if !remember {
@@ -323,9 +347,27 @@ impl Shard {
     pub(super) fn dismiss_daemons(&mut self, path: &Path) -> bool {
         let daemons = self.tree.daemons_under(path);
         for daemon in &daemons {
-            self.halt(daemon, tiphys_model::Halt::Dismiss);
+            self.halt(daemon, Halt::Dismiss);
         }
         daemons.is_empty()
+    }
+}
+
+/// The node at `path` is nested too deep. If that keeps happening, the run starts nothing more.
+fn end_runaway_recursion(shard: &mut Shard, path: &Path) {
+    let calls = shard.tree[path].site.and_then(|site| shard.tree.summary.steps.get(&site));
+    if calls.is_none_or(|calls| calls.get(Phase::Error) < MAX_TOO_DEEP) {
+        return;
+    }
+    shard.head.broken.get_or_insert(format!(
+        "Maximum recursion depth exceeded {MAX_TOO_DEEP} times: templates may nest {MAX_NESTING} deep"
+    ));
+    // A halt stops short of hooks, so each around the node needs its own.
+    for depth in shard.tree.top.depth()..path.depth() {
+        let above = path.prefix(depth);
+        if above == shard.tree.top || above.index().is_none() {
+            shard.halt(&above, Halt::FailFast);
+        }
     }
 }
 

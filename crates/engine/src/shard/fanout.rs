@@ -7,11 +7,11 @@ use tiphys_lang::plan::Budget;
 use tiphys_model::mail::Report;
 use tiphys_model::{Fanout, Halt, Items, Node, NodeData, Path, Phase, Query, Role, Stage, State, Wait};
 
-use super::call::skips_all_items;
+use super::call::{is_call_error, skips_all_items};
 use super::census::is_single;
 use super::items::Item;
 use super::steps::start_error;
-use super::{Flow, Shard, Step, halt, items};
+use super::{Flow, Shard, Step, gather, halt, items};
 use crate::names;
 
 /// A loop starts no more items while this many of its own wait for locks or reads. Otherwise
@@ -95,13 +95,14 @@ impl Shard {
         let single = is_single(node);
         let is_read = single || self.program.site_of(node).outputs_read && node.halt < Some(Halt::Terminate);
         if is_read && node.fanout().is_some_and(|fanout| fanout.done.broken.is_none()) {
-            let Some(mut rows) = self.ask_for_nodes(path, || Query::Children(path.clone()))? else {
-                return Ok(Flow::Blocked);
-            };
-            rows.retain(|row| row.role == Role::Item);
-            match rows.pop_if(|_| single) {
-                Some(step) => return self.stand_for(path, step),
-                None => self.aggregate(path, &rows)?,
+            let first = self.tree.scratch(path).gathered.as_ref().map_or(0, |gathered| gathered.next);
+            let query = || Query::Items { fanout: path.clone(), first };
+            let Some(mut page) = self.ask_for_nodes(path, query)? else { return Ok(Flow::Blocked) };
+            if let Some(step) = page.pop_if(|_| single) {
+                return self.stand_for(path, step);
+            }
+            if !gather::take_in(&mut self.tree, path, page)? {
+                return Ok(Flow::Moved);
             }
         }
         let (phase, message) = self.judge_fanout(&self.tree[path]);
@@ -188,7 +189,10 @@ impl Shard {
             report.first_failure = Some((index, names::node_id(self.program.name(), item)));
             report.last_failure = Some((index, item.phase));
         }
-        report.error = start_error(item).map(|cause| (index, cause.to_owned()));
+        // A failure budget covers an item's refused pod or missing outputs, as it does any other failure.
+        let is_budgeted =
+            is_call_error(item) && item.state != State::Skipped && self.budget_of(item).is_some();
+        report.error = start_error(item).filter(|_| !is_budgeted).map(|cause| (index, cause));
         report
     }
 

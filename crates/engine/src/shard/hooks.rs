@@ -4,6 +4,7 @@ use tiphys_lang::expr;
 use tiphys_lang::plan::{Hook, Site};
 use tiphys_model::{Halt, Node, Path, Phase, Role, RootStage, Stage, State};
 
+use super::call::is_call_error;
 use super::limits::Hold;
 use super::tree::Tree;
 use super::{Flow, Shard, halt};
@@ -34,16 +35,6 @@ fn hooks_of<'a>(
     }
 }
 
-/// Whether the node ended in Error before it ran anything: its arguments were wrong, or its pod refused.
-pub(super) fn never_started(node: &Node) -> bool {
-    node.phase == Phase::Error
-        && match &node.state {
-            State::Skipped => true,
-            State::Pod(pod) => pod.uid.is_none(),
-            _ => node.data.never_started,
-        }
-}
-
 /// Argo lets a DAG go on whatever became of a task's exit handler.
 fn is_exit_of_task(tree: &Tree, owner: &Path, role: Role) -> bool {
     let site = owner.parent().filter(|_| tree[owner].role == Role::Item);
@@ -57,7 +48,7 @@ fn hook_failure(tree: &Tree, owner: &Path, hooks: u32) -> Option<(Phase, String)
     let nodes = (0..hooks).map(|index| owner.hook(index)).chain(exit).filter_map(|path| tree.get(&path));
     nodes.filter(|hook| hook.phase.is_failure()).find_map(|hook| match hook.halt {
         Some(halt) if halt >= Halt::Deadline => Some(halt::outcome(halt, false)),
-        _ if never_started(hook) && !is_exit_of_task(tree, owner, hook.role) => {
+        _ if is_call_error(hook) && !is_exit_of_task(tree, owner, hook.role) => {
             Some((Phase::Error, format!("{}: {}", names::local_name(hook), hook.message)))
         }
         _ => None,
@@ -105,7 +96,9 @@ impl Shard {
 
     fn start_hook(&mut self, owner: &Path, path: Path, suffix: &str, role: Role, hook: &Hook) {
         let halted = halt::inherited(self.tree[owner].halt, role).is_some();
-        if halted || self.tree.get(&path).is_some() || self.is_paused(owner) {
+        // As in Argo, a daemon that its template has outlived gets no hooks.
+        let is_dismissed = self.tree[owner].halt == Some(Halt::Dismiss);
+        if halted || is_dismissed || self.tree.get(&path).is_some() || self.is_paused(owner) {
             return;
         }
         let node = self.draft(owner, path, suffix, role, Some(hook.site));

@@ -156,6 +156,9 @@ fn substitute_own_tags(shard: &mut Shard, path: &Path) {
             shard.tree.update_data(path, |data| data.inputs.parameters[index] = new);
         }
     }
+    if shard.tree[path].data.inputs.parameters.iter().any(|input| input.value.is_none()) {
+        return;
+    }
     for index in 0..shard.tree[path].data.inputs.artifacts.len() {
         let old = &shard.tree[path].data.inputs.artifacts[index];
         let new = substituted(shard, format!("inputs.artifacts.{}", old.name), json!(old));

@@ -10,6 +10,7 @@ pub(crate) mod census;
 mod commit;
 pub(crate) mod dag;
 mod fanout;
+mod gather;
 mod halt;
 mod hooks;
 mod inputs;
@@ -36,7 +37,7 @@ use std::time::Duration;
 
 use tiphys_model::mail::ToShard;
 use tiphys_model::{
-    Answer, Commit, Halt, Head, Key, Node, Path, Phase, Query, ShardId, ShardRow, Stage, Time, Wait,
+    Answer, Commit, Halt, Head, Key, Node, Path, Query, ShardId, ShardRow, Stage, Time, Wait,
 };
 
 use self::census::Waits;
@@ -241,7 +242,7 @@ impl Shard {
                 }
                 Err(message) => {
                     self.stop_waiting(path);
-                    self.conclude(path, Phase::Error, message);
+                    call::fail_call(self, path, message);
                 }
             }
         }

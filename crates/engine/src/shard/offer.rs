@@ -107,7 +107,7 @@ impl Shard {
             top: node.clone(),
             data: NodeData {
                 items: Some(items),
-                vars: self.caller_vars(node).capture(&site.reads),
+                vars: self.caller_vars(node).capture(site),
                 avoid_hosts: boundary.map(|boundary| boundary.data.avoid_hosts.clone()).unwrap_or_default(),
                 ..NodeData::default()
             },
@@ -131,7 +131,7 @@ impl Shard {
             let order = if node.halt.is_some() {
                 Reopen { generation: order.generation, ..Reopen::default() }
             } else {
-                let vars = self.caller_vars(&node).capture(&self.program.site_of(&node).reads);
+                let vars = self.caller_vars(&node).capture(self.program.site_of(&node));
                 Reopen { vars, started_at: self.head.started_at, ..order }
             };
             self.share_limits(&node);

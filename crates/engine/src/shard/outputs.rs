@@ -1,18 +1,12 @@
-//! Outputs that no pod gives: a template's own, a loop's aggregates, and the workflow's globals.
+//! Outputs that no pod gives: a template's own, and the workflow's globals.
 
-use std::collections::BTreeMap;
-
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tiphys_lang::plan::Body;
-use tiphys_lang::{Scope, expr, gofmt, tags};
-use tiphys_model::{Artifact, Node, Parameter, Path, Phase, Role, Values};
+use tiphys_lang::{Scope, expr, tags};
+use tiphys_model::{Artifact, Parameter, Path, Role, Values};
 
-use super::vars::{ALL_PARAMETERS, Absence, Found, Vars};
+use super::vars::{Absence, Found, Vars};
 use super::{Shard, artifacts};
-
-/// Twice what one step may give, and well inside what both databases store in one value.
-const MAX_AGGREGATE_BYTES: usize = 128 << 20;
 
 impl Shard {
     /// Works out the outputs of a Steps or DAG node that has succeeded.
@@ -22,6 +16,8 @@ impl Shard {
         let mut outputs = Values::default();
         for output in &template.outputs.parameters {
             let place = format!("outputs.parameters.{}", output.name);
+            let has_default = output.value_from.as_ref().is_some_and(|from| from["default"].is_string());
+            let vars = self.vars(path).with_default(has_default);
             let value =
                 output_value(&place, output, &vars, &early).map_err(|cause| format!("{place}: {cause}"))?;
             outputs.parameters.push(Parameter::new(early.render(&output.name)?, value));
@@ -78,7 +74,12 @@ impl Shard {
 
     /// Copies a node's `globalName` outputs to the root. Such nodes never leave the root shard.
     pub(super) fn export_globals(&mut self, path: &Path) {
-        let outputs = &self.tree[path].data.outputs;
+        let node = &self.tree[path];
+        // An artifact that is only passed on still has the `globalName` of the step that made it.
+        if node.template.is_none_or(|template| !self.program.plan[template].uses_globals) {
+            return;
+        }
+        let outputs = &node.data.outputs;
         let parameters: Vec<_> = (outputs.parameters.iter())
             .filter_map(|output| Some(Parameter::new(output.global_name.clone()?, output.value.clone()?)))
             .collect();
@@ -104,58 +105,6 @@ impl Shard {
         // The workflow's hooks may be waiting for them.
         self.wake(&Path::root());
     }
-
-    /// Gathers the outputs of a loop's Succeeded items, in their order.
-    pub(super) fn aggregate(&mut self, path: &Path, items: &[Node]) -> Result<(), String> {
-        let (mut results, mut maps) = (Vec::new(), Vec::new());
-        let mut by_name = BTreeMap::<&str, Vec<&str>>::new();
-        for outputs in
-            items.iter().filter(|item| item.phase == Phase::Succeeded).map(|item| &item.data.outputs)
-        {
-            results.extend(outputs.result.as_deref().map(as_item));
-            let values =
-                outputs.parameters.iter().map(|p| (p.name.as_str(), p.value.as_deref().unwrap_or_default()));
-            values.clone().for_each(|(name, value)| by_name.entry(name).or_default().push(value));
-            maps.extend((!outputs.parameters.is_empty()).then(|| values.collect::<Value>()));
-        }
-        let outputs = Values {
-            parameters: by_name
-                .into_iter()
-                .map(|(name, values)| Parameter::new(name, gather(&values)))
-                .collect(),
-            result: Some(format!("[{}]", results.join(","))),
-            ..Values::default()
-        };
-        let all = gofmt::to_json(&maps.into());
-        let size = all.len().max(outputs.result.as_ref().map_or(0, String::len));
-        if size > MAX_AGGREGATE_BYTES {
-            let (size, limit) = (size >> 20, MAX_AGGREGATE_BYTES >> 20);
-            return Err(format!(
-                "the items' outputs add up to {size} MiB, past the limit of {limit}: use artifacts"
-            ));
-        }
-        self.tree.update_data(path, |data| {
-            data.outputs = outputs;
-            data.vars.insert(ALL_PARAMETERS.into(), all.into());
-        });
-        Ok(())
-    }
-}
-
-/// A result keeps its text. Argo fails the run on one that is not JSON, and a string loses nothing.
-fn as_item(result: &str) -> String {
-    match serde_json::from_str::<&RawValue>(result) {
-        Ok(json) => gofmt::compact(json.get()),
-        Err(_) => gofmt::to_json(&result.into()),
-    }
-}
-
-/// A JSON list of the values: as strings, unless all are JSON objects or lists. Argo parses those and
-/// writes them again, so their keys come out sorted.
-fn gather(values: &[&str]) -> String {
-    let embedded =
-        |text: &&str| serde_json::from_str(text).ok().filter(|v: &Value| v.is_object() || v.is_array());
-    gofmt::to_json(&values.iter().map(embedded).collect::<Option<Value>>().unwrap_or_else(|| json!(values)))
 }
 
 /// `early` renders as [`Vars::before_steps`] does.

@@ -119,8 +119,13 @@ impl Shard {
     }
 
     pub(super) fn step_reopening(&mut self, top: &Path) -> Step {
-        let Some(rows) = self.ask_for_nodes(top, || Query::Shard)? else { return Ok(Flow::Blocked) };
+        let Some(rows) = self.ask_for_nodes(top, || Query::Shard).transpose() else {
+            return Ok(Flow::Blocked);
+        };
         let order = self.head.reopening.take().unwrap_or_default();
+        let rows = rows.map_err(|cause| {
+            self.head.broken.insert(format!("the retry cannot read the run's nodes: {cause}")).clone()
+        })?;
         self.tree.restore(rows);
         let redo =
             Redo { restart: order.restart.iter().cloned().collect(), order, daemons: daemons(self).into() };
@@ -196,9 +201,9 @@ impl Shard {
         let node = &self.tree[path];
         let (role, is_call) = (node.role, !matches!(node.state, State::Group | State::Fanout(_)));
         match role {
-            Role::Root => self
-                .tree
-                .update_data(path, |data| (data.vars, data.locks, data.hook_failure) = Default::default()),
+            Role::Root => self.tree.update_data(path, |data| {
+                (data.vars, data.locks, data.hook_failure, data.call_error) = Default::default()
+            }),
             _ if is_top => self.tree.update_data(path, |data| data.vars.clone_from(&redo.order.vars)),
             _ => {
                 let old = self.tree.update_data(path, |data| {
@@ -324,4 +329,40 @@ fn coalesce(mut ranges: Vec<Range<u32>>) -> Vec<Range<u32>> {
         adjoins
     });
     ranges
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tiphys_model::mail::{LetterId, ToShard};
+    use tiphys_model::{Answer, RunId, RunSpec, ShardId, ShardRow, Slot, Source, Time};
+
+    use super::*;
+    use crate::{Input, Program, root_head};
+
+    #[test]
+    fn a_retry_whose_rows_cannot_be_read_ends_in_error() {
+        let workflow = json!({"metadata": {"name": "w"}, "spec": {
+            "entrypoint": "main",
+            "templates": [{"name": "main", "suspend": {"duration": "0s"}}],
+        }});
+        let spec = RunSpec { source: Source { workflow, ..Source::default() }, ..RunSpec::default() };
+        let (program, now) = (Program::new(RunId(1), spec).unwrap(), Time(0));
+        let (id, run, head) = (ShardId(1), program.run, root_head(&program, now));
+        let row = ShardRow { id, run, parent: None, slot: Slot::default(), version: 0, sealed: false, head };
+        let mut shard = Shard::load(program.into(), row, Vec::new()).unwrap();
+        assert!(shard.advance(now, 10).commit.unwrap().sealed);
+
+        let order = Reopen { generation: 1, failed: true, ..Reopen::default() };
+        shard.apply(now, Input::Letter(LetterId(1), ToShard::Reopen(order)));
+        assert!(!shard.advance(now, 10).commit.unwrap().sealed);
+        shard.apply(now, Input::Answer(Path::root(), Answer::Refused("a row is not JSON".into())));
+        let commit = shard.advance(now, 10).commit.unwrap();
+        assert!(commit.sealed);
+        let Node { phase, message, .. } = commit.head.top;
+        assert_eq!(
+            (phase, &*message),
+            (Phase::Error, "the retry cannot read the run's nodes: a row is not JSON")
+        );
+    }
 }

@@ -8,9 +8,10 @@ use tiphys_lang::plan::{Backoff, RetryStrategy};
 use tiphys_lang::{duration, expr, gofmt};
 use tiphys_model::{Halt, Node, NodeData, Path, Phase, Retry, Role, Stage, State, Time, Wait};
 
+use super::call::is_call_error;
 use super::fanout::fanout_mut;
 use super::vars::Vars;
-use super::{Flow, Shard, Step, halt, hooks};
+use super::{Flow, Shard, Step, halt};
 use crate::names;
 
 /// Parts of the messages that Argo takes for passing trouble.
@@ -32,6 +33,11 @@ const TRANSIENT: [&str; 16] = [
     "request did not complete within requested timeout",
     "connect: connection refused",
 ];
+
+/// Attempts that fail at once follow each other without pause up to this many. No pod's life holds them
+/// back, so a retry without a limit would fill the database.
+const UNPACED_ATTEMPTS: u32 = 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 enum Decision {
     Again { not_before: Time },
@@ -76,7 +82,13 @@ impl Shard {
                     let wait = duration::humanize(not_before.since(last.finished_at.unwrap_or(self.now)));
                     self.tree.update(path, |node| {
                         node.state = State::Retry(Retry { not_before: Some(not_before), ..retry });
-                        node.message = format!("Backoff for {wait}");
+                        node.message = match pause_after(retry.attempts, &last) {
+                            Some(_) => format!(
+                                "Backoff for {wait}, as attempts keep failing at once: {}",
+                                last.message
+                            ),
+                            None => format!("Backoff for {wait}"),
+                        };
                     });
                 }
                 self.block(path, Wait::Backoff)
@@ -106,6 +118,7 @@ impl Shard {
         }
         let wait =
             strategy.backoff.as_ref().map(|backoff| backoff_after(attempts, backoff, &vars)).transpose()?;
+        let wait = wait.max(pause_after(attempts, last));
         let not_before = wait.map_or(self.now, |wait| last.finished_at.unwrap_or(self.now) + wait);
         if deadline.is_some_and(|deadline| not_before > deadline) {
             return give_up("Backoff would exceed max duration limit");
@@ -194,7 +207,8 @@ impl Shard {
         let host = last.pod().and_then(|pod| pod.host.clone()).map(|host| ("hostNodeName", host));
         self.tree.update_data(path, |data| {
             data.outputs = last.data.outputs.clone();
-            data.never_started = hooks::never_started(last);
+            // Unless it was tried again for it.
+            data.call_error = is_call_error(last) && message == last.message;
             data.vars.extend(
                 [id, started_at]
                     .into_iter()
@@ -247,6 +261,14 @@ fn last_retry(last: Option<&Node>, no_exit_code: &str) -> [(&'static str, String
         ("lastRetry.duration", seconds.to_string()),
         ("lastRetry.exitCode", exit_code.to_owned()),
     ]
+}
+
+/// The least wait after an attempt that was not a pod's, and failed within a second.
+fn pause_after(attempts: u32, last: &Node) -> Option<Duration> {
+    let is_instant = last.pod().is_none_or(|pod| pod.uid.is_none())
+        && last.finished_at?.since(last.started_at) < Duration::from_secs(1);
+    let doublings = attempts.checked_sub(UNPACED_ATTEMPTS).filter(|_| is_instant)?;
+    Some(Duration::from_secs(2_u64.saturating_pow(doublings)).min(LONGEST_PAUSE))
 }
 
 fn backoff_after(attempts: u32, backoff: &Backoff, vars: &Vars) -> Result<Duration, String> {

@@ -4,6 +4,7 @@ use tiphys_lang::plan::{Body, Site};
 use tiphys_model::mail::Report;
 use tiphys_model::{Node, Path, Phase, Role, SiteId, Stage, State};
 
+use super::call::is_call_error;
 use super::{Flow, Shard, Step, halt};
 use crate::{Program, names};
 
@@ -103,7 +104,7 @@ impl Shard {
         let steps: Vec<_> = self.tree.children(path).collect();
         let stopped = group.halt.is_some_and(|halt| halt.kills());
         if let Some(cause) = steps.iter().find_map(|step| start_error(step)).filter(|_| !stopped) {
-            return (Phase::Error, cause.to_owned());
+            return (Phase::Error, cause);
         }
         if !stopped && steps.iter().any(|step| step.phase.is_failure() && self.is_fail_fast(step)) {
             return (Phase::Failed, halt::FAIL_FAST.into());
@@ -137,13 +138,16 @@ impl Shard {
 }
 
 /// Why a step, one of its items or one of their hooks could not run. `continueOn` does not cover that.
-pub(super) fn start_error(step: &Node) -> Option<&str> {
+pub(super) fn start_error(step: &Node) -> Option<String> {
     match &step.state {
-        State::Skipped if step.phase == Phase::Error => Some(&step.message),
-        State::Fanout(fanout) => {
-            fanout.done.broken.as_deref().or(fanout.done.error.as_ref().map(|(_, cause)| cause.as_str()))
+        State::Skipped if step.phase == Phase::Error => Some(step.message.clone()),
+        _ if is_call_error(step) => {
+            Some(format!("step group deemed errored due to child {} error: {}", step.name, step.message))
         }
-        _ => step.data.hook_failure.as_ref().map(|(_, cause)| cause.as_str()),
+        State::Fanout(fanout) => {
+            fanout.done.broken.clone().or(fanout.done.error.clone().map(|(_, cause)| cause))
+        }
+        _ => step.data.hook_failure.clone().map(|(_, cause)| cause),
     }
 }
 

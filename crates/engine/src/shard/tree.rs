@@ -11,6 +11,7 @@ use tiphys_model::{Answer, Node, NodeData, NodeWrite, Path, SiteId, Stage, Summa
 
 use super::census::Mark;
 use super::dag::DagProgress;
+use super::gather::Gathered;
 use super::pods::Order;
 use crate::Program;
 
@@ -26,6 +27,7 @@ pub(super) struct Scratch {
     /// A group's next step to start.
     pub cursor: u32,
     pub dag: Option<Box<DagProgress>>,
+    pub gathered: Option<Box<Gathered>>,
     pub order: Order,
 }
 

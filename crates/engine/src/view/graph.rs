@@ -118,6 +118,12 @@ impl<'a> Graph<'a> {
             _ => {
                 let shape = self.draw_side_by_side(row, &parts, boundary);
                 self.link(&[own], &shape.entries);
+                // A Retry node looks in the cache for its attempts, and Argo shows that on each.
+                if let Some(memo) = &row.data.memo {
+                    for &attempt in &shape.entries {
+                        self.drawn[attempt].fields.insert("memoizationStatus".into(), json!(memo));
+                    }
+                }
                 shape
             }
         };
@@ -128,11 +134,13 @@ impl<'a> Graph<'a> {
             let outbound = shape.exits.iter().map(|&exit| json!(self.drawn[exit].id)).collect();
             self.drawn[own].fields.insert("outboundNodes".into(), outbound);
         }
+        // To Argo, all children of a TaskGroup or of a containerSet's pod lead on.
+        let hooks_lead_on = row.fanout().is_some() || row.pod().is_some() && !shape.exits.is_empty();
         for hook in hooks {
             let hook = self.draw(hook, boundary);
             self.link(&[own], &hook.entries);
             shape.count(&hook);
-            shape.exits.extend(hook.exits.iter().filter(|_| row.fanout().is_some()));
+            shape.exits.extend(hook.exits.iter().filter(|_| hooks_lead_on));
         }
         if let State::Retry(_) = row.state {
             shape.exits = self.drawn[own].children.last().copied().into_iter().collect();
@@ -241,7 +249,8 @@ impl<'a> Graph<'a> {
             self.bare(row, format!("{}.{name}", row.name), name, "Container", member.phase, &member.message);
         fields.insert("startedAt".into(), gofmt::rfc3339(member.started_at.unwrap_or(row.started_at)).into());
         fields.insert("finishedAt".into(), member.finished_at.map(gofmt::rfc3339).into());
-        for field in ["templateName", "templateRef", "templateScope"] {
+        fields.insert("progress".into(), if member.phase == Phase::Succeeded { "1/1" } else { "0/1" }.into());
+        for field in ["templateName", "templateRef", "templateScope", "nodeFlag"] {
             fields.extend(self.drawn[pod].fields.get(field).map(|value| (field.to_owned(), value.clone())));
         }
         self.add(fields, Some(pod))

@@ -56,8 +56,8 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
         }
     };
     let caller = row.site.map_or(row.template, |site| program.plan[site].owner);
-    let scope =
-        caller.map_or_else(|| format!("local/{}", program.name()), |id| program.plan[id].scope.clone());
+    let workflow = if program.plan.referenced_templates.is_some() { "" } else { program.name() };
+    let scope = caller.map_or_else(|| format!("local/{workflow}"), |id| program.plan[id].scope.clone());
     set("id", names::node_id(program.name(), row).into());
     set("name", json!(row.name));
     set("displayName", names::display_name(row).into());
@@ -92,7 +92,7 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
         set("synchronizationStatus", json!({"waiting": Lock::to_string(lock)}));
     }
     if let Some(pod) = row.pod() {
-        set("taskResultSynced", (pod.uid.is_some() && row.phase.is_terminal()).then_some(true).into());
+        set("taskResultSynced", row.phase.is_terminal().then_some(true).into());
         set("hostNodeName", json!(pod.host));
         set("podIP", json!(pod.ip));
         set("failedPodRestarts", (pod.replaced > 0).then_some(pod.replaced).into());

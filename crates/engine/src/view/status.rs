@@ -96,7 +96,7 @@ fn artifact_gc_status(program: &Program) -> Value {
 /// Where the run's artifacts go. Kubeflow's page finds archived logs by it.
 fn artifact_repository_ref(program: &Program) -> Value {
     let settings = &program.spec.settings;
-    let mut shown = json!({"default": true});
+    let mut shown = settings.artifact_repository_ref.clone().unwrap_or_else(|| json!({"default": true}));
     shown["artifactRepository"] = settings.artifact_repository.clone().unwrap_or_else(|| json!({}));
     shown
 }

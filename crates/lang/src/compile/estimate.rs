@@ -1,10 +1,10 @@
-//! What a template passes up to its callers: its weight, and its use of global outputs.
+//! What a template passes up to its callers: its weight, and its use of global outputs and of failures.
 //!
 //! Calls may chain through thousands of templates, so neither walk recurses.
 
 use tiphys_model::{SiteId, TemplateId};
 
-use crate::plan::{Body, Plan, Site, Target};
+use crate::plan::{Body, Plan, Site, Target, Template};
 
 /// `widths` holds the number of items of each site, or 1.
 pub(super) fn finish(plan: &mut Plan, widths: &[u32]) {
@@ -15,7 +15,8 @@ pub(super) fn finish(plan: &mut Plan, widths: &[u32]) {
     }
     let callees: Vec<Vec<_>> =
         owned.iter().map(|sites| sites.iter().flat_map(|id| targets(&plan[*id])).collect()).collect();
-    spread_globals(plan, &callees);
+    spread(plan, &callees, |template| &mut template.uses_globals);
+    spread(plan, &callees, |template| &mut template.reads_failures);
     for index in callees_first(&callees) {
         owned[index].iter().for_each(|id| finish_site(plan, *id));
         let weigh = |id: &SiteId| plan[*id].weight.saturating_mul(widths[id.0 as usize]);
@@ -45,21 +46,23 @@ fn finish_site(plan: &mut Plan, id: SiteId) {
     let weight = hooks().map(|hook| hook.weight).fold(own, u32::saturating_add);
     let pinned = targets.iter().any(|id| plan[*id].daemon || plan[*id].uses_globals)
         || hooks().any(|hook| hook.pinned);
+    let reads_failures =
+        targets.iter().any(|id| plan[*id].reads_failures) || hooks().any(|hook| hook.reads_failures);
     let site = &mut plan.sites[id.0 as usize];
-    site.weight = weight;
+    (site.weight, site.reads_failures) = (weight, reads_failures);
     site.pinned |= pinned;
 }
 
-fn spread_globals(plan: &mut Plan, callees: &[Vec<TemplateId>]) {
+/// Sets a flag on every template that leads to one that has it.
+fn spread(plan: &mut Plan, callees: &[Vec<TemplateId>], flag: fn(&mut Template) -> &mut bool) {
     let mut callers = vec![Vec::new(); callees.len()];
     for (caller, callees) in callees.iter().enumerate() {
         callees.iter().for_each(|callee| callers[callee.0 as usize].push(caller));
     }
-    let mut pending: Vec<_> =
-        (0..callees.len()).filter(|index| plan.templates[*index].uses_globals).collect();
+    let mut pending: Vec<_> = (0..callees.len()).filter(|index| *flag(&mut plan.templates[*index])).collect();
     while let Some(index) = pending.pop() {
         for &caller in &callers[index] {
-            if !std::mem::replace(&mut plan.templates[caller].uses_globals, true) {
+            if !std::mem::replace(flag(&mut plan.templates[caller]), true) {
                 pending.push(caller);
             }
         }

@@ -13,9 +13,18 @@ const BARE_EXPRESSIONS: [&str; 2] = ["expression", "fromExpression"];
 /// The fields that hold the name of a variable, whose braces are optional.
 const BARE_NAMES: [&str; 2] = ["from", "parameter"];
 
-/// Flat names. Each stands for all that lies under it too.
+/// How far a reference is followed back to its start, in characters.
+const MAX_REFERENCE: usize = 512;
+
 #[derive(Default)]
-pub(super) struct Mentions(BTreeSet<String>);
+pub(super) struct Mentions {
+    /// Flat names. Each stands for all that lies under it too.
+    names: BTreeSet<String>,
+    /// The steps whose `outputs.result` is spelled out.
+    results: BTreeSet<String>,
+    /// The same for names that a tag or an expression completes: how each starts.
+    result_prefixes: BTreeSet<String>,
+}
 
 impl Mentions {
     pub fn of(value: &Value) -> Self {
@@ -46,12 +55,50 @@ impl Mentions {
         }
     }
 
+    fn add_results(&mut self, text: &str) {
+        for (end, _) in text.match_indices(".outputs.result") {
+            let before = &text[..end];
+            let is_root = |start: &usize| {
+                ["steps.", "steps[", "tasks.", "tasks["].iter().any(|root| before[*start..].starts_with(root))
+                    && !before[..*start].ends_with(|c: char| c.is_alphanumeric() || c == '-')
+            };
+            let root = before.char_indices().rev().take(MAX_REFERENCE).map(|(start, _)| start).find(is_root);
+            let name = root.map_or("", |start| &before[start + "steps".len()..]);
+            let name = name.strip_prefix('.').unwrap_or(name);
+            let quoted = name.strip_prefix("['").or(name.strip_prefix("[\"")).unwrap_or(name);
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-';
+            match quoted.split_at(quoted.find(|c| !is_plain(c)).unwrap_or(quoted.len())) {
+                (whole, "" | "']" | "\"]") if !whole.is_empty() => self.results.insert(whole.to_owned()),
+                (start, _) => self.result_prefixes.insert(start.to_owned()),
+            };
+        }
+    }
+
+    /// Whether the step's standard output has to be captured. As in Argo, a mention of all its outputs
+    /// is not enough. `kind` is `steps` or `tasks`.
+    pub fn reads_result(&self, kind: &str, name: &str) -> bool {
+        let result = format!("{kind}.{name}.outputs.result");
+        match name.split_once("{{") {
+            None => {
+                self.names.contains(&result)
+                    || self.touches(&result)
+                        && (self.results.contains(name)
+                            || self.result_prefixes.iter().any(|start| name.starts_with(start)))
+            }
+            Some((known, _)) => {
+                self.results.iter().chain(&self.result_prefixes).any(|other| other.starts_with(known))
+                    || self.result_prefixes.iter().any(|start| known.starts_with(start))
+            }
+        }
+    }
+
     fn add_text(&mut self, text: &str) {
+        self.add_results(text);
         if !text.contains("{{") {
             return;
         }
         match tags::references(text) {
-            Ok(references) => self.0.extend(references.into_iter().map(|reference| reference.name)),
+            Ok(references) => self.names.extend(references.into_iter().map(|reference| reference.name)),
             Err(_) => self.add_namespaces(text),
         }
         // Of `{{steps.{{item}}.status}}`, the part before the inner tag.
@@ -59,34 +106,41 @@ impl Mentions {
         for piece in pieces.iter().rev().skip(1).filter(|piece| !piece.contains("}}")) {
             match piece.trim_start().rsplit_once('.') {
                 _ if piece.starts_with('=') => self.add_namespaces(text),
-                Some((known, _)) => self.0.extend([known.to_owned()]),
+                Some((known, _)) => self.names.extend([known.to_owned()]),
                 None => {}
             }
         }
     }
 
+    /// Tags are substituted before it is parsed, and may be part of a variable's name.
     fn add_expression(&mut self, source: &str) {
-        match Expr::parse(source) {
-            Ok(expression) if !source.contains("{{") => self.0.extend(expression.variables()),
-            // Tags are substituted before it is parsed, and may be part of a variable's name.
+        const TAG: &str = "__tag__";
+        let mut pieces = source.split("{{");
+        let start = pieces.next().unwrap_or_default().to_owned();
+        let after_tags: Option<Vec<_>> = pieces.map(|piece| Some(piece.split_once("}}")?.1)).collect();
+        let plain = after_tags.map(|rest| rest.into_iter().fold(start, |plain, text| plain + TAG + text));
+        match plain.map(|plain| Expr::parse(&plain)) {
+            Some(Ok(expression)) if expression.variables().iter().all(|name| !name.contains(TAG)) => {
+                self.names.extend(expression.variables());
+            }
             _ => self.add_namespaces(source),
         }
     }
 
     fn add_namespaces(&mut self, text: &str) {
         let names = ["steps", "tasks", "inputs", "item", "workflow.outputs", "workflow.failures"];
-        self.0.extend(names.into_iter().filter(|name| text.contains(name)).map(str::to_owned));
+        self.names.extend(names.into_iter().filter(|name| text.contains(name)).map(str::to_owned));
     }
 
     /// Whether `name`, something under it, or a namespace around it is mentioned.
     pub fn touches(&self, name: &str) -> bool {
         let mut around = name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
         let under = format!("{name}.");
-        let next = self.0.range::<str, _>((Bound::Included(under.as_str()), Bound::Unbounded)).next();
-        around.any(|name| self.0.contains(name)) || next.is_some_and(|next| next.starts_with(&under))
+        let next = self.names.range::<str, _>((Bound::Included(under.as_str()), Bound::Unbounded)).next();
+        around.any(|name| self.names.contains(name)) || next.is_some_and(|next| next.starts_with(&under))
     }
 
     pub fn into_names(self) -> Vec<String> {
-        self.0.into_iter().collect()
+        self.names.into_iter().collect()
     }
 }

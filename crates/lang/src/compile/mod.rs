@@ -29,15 +29,17 @@ pub(crate) fn plan(mut world: World<'_>) -> Plan {
     let world = &world;
     let graph = Graph::reachable(world);
     let spec = &world.spec;
-    let mut for_pods =
-        spec.as_object().into_iter().flatten().filter(|(field, _)| !NOT_FOR_PODS.contains(&field.as_str()));
-    let pods_read_globals = for_pods.any(|(_, value)| Mentions::of(value).touches(GLOBAL_OUTPUTS));
+    let mut pods_read = Mentions::default();
+    let fields = spec.as_object().into_iter().flatten();
+    for (field, value) in fields.filter(|(field, _)| !NOT_FOR_PODS.contains(&field.as_str())) {
+        pods_read.add_member(field, value);
+    }
     let mut compiler = Compiler {
         graph: &graph,
         sites: Vec::new(),
         widths: Vec::new(),
         reads_failures: false,
-        pods_read_globals,
+        pods_read,
         volumes_read: Mentions::of(&spec["volumes"]),
     };
     let entry = compiler.entry();
@@ -79,8 +81,8 @@ struct Compiler<'w> {
     sites: Vec<Site>,
     widths: Vec<u32>,
     reads_failures: bool,
-    /// A field of the spec that reaches every pod, such as `volumes`, mentions a global output.
-    pods_read_globals: bool,
+    /// What the fields of the spec mention that reach every pod, such as `volumes`.
+    pods_read: Mentions,
     /// What `spec.volumes` mentions. It may be a step of any template.
     volumes_read: Mentions,
 }
@@ -153,7 +155,8 @@ impl<'w> Compiler<'w> {
             daemon: raw["daemon"] == true,
             metrics: parts::metrics(&raw["metrics"]),
             weight: 0,
-            uses_globals: self.pods_read_globals
+            reads_failures: mentions.touches(FAILURES) || self.pods_read.touches(FAILURES),
+            uses_globals: self.pods_read.touches(GLOBAL_OUTPUTS)
                 || mentions.touches(GLOBAL_OUTPUTS)
                 || outputs().any(|one| one.get("globalName").is_some()),
             raw,
@@ -187,19 +190,17 @@ impl<'w> Compiler<'w> {
     /// A step or a task. `mentions` are those of its whole template.
     fn step(&mut self, at: &At<'w>, prefix: &str, owner: Owner<'w>, mentions: &Mentions) -> SiteId {
         let name = &self.graph.fill(at.text("name"));
-        let is_read = |field: &str| {
-            // A name with tags may turn out to be any that is mentioned.
-            let name =
-                if name.contains("{{") { prefix.to_owned() } else { format!("{prefix}.{name}.{field}") };
-            mentions.touches(&name) || self.volumes_read.touches(&name)
-        };
+        // A name with tags may turn out to be any that is mentioned.
+        let outputs =
+            if name.contains("{{") { prefix.to_owned() } else { format!("{prefix}.{name}.outputs") };
+        let readers = [mentions, &self.volumes_read];
         let mut site = Site {
             when: scalar(&at.value["when"]),
             items: parts::items(at.value),
             continue_on_failed: at.value["continueOn"]["failed"] == true,
             continue_on_error: at.value["continueOn"]["error"] == true,
-            result_read: is_read("outputs.result"),
-            outputs_read: is_read("outputs"),
+            result_read: readers.iter().any(|reader| reader.reads_result(prefix, name)),
+            outputs_read: readers.iter().any(|reader| reader.touches(&outputs)),
             ..self.site(name, at, owner)
         };
         self.attach_hooks(&mut site, calls::site_hooks(at), owner);

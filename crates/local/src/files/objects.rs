@@ -68,6 +68,15 @@ impl Files {
     }
 }
 
+fn set_fields(object: &mut Value, fields: &Value) {
+    for (field, value) in fields.as_object().into_iter().flatten() {
+        match value.as_object().filter(|_| field == "metadata") {
+            Some(members) => members.iter().for_each(|(member, value)| object[field][member] = value.clone()),
+            None => object[field] = value.clone(),
+        }
+    }
+}
+
 /// RFC 7386.
 fn merge(target: &mut Value, patch: &Value) {
     let Value::Object(changes) = patch else { return target.clone_from(patch) };
@@ -122,6 +131,11 @@ impl Objects for Files {
     async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value> {
         let (files, key, patch) = (self.clone(), Key::new(kind, namespace, name)?, patch.clone());
         blocking(move || files.edit(&key, &patch, merge)).await
+    }
+
+    async fn set_fields(&self, kind: Kind, namespace: &str, name: &str, fields: &Value) -> Result<Value> {
+        let (files, key, fields) = (self.clone(), Key::new(kind, namespace, name)?, fields.clone());
+        blocking(move || files.edit(&key, &fields, set_fields)).await
     }
 
     async fn delete(&self, kind: Kind, namespace: &str, name: &str, only_if: &Preconditions) -> Result<()> {

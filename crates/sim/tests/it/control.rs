@@ -3,6 +3,7 @@
 use serde_json::json;
 use tiphys_model::Phase;
 use tiphys_model::mail::Edit;
+use tiphys_sim::{Options, Sim};
 
 use crate::{assert_ends, assert_phases, check, script, seconds};
 
@@ -245,5 +246,45 @@ fn a_steps_exit_hook_that_cannot_start_is_an_error_that_continue_on_does_not_for
                 assert!(sim.tree(run).message.contains(".onExit"), "{}", sim.tree(run).message);
             });
         }
+    }
+}
+
+#[test]
+fn a_step_whose_outputs_or_pod_cannot_be_made_is_an_error_of_its_group() {
+    for call in ["template: inner", "<<deny>>"] {
+        let text = format!(
+            "
+            templates:
+            - {{name: main, steps: [[{{name: a, withItems: [0, 1], continueOn: {{error: true}}, {call}}}]]}}
+            - name: inner
+              steps: [[{{name: s, template: pod}}]]
+              outputs: {{parameters: [{{name: p, valueFrom: {{expression: 'asInt(steps.s.status)'}}}}]}}"
+        );
+        check(&text, |sim, run| {
+            assert_ends(sim, run, Phase::Failed, "a(0:0)=Error");
+            assert!(sim.tree(run).message.starts_with("step group deemed errored due to child wf[0].a(0:0)"));
+        });
+    }
+}
+
+#[test]
+fn a_loop_over_the_failures_gives_them_only_to_the_shards_that_read_them() {
+    for (call, is_copied) in [("template: pod", false), ("template: reader", true)] {
+        let text = format!(
+            "
+            onExit: report
+            templates:
+            - {{name: main, steps: [[{{name: a, withItems: [0, 1], <<exit 1>>}}]]}}
+            - {{name: report, steps: [[{{name: each, withParam: '{{{{=map(fromJSON(fromJSON(workflow.failures)), .phase)}}}}', {call}}}]]}}
+            - {{name: reader, steps: [[{{name: read, <<echo {{{{=len(fromJSON(fromJSON(workflow.failures)))}}}}>>}}]]}}"
+        );
+        let mut sim = Sim::new(Options { shard_size: 1, ..Options::default() });
+        let run = sim.submit(&crate::spec(&text));
+        assert_ends(&mut sim, run, Phase::Failed, "each(3:Failed)=Succeeded");
+        assert_eq!(
+            sim.top_of_shard(run, "each(3:Failed)").data.vars.contains_key("workflow.failures"),
+            is_copied
+        );
+        assert!(!is_copied || script(&sim, run, "read") == "echo 4");
     }
 }

@@ -5,7 +5,7 @@ use std::panic::catch_unwind;
 use tiphys_model::Phase;
 use tiphys_sim::{Options, Sabotage, Sim, scenario};
 
-use crate::{seconds, spec};
+use crate::{assert_ends, seconds, spec};
 
 fn each_seed(seeds: std::ops::Range<u64>, check: fn(u64)) {
     let failed: Vec<_> = seeds.filter(|&seed| catch_unwind(|| check(seed)).is_err()).collect();
@@ -70,4 +70,36 @@ fn a_broken_root_ends_its_run_only_once_the_other_shards_pods_have_ended() {
     assert_eq!(sim.phase(run), Phase::Running);
     assert_eq!(sim.finish(run), Phase::Error);
     sim.settle();
+}
+
+#[test]
+fn a_broken_child_shard_fails_the_run_with_its_cause_whatever_continue_on_says() {
+    let each = "name: a, withItems: [1, 9], continueOn: {failed: true, error: true}, <<sleep {{item}}>>";
+    let bodies = [
+        format!("dag: {{tasks: [{{{each}}}, {{name: b, dependencies: [a], template: pod}}]}}"),
+        format!("steps: [[{{{each}}}], [{{name: b, template: pod}}]]"),
+    ];
+    for body in bodies {
+        let mut sim = Sim::new(Options { shard_size: 1, ..Options::default() });
+        let run = sim.submit(&spec(&format!("\nonExit: pod\ntemplates:\n- {{name: main, {body}}}")));
+        sim.pass(seconds(5));
+        sim.spoil_shard_of(run, "a(1:9)");
+        assert_ends(&mut sim, run, Phase::Error, "a(0:1)=Succeeded b=absent wf.onExit=Succeeded");
+        assert!(sim.tree(run).message.contains("a row is too large"), "{}", sim.tree(run).message);
+        sim.settle();
+    }
+}
+
+#[test]
+fn a_template_that_calls_itself_twice_without_end_fails_the_run_at_a_limit() {
+    for calls in [
+        "{name: a, template: main}, {name: b, template: main}",
+        "{name: a, template: main, withItems: [0, 1]}",
+    ] {
+        let mut sim = Sim::new(Options::default());
+        let run = sim.submit(&spec(&format!("\ntemplates:\n- {{name: main, steps: [[{calls}]]}}")));
+        assert_eq!(sim.finish(run), Phase::Error);
+        assert!(sim.summary(run).nodes < 5000, "{} nodes", sim.summary(run).nodes);
+        assert!(sim.tree(run).message.contains("Maximum recursion depth exceeded 100 times"));
+    }
 }

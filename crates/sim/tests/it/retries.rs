@@ -110,3 +110,22 @@ fn an_attempt_of_a_template_avoids_the_hosts_on_which_its_loops_failed_in_any_sh
         assert_eq!(["try0(1:1)", "try0(2:1)"].map(is_avoided), [true, true], "{affinity}");
     });
 }
+
+#[test]
+fn attempts_that_fail_before_any_pod_are_paced_and_a_terminate_ends_them_at_once() {
+    let text = "
+        arguments: {parameters: [{name: branch, value: release-1.2.x}]}
+        templates:
+        - name: main
+          retryStrategy: {retryPolicy: Always}
+          steps: [[{name: build, template: pod, when: '{{workflow.parameters.branch}} == main'}]]";
+    check(text, |sim, run| {
+        sim.pass(seconds(3600));
+        assert!(sim.summary(run).nodes < 100, "{} nodes", sim.summary(run).nodes);
+        let waiting = &sim.summary(run).waits[&tiphys_model::Wait::Backoff].message;
+        assert!(waiting.contains("keep failing at once") && waiting.contains("release-1.2.x"), "{waiting}");
+        sim.halt(run, tiphys_model::Halt::Terminate);
+        sim.pass(seconds(2));
+        assert_eq!(sim.phase(run), Phase::Failed);
+    });
+}

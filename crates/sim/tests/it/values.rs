@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use tiphys_model::Phase;
+use tiphys_sim::{Options, Sim};
 
-use crate::{assert_ends, check, script};
+use crate::{assert_ends, check, script, spec};
 
 const SET: &str = "
         - name: set
@@ -272,5 +273,41 @@ fn a_condition_on_the_item_is_not_judged_before_there_are_items() {
             - {name: never, template: pod, withParam: '{{steps.list.outputs.result}}', when: 1 == 2}"#;
     check(text, |sim, run| {
         assert_ends(sim, run, Phase::Succeeded, "each(0:1)=Skipped each(1:2)=Succeeded never=Skipped");
+    });
+}
+
+#[test]
+fn outputs_past_the_limit_are_an_error_that_no_default_hides() {
+    let text = "
+        templates:
+        - name: main
+          steps:
+          - [{name: each, template: large, withSequence: {count: 44}, continueOn: {error: true}}]
+          - [{name: read, <<echo {{=len(steps.each.outputs.parameters.p ?? '')}}>>}]
+        - name: large
+          suspend: {duration: 0s}
+          outputs: {parameters: [{name: p, value: '{{=repeat(\"<\", 512 * 1024)}}'}]}";
+    let mut sim = Sim::new(Options::default());
+    let run = sim.submit(&spec(text));
+    assert_ends(&mut sim, run, Phase::Failed, "[0]=Error read=absent");
+    assert!(sim.tree(run).message.contains("the limit of 128 MiB"));
+}
+
+#[test]
+fn an_output_that_reads_a_skipped_loop_takes_its_own_default() {
+    let text = "
+        templates:
+        - name: main
+          steps: [[{name: s, template: set, withItems: [0, 1], when: 'false', arguments: {parameters: [{name: to, value: x}]}}]]
+          outputs:
+            parameters:
+            - {name: a, valueFrom: {parameter: '{{steps.s.outputs.parameters.p}}', default: own}}
+            - {name: b, valueFrom: {expression: steps.s.outputs.result, default: own}}
+            - {name: c, valueFrom: {parameter: steps.s.outputs.parameters.p}}";
+    check(&(text.to_owned() + &SET.replace("path: /p", "path: /p, default: theirs")), |sim, run| {
+        sim.finish(run);
+        let outputs = sim.node(run, "wf").data.outputs.clone();
+        let values: Vec<_> = outputs.parameters.into_iter().filter_map(|output| output.value).collect();
+        assert_eq!(values, ["own", "own", "theirs"]);
     });
 }

@@ -78,7 +78,7 @@ impl Fixture {
     }
 
     async fn written(&self) -> Vec<String> {
-        paths(&self.store.children(self.run, &Path::root()).await.unwrap())
+        paths(&self.store.items(self.run, &Path::root(), 0, usize::MAX).await.unwrap())
     }
 }
 
@@ -225,10 +225,12 @@ async fn children_come_in_order_across_shards_and_pages(url: &str) {
     for odd in [1, 0] {
         let mut nodes: Vec<_> =
             (0..2501).map(|half| write(&item(half * 2 + odd), Phase::Succeeded)).collect();
-        nodes.extend(["0.0", "2.0", "1", "1.0.0"].map(|other| write(other, Phase::Succeeded)));
+        nodes.extend(["0.0", "2.0", "1", "1.0.0", "1.h0", "1.x"].map(|other| write(other, Phase::Succeeded)));
         fixture.land(0, Commit { nodes, ..fixture.shard(0, "1").await }).await;
     }
-    let children = fixture.store.children(fixture.run, &path("1")).await.unwrap();
+    let page = async |first, bytes| fixture.store.items(fixture.run, &path("1"), first, bytes).await.unwrap();
+    assert_eq!(paths(&page(7, 1).await), [item(7)], "a page ends once it has its bytes");
+    let children = [page(0, usize::MAX).await, page(5000, usize::MAX).await].concat();
     assert_eq!(paths(&children), (0..5002).map(item).collect::<Vec<_>>());
     assert_eq!(children[5001].data, data("b\0"));
 }

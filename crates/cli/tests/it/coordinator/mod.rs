@@ -4,6 +4,7 @@ mod admission;
 mod edits;
 mod leadership;
 mod locks;
+mod status;
 
 use anyhow::Result;
 use serde_json::{Value, json};

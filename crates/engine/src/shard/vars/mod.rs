@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tiphys_lang::plan::Body;
+use tiphys_lang::plan::{Body, Site};
 use tiphys_lang::{Lookup, Scope, Seed, gofmt, tags};
 use tiphys_model::{Node, Path, Phase, Role, Time};
 
@@ -35,6 +35,8 @@ pub(super) struct Vars<'a> {
     /// Names that come before all others.
     extra: Vec<(String, String)>,
     passes: Passes,
+    /// The text is that of an output with a default, which comes before what we make up for a loop.
+    has_default: bool,
 }
 
 /// Whose inputs and steps are in scope.
@@ -52,7 +54,15 @@ impl Shard {
     pub(super) fn vars(&self, path: &Path) -> Vars<'_> {
         let subject = &self.tree[path];
         let frame = if subject.role == Role::Root { Frame::Workflow } else { Frame::Node(subject) };
-        Vars { shard: self, frame, subject, item: None, extra: Vec::new(), passes: Passes::Step }
+        Vars {
+            shard: self,
+            frame,
+            subject,
+            item: None,
+            extra: Vec::new(),
+            passes: Passes::Step,
+            has_default: false,
+        }
     }
 
     /// For text at the site that calls `node`, which need not be in the tree yet.
@@ -65,7 +75,7 @@ impl Shard {
             Role::Entry | Role::Hook | Role::Exit => Passes::Hook,
             _ => Passes::Step,
         };
-        Vars { shard: self, frame, subject: node, item: None, extra: Vec::new(), passes }
+        Vars { shard: self, frame, subject: node, item: None, extra: Vec::new(), passes, has_default: false }
     }
 }
 
@@ -88,6 +98,10 @@ impl<'a> Vars<'a> {
     /// Renders only what a template hands down to `spec.volumes`.
     pub fn for_volumes(self) -> Self {
         Self { passes: Passes::Volumes, ..self }
+    }
+
+    pub fn with_default(self, has_default: bool) -> Self {
+        Self { has_default, ..self }
     }
 
     pub fn render(&self, text: &str) -> Result<String, String> {
@@ -125,15 +139,16 @@ impl<'a> Vars<'a> {
         text.as_deref().map(|text| self.render_at(field, text)).transpose()
     }
 
-    /// The variables at and under `names` that a child shard cannot work out for itself.
-    pub fn capture(&self, names: &[String]) -> BTreeMap<String, Value> {
-        let mut pending: Vec<_> = names.iter().cloned().chain([STATUS, FAILURES].map(String::from)).collect();
+    /// The variables that `site` reads, and that a child shard cannot work out for itself.
+    pub fn capture(&self, site: &Site) -> BTreeMap<String, Value> {
+        let mut pending: Vec<_> = site.reads.iter().cloned().chain([STATUS.to_owned()]).collect();
+        pending.extend(site.reads_failures.then(|| FAILURES.to_owned()));
         let (mut seen, mut vars) = (BTreeSet::new(), BTreeMap::new());
         while let Some(name) = pending.pop() {
             if !seen.insert(name.clone()) {
                 continue;
             }
-            pending.extend(self.names(&name));
+            pending.extend(self.all_names(&name));
             // An expression may go on past an artifact's name, into its fields.
             let whole = name.rsplit_once('.').map(|(whole, _)| whole);
             pending.extend(whole.filter(|whole| whole.contains(".artifacts.")).map(str::to_owned));
@@ -209,7 +224,10 @@ impl<'a> Vars<'a> {
                     ("artifacts", name) => outputs.artifacts.iter().find(|a| a.name == name)?.text("path"),
                     _ => None,
                 }
-                .map(Found::text)
+                .map(|path| {
+                    let workflow = Vars { frame: Frame::Workflow, ..self.shard.vars(&frame.path) };
+                    Found::text(workflow.before_steps().render(path).unwrap_or_else(|_| path.to_owned()))
+                })
             }
             ("pod", "name") => {
                 let template = &program.plan[frame.template?];
@@ -219,6 +237,11 @@ impl<'a> Vars<'a> {
             }
             ("node", "name") => Some(Found::text(names::call_name(frame))),
             (kind @ ("steps" | "tasks"), "name") => self.own_name(frame, kind),
+            ("steps" | "tasks", rest)
+                if self.has_default && siblings::is_made_up(self.shard, frame, rest) =>
+            {
+                Some(Found::Absent(Absence::Skipped))
+            }
             ("steps" | "tasks", rest) => siblings::find(self.shard, frame, rest),
             ("retries" | "lastRetry", _) => frame.data.vars.get(name).map(Found::stored),
             _ => None,
@@ -258,6 +281,31 @@ impl<'a> Vars<'a> {
         self.shard.tree.get(&owner).filter(|owner| owner.role != Role::Root)
     }
 
+    fn all_names(&self, prefix: &str) -> Vec<String> {
+        let top = self.shard.tree.top();
+        let mut names: Vec<_> = match (root_of(prefix), self.frame) {
+            ("workflow", _) => (self.shard.program.globals.keys().cloned())
+                .chain([STATUS, FAILURES, "workflow.duration"].map(String::from))
+                .chain(names_in(&top.data.outputs, "workflow.outputs"))
+                .collect(),
+            ("item", _) => {
+                self.item.into_iter().flat_map(Item::keys).map(|key| format!("item.{key}")).collect()
+            }
+            (_, Frame::Workflow) => Vec::new(),
+            (_, Frame::Node(frame)) => self.frame_names(frame, prefix),
+            (_, Frame::Captured) => top.data.vars.keys().cloned().collect(),
+        };
+        if let (Some(owner), kind @ ("steps" | "tasks")) = (self.owner(), root_of(prefix)) {
+            names.extend(siblings::names_of(self.shard, kind, owner));
+        }
+        names.extend(self.extra.iter().map(|(name, _)| name.clone()));
+        names.retain(|name| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.')));
+        names.retain(|name| self.find(name).is_some());
+        names.sort();
+        names.dedup();
+        names
+    }
+
     fn frame_names(&self, frame: &Node, prefix: &str) -> Vec<String> {
         if matches!(root_of(prefix), "steps" | "tasks") {
             let own = format!("{}.name", root_of(prefix));
@@ -286,28 +334,10 @@ impl Scope for Vars<'_> {
         self.find(name).map_or(Lookup::Unknown, Found::into_lookup)
     }
 
+    /// In Argo a loop that gathered nothing has no parameters by name, so its `outputs.parameters` is `[]`.
     fn names(&self, prefix: &str) -> Vec<String> {
-        let top = self.shard.tree.top();
-        let mut names: Vec<_> = match (root_of(prefix), self.frame) {
-            ("workflow", _) => (self.shard.program.globals.keys().cloned())
-                .chain([STATUS, FAILURES, "workflow.duration"].map(String::from))
-                .chain(names_in(&top.data.outputs, "workflow.outputs"))
-                .collect(),
-            ("item", _) => {
-                self.item.into_iter().flat_map(Item::keys).map(|key| format!("item.{key}")).collect()
-            }
-            (_, Frame::Workflow) => Vec::new(),
-            (_, Frame::Node(frame)) => self.frame_names(frame, prefix),
-            (_, Frame::Captured) => top.data.vars.keys().cloned().collect(),
-        };
-        if let (Some(owner), kind @ ("steps" | "tasks")) = (self.owner(), root_of(prefix)) {
-            names.extend(siblings::names_of(self.shard, kind, owner));
-        }
-        names.extend(self.extra.iter().map(|(name, _)| name.clone()));
-        names.retain(|name| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.')));
-        names.retain(|name| self.find(name).is_some());
-        names.sort();
-        names.dedup();
+        let mut names = self.all_names(prefix);
+        names.retain(|name| self.absence(name) != Some(Absence::NoItems));
         names
     }
 

@@ -27,6 +27,16 @@ pub(super) fn find<'a>(shard: &'a Shard, frame: &Node, name: &str) -> Option<Fou
     field_of(shard, named(shard, frame, step)?, field)
 }
 
+/// Whether `name` is an output that Argo lacks, as no item of its loop gave it.
+pub(super) fn is_made_up(shard: &Shard, frame: &Node, name: &str) -> bool {
+    let Some((step, output)) = name.split_once(".outputs.") else { return false };
+    let Some(node) = named(shard, frame, step).filter(|node| !is_single(node)) else { return false };
+    node.fanout().is_some_and(|fanout| match output.strip_prefix("parameters.") {
+        Some(parameter) => node.data.outputs.parameter(parameter).is_none(),
+        None => node.role == Role::Step && fanout.done.tally.get(Phase::Skipped) == fanout.len,
+    })
+}
+
 fn named<'a>(shard: &'a Shard, frame: &Node, step: &str) -> Option<&'a Node> {
     let paths = shard.program.steps_named(&frame.path, frame.template?, step);
     paths.filter_map(|path| shard.tree.get(&path)).find(|node| names::step_name(&shard.program, node) == step)
