@@ -12,7 +12,7 @@ use tiphys_model::Time;
 pub(crate) use json::{JsonStyle, to_json_in};
 pub use json::{compact, parameters_json, to_json, unescape_html};
 pub use number::sprintf_int;
-pub(crate) use number::{float_text, parse_int};
+pub(crate) use number::{float_plain, float_text, parse_int, scientific};
 pub(crate) use regexp::compile_regex;
 
 /// `2024-03-09T14:05:07Z`: whole seconds, in UTC.

@@ -10,19 +10,35 @@ pub(crate) fn float_text(float: f64) -> String {
     }
     match scientific(float) {
         Some((digits, exponent)) if !(-4..6).contains(&exponent) => format!("{digits}e{exponent:+03}"),
-        _ => float.to_string(),
+        _ => float_plain(float),
     }
 }
 
 pub(super) fn float_json(float: f64) -> String {
     match scientific(float) {
         Some((digits, exponent)) if !(-6..21).contains(&exponent) => format!("{digits}e{exponent:+}"),
-        _ => float.to_string(),
+        _ => float_plain(float),
     }
 }
 
-fn scientific(float: f64) -> Option<(String, i32)> {
-    let text = format!("{float:e}");
+/// The shortest digits that read back, with no exponent.
+pub(crate) fn float_plain(float: f64) -> String {
+    nearest(float, float.to_string(), |places| format!("{float:.places$}"))
+}
+
+/// Of two shortest forms that are equally near, Go writes the even one, and Rust does so only when it is
+/// given the number of places.
+fn nearest(float: f64, shortest: String, with_places: impl Fn(usize) -> String) -> String {
+    let places = shortest.split(['.', 'e']).nth(1).filter(|_| shortest.contains('.'));
+    places
+        .map(|digits| with_places(digits.len()))
+        .filter(|even| even.parse() == Ok(float))
+        .unwrap_or(shortest)
+}
+
+/// The shortest digits that read back, with one before the point, and their exponent.
+pub(crate) fn scientific(float: f64) -> Option<(String, i32)> {
+    let text = nearest(float, format!("{float:e}"), |places| format!("{float:.places$e}"));
     let (digits, exponent) = text.split_once('e')?;
     Some((digits.to_owned(), exponent.parse().ok()?))
 }
@@ -149,6 +165,12 @@ mod tests {
             assert_eq!(sprintf_int(format, n), expected, "{format}");
         }
         assert_eq!(sprintf_int("%0999999999d", 1).len(), MAX_WIDTH);
+    }
+
+    #[test]
+    fn a_tie_in_the_last_digit_goes_to_the_even_one() {
+        assert_eq!(float_json(1e15 + 0.25), "1000000000000000.2");
+        assert_eq!(float_text(1e15 + 0.25), "1.0000000000000002e+15");
     }
 
     #[test]

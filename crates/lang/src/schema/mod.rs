@@ -17,6 +17,7 @@ use serde_json::{Map, Value};
 use self::table::{RECORDS, Record, Type};
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
 use crate::field::{Field, scalar};
+use crate::gofmt::float_plain;
 
 pub(crate) use refused::refusal;
 
@@ -62,7 +63,7 @@ fn typed(value: &Value, expected: &Type, field: &Field, out: &mut Vec<Diagnostic
         (Type::Value, Value::String(_) | Value::Bool(_)) => scalar(value).map(Value::from),
         // Argo reads the number as a float, and writes that without an exponent.
         (Type::Value, Value::Number(number)) => {
-            let text = number.as_f64()?.to_string();
+            let text = float_plain(number.as_f64()?);
             if !number.is_f64() && text != number.to_string() {
                 out.push(Diagnostic::warning(field, format!("this number becomes {text}: put it in quotes")));
             }

@@ -27,7 +27,7 @@ pub(super) fn resolve(text: &str, plain: bool, tag: Option<&str>) -> Result<Valu
 /// What a parameter makes of a number or a boolean.
 pub(super) fn text(value: &Value) -> Option<String> {
     match value {
-        Value::Number(number) if number.is_f64() => number.as_f64().map(|float| float.to_string()),
+        Value::Number(number) if number.is_f64() => number.as_f64().map(crate::gofmt::float_plain),
         Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
         _ => None,
     }

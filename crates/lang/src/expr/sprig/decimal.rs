@@ -14,13 +14,9 @@ pub(super) struct Decimal {
 impl Decimal {
     /// The shortest that reads back as `float`. `None` unless that is finite.
     pub fn new(float: f64) -> Option<Self> {
-        let text = format!("{float:e}");
-        let (digits, exponent) = text.split_once('e')?;
+        let (digits, exponent) = crate::gofmt::scientific(float)?;
         let places = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i32);
-        Some(Self {
-            digits: digits.replace('.', "").parse().ok()?,
-            exponent: exponent.parse::<i32>().ok()? - places,
-        })
+        Some(Self { digits: digits.replace('.', "").parse().ok()?, exponent: exponent - places })
     }
 
     pub fn to_float(&self) -> f64 {
