@@ -118,7 +118,8 @@ fn the_log_of_a_killed_step_outlasts_its_pod() -> Result<()> {
 
     for step in ["late", "stubborn", "elsewhere"] {
         let log = stack.tiphys(&["logs", &name, "--step", step])?;
-        assert_eq!(log.lines().count(), 200_001, "{step}: {:?}", log.lines().last());
+        let numbers = log.lines().filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok());
+        assert!(numbers.eq(1..=200_000), "{step}: {} lines", log.lines().count());
         assert!(log.ends_with("last words\n"), "{step}");
     }
     assert!(
