@@ -3,6 +3,7 @@
 //! It is lenient on purpose: one pod that failed to decode would fail its whole page of a list.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer};
 use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, History, PodPhase, PodView};
@@ -48,20 +49,12 @@ struct Metadata {
     #[serde(deserialize_with = "nullable")]
     finalizers: Vec<String>,
     #[serde(deserialize_with = "nullable")]
-    labels: Labels,
+    labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "nullable")]
     annotations: Annotations,
 }
 
 // Serde takes only literals. A test below ties them to `labels`.
-#[derive(Default, Deserialize)]
-struct Labels {
-    #[serde(rename = "tiphys.io/slot")]
-    slot: Option<String>,
-    #[serde(rename = "tiphys.io/database")]
-    database: Option<String>,
-}
-
 #[derive(Default, Deserialize)]
 struct Annotations {
     #[serde(rename = "tiphys.io/attempt")]
@@ -171,14 +164,15 @@ where
 
 impl From<SlimPod> for PodView {
     fn from(SlimPod { metadata, spec, status }: SlimPod) -> Self {
-        Self {
+        let view = Self {
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
             resource_version: metadata.resource_version.unwrap_or_default(),
             attempt: metadata.annotations.attempt.and_then(|attempt| attempt.parse().ok()),
-            slot: metadata.labels.slot.and_then(|slot| slot.parse().ok()).map(Slot),
-            database: metadata.labels.database,
+            slot: metadata.labels.get(labels::SLOT).and_then(|slot| slot.parse().ok()).map(Slot),
+            database: metadata.labels.get(labels::DATABASE).cloned(),
+            labels: BTreeMap::new(),
             gated: spec.scheduling_gates.iter().any(|gate| gate.name.as_deref() == Some(labels::GATE)),
             other_gate: spec
                 .scheduling_gates
@@ -209,7 +203,8 @@ impl From<SlimPod> for PodView {
             progress: metadata.annotations.progress,
             waiting: text(metadata.annotations.waiting),
             earlier: History::default(),
-        }
+        };
+        if view.has_ended() { Self { labels: metadata.labels, ..view } } else { view }
     }
 }
 

@@ -32,10 +32,13 @@ impl PodGc {
         Some(Self { due, only_succeeded, selector, delay: delay.unwrap_or(DEFAULT_DELAY) })
     }
 
-    /// `labels` is called only if there is a selector.
-    pub fn due(&self, succeeded: bool, labels: impl FnOnce() -> BTreeMap<String, String>) -> Option<Due> {
-        let selected = self.selector.is_null() || selects(&self.selector, &labels());
-        (selected && (succeeded || !self.only_succeeded)).then_some(self.due)
+    pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+        selects(&self.selector, labels)
+    }
+
+    /// For a pod that it selects.
+    pub fn due(&self, succeeded: bool) -> Option<Due> {
+        (succeeded || !self.only_succeeded).then_some(self.due)
     }
 }
 

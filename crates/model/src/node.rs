@@ -223,6 +223,9 @@ pub struct PodState {
     pub collecting: Option<(Phase, String)>,
     #[serde(skip_serializing_if = "is_default")]
     pub closing: Option<Box<Closing>>,
+    /// The pod has ended with the labels that `podGC` selects.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selected_for_gc: bool,
     /// The containers of an ended pod whose logs are to be archived, until they are.
     #[serde(skip_serializing_if = "is_default")]
     pub logs_owed: Vec<String>,

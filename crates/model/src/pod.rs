@@ -3,6 +3,7 @@
 mod ending;
 mod history;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -65,6 +66,8 @@ pub struct PodView {
     pub attempt: Option<Attempt>,
     pub slot: Option<crate::Slot>,
     pub database: Option<String>,
+    /// For `podGC`. Empty until the pod has ended, to spare memory.
+    pub labels: BTreeMap<String, String>,
     /// Our gate is on.
     pub gated: bool,
     /// The first gate of another controller's.

@@ -99,6 +99,7 @@ impl Sim {
             attempt: Some(attempt.clone()),
             slot: Some(request.owner.slot),
             database: Some(DATABASE.into()),
+            labels: serde_json::from_value(manifest["metadata"]["labels"].clone()).unwrap_or_default(),
             gated,
             tracked: true,
             ..PodView::default()

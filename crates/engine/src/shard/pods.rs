@@ -3,7 +3,6 @@
 //! The pod is created with a gate on. The order to start it is given only by a node that has its UID,
 //! and actions follow their commit, so no pod runs whose UID is not stored.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tiphys_lang::plan::Template;
@@ -11,7 +10,7 @@ use tiphys_model::exec;
 use tiphys_model::pod::{Attempt, Closing, Collected, Ending, PodRef, PodView};
 use tiphys_model::{
     Answer, Discard, Due, Halt, Head, Node, OwedLog, Path, Phase, PodState, Query, Role, Stage, State, Time,
-    Values, Wait, labels,
+    Values, Wait,
 };
 
 use super::limits::{Hold, boundary_path};
@@ -333,6 +332,8 @@ impl Shard {
         seen.host = view.node_name.clone().or(seen.host);
         seen.ip = view.ip.clone().filter(|_| template.daemon).or(seen.ip);
         seen.progress = view.progress.as_deref().and_then(exec::parse_progress).or(seen.progress);
+        seen.selected_for_gc =
+            view.has_ended() && program.pod_gc.as_ref().is_some_and(|gc| gc.selects(&view.labels));
         if seen != *self.pod(path) {
             self.update_pod(path, |pod| *pod = seen);
         }
@@ -508,7 +509,8 @@ impl Shard {
         // A daemon that has served its turn was killed, so its pod has not succeeded.
         let succeeded = phase == Phase::Succeeded && !template.daemon;
         if let Some(gc) = &program.pod_gc
-            && let Some(due) = gc.due(succeeded, || self.pod_labels(path, template))
+            && self.pod(path).selected_for_gc
+            && let Some(due) = gc.due(succeeded)
         {
             self.discard(path, due, gc.delay);
         }
@@ -547,22 +549,5 @@ impl Shard {
                 self.wake(&path);
             }
         }
-    }
-
-    /// Those that the pod was made with, for `podGC`.
-    fn pod_labels(&self, path: &Path, template: &Template) -> BTreeMap<String, String> {
-        let vars = self.vars(path);
-        let sources = [&self.program.plan.spec["podMetadata"]["labels"], &template.raw["metadata"]["labels"]];
-        let written = sources.into_iter().filter_map(|labels| labels.as_object()).flatten();
-        let written = written
-            .filter_map(|(key, value)| Some((vars.render(key).ok()?, vars.render(value.as_str()?).ok()?)));
-        let own = [
-            (labels::WORKFLOW, Some(self.program.name())),
-            (labels::INSTANCE_ID, self.program.spec.settings.instance_id.as_deref()),
-            (labels::COMPLETED, Some("false")),
-            (labels::ON_EXIT, self.tree[path].lineage.on_exit.then_some("true")),
-        ];
-        let own = own.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
-        own.chain(written).collect()
     }
 }

@@ -119,3 +119,24 @@ fn pod_gc_deletes_what_its_strategy_names_and_loses_no_result() -> Result<()> {
     assert_eq!((verdict.pods_ran, verdict.leftovers.pod_finalizers), (24, 0));
     Ok(())
 }
+
+#[test]
+fn pod_gc_sees_a_label_that_somebody_else_has_put_on() -> Result<()> {
+    let Some(stack) = builder().script(|_| Script::hold()).start() else { return Ok(()) };
+    let selector = "{matchExpressions: [{key: keep, operator: DoesNotExist}]}";
+    let gc = format!(
+        "podGC: {{deleteDelayDuration: 0s, strategy: OnWorkflowCompletion, labelSelector: {selector}}}"
+    );
+    let name = stack.submit(&fan_out("labelled", 3, &gc))?;
+    crate::rig::wait_for_running_pods(&stack, 3)?;
+    let kept = stack.pods()?[0].name().to_owned();
+    stack.kubectl(&["label", "pod", &kept, "keep=yes"])?;
+    stack.kubelet().release_all();
+
+    stack.wait_for_phase(&name, "Succeeded")?;
+    stack.wait_for("no deletion is owed", || {
+        Ok((stack.sql("SELECT count(*) FROM discards")?.trim() == "0").then_some(()))
+    })?;
+    assert_eq!(stack.pods()?.iter().map(|pod| pod.name()).collect::<Vec<_>>(), [kept]);
+    stack.check().map(drop)
+}
