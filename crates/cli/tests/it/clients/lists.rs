@@ -24,11 +24,11 @@ fn a_list_without_a_limit_is_whole() -> Result<()> {
     stack.submit(&workflow("live", ONE_STEP))?;
     stack.wait_for_phase("live", "Succeeded")?;
     let namespace = stack.namespace();
-    stack.sql(&format!(
+    stack.sql(
         "INSERT INTO runs (uid, namespace, name, phase, finished_at, object_exists, settled, planned, labels, message, spec)
          SELECT n, namespace, 'old-' || n, phase, finished_at, false, true, 0, labels, message, spec
-         FROM runs, generate_series(1, 2100) n"
-    ))?;
+         FROM runs, generate_series(1, 2100) n",
+    )?;
     for path in [
         format!("/api/v1/workflows/{namespace}?"),
         format!("/api/v1/archived-workflows?namespace={namespace}&"),
