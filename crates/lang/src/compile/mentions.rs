@@ -20,6 +20,8 @@ const MAX_REFERENCE: usize = 512;
 pub(super) struct Mentions {
     /// Flat names. Each stands for all that lies under it too.
     names: BTreeSet<String>,
+    /// Namespaces in which a tag completes a name, or that an unreadable expression has.
+    guessed: BTreeSet<String>,
     /// The steps whose `outputs.result` is spelled out.
     results: BTreeSet<String>,
     /// The same for names that a tag or an expression completes: how each starts.
@@ -74,14 +76,13 @@ impl Mentions {
         }
     }
 
-    /// Whether the step's standard output has to be captured. As in Argo, a mention of all its outputs
-    /// is not enough. `kind` is `steps` or `tasks`.
+    /// Whether the step's standard output has to be captured. `kind` is `steps` or `tasks`.
     pub fn reads_result(&self, kind: &str, name: &str) -> bool {
         let result = format!("{kind}.{name}.outputs.result");
         match name.split_once("{{") {
             None => {
-                self.names.contains(&result)
-                    || self.touches(&result)
+                touches(&self.names, &result)
+                    || touches(&self.guessed, &result)
                         && (self.results.contains(name)
                             || self.result_prefixes.iter().any(|start| name.starts_with(start)))
             }
@@ -106,7 +107,7 @@ impl Mentions {
         for piece in pieces.iter().rev().skip(1).filter(|piece| !piece.contains("}}")) {
             match piece.trim_start().rsplit_once('.') {
                 _ if piece.starts_with('=') => self.add_namespaces(text),
-                Some((known, _)) => self.names.extend([known.to_owned()]),
+                Some((known, _)) => self.guessed.extend([known.to_owned()]),
                 None => {}
             }
         }
@@ -129,18 +130,23 @@ impl Mentions {
 
     fn add_namespaces(&mut self, text: &str) {
         let names = ["steps", "tasks", "inputs", "item", "workflow.outputs", "workflow.failures"];
-        self.names.extend(names.into_iter().filter(|name| text.contains(name)).map(str::to_owned));
+        self.guessed.extend(names.into_iter().filter(|name| text.contains(name)).map(str::to_owned));
     }
 
     /// Whether `name`, something under it, or a namespace around it is mentioned.
     pub fn touches(&self, name: &str) -> bool {
-        let mut around = name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
-        let under = format!("{name}.");
-        let next = self.names.range::<str, _>((Bound::Included(under.as_str()), Bound::Unbounded)).next();
-        around.any(|name| self.names.contains(name)) || next.is_some_and(|next| next.starts_with(&under))
+        touches(&self.names, name) || touches(&self.guessed, name)
     }
 
-    pub fn into_names(self) -> Vec<String> {
+    pub fn into_names(mut self) -> Vec<String> {
+        self.names.append(&mut self.guessed);
         self.names.into_iter().collect()
     }
+}
+
+fn touches(names: &BTreeSet<String>, name: &str) -> bool {
+    let mut around = name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
+    let under = format!("{name}.");
+    let next = names.range::<str, _>((Bound::Included(under.as_str()), Bound::Unbounded)).next();
+    around.any(|name| names.contains(name)) || next.is_some_and(|next| next.starts_with(&under))
 }
