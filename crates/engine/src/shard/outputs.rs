@@ -118,6 +118,7 @@ fn output_value(place: &str, output: &Parameter, vars: &Vars, early: &Vars) -> R
         (None, None, Some(value)) => vars.render_at(place, value),
         (None, None, None) => Err("it has neither valueFrom.parameter nor valueFrom.expression".into()),
     };
+    let value = if vars.default_is_due() { Err(String::new()) } else { value };
     value.or_else(|cause| field("default").map_or(Err(cause), |default| early.render_at(place, default)))
 }
 

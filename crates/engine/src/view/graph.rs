@@ -47,6 +47,8 @@ struct Drawn {
     id: String,
     fields: Map<String, Value>,
     children: Vec<usize>,
+    /// For an attempt: the nodes that it ends with.
+    exits: Vec<usize>,
 }
 
 /// A drawn subtree, by indices into `Graph::drawn`.
@@ -95,7 +97,7 @@ impl<'a> Graph<'a> {
         self.ids.insert(id.clone());
         fields.insert("id".into(), json!(id));
         fields.extend(boundary.map(|boundary| ("boundaryID".into(), json!(self.drawn[boundary].id))));
-        self.drawn.push(Drawn { id, fields, children: Vec::new() });
+        self.drawn.push(Drawn { id, fields, children: Vec::new(), exits: Vec::new() });
         self.drawn.len() - 1
     }
 
@@ -133,6 +135,11 @@ impl<'a> Graph<'a> {
         {
             let outbound = shape.exits.iter().map(|&exit| json!(self.drawn[exit].id)).collect();
             self.drawn[own].fields.insert("outboundNodes".into(), outbound);
+            // A Retry node leads on from its last attempt, but a template around it from inside that attempt.
+            let inside = |&exit: &usize| {
+                Some(self.drawn[exit].exits.clone()).filter(|exits| !exits.is_empty()).unwrap_or(vec![exit])
+            };
+            shape.exits = shape.exits.iter().flat_map(inside).collect();
         }
         // To Argo, all children of a TaskGroup or of a containerSet's pod lead on.
         let hooks_lead_on = row.fanout().is_some() || row.pod().is_some() && !shape.exits.is_empty();
@@ -147,6 +154,9 @@ impl<'a> Graph<'a> {
         }
         if shape.exits.is_empty() {
             shape.exits.push(own);
+        }
+        if row.role == Role::Attempt {
+            self.drawn[own].exits.clone_from(&shape.exits);
         }
         shape.entries = vec![own];
         self.add_totals(row, own, &mut shape);

@@ -302,7 +302,7 @@ fn an_output_that_reads_a_skipped_loop_takes_its_own_default() {
           outputs:
             parameters:
             - {name: a, valueFrom: {parameter: '{{steps.s.outputs.parameters.p}}', default: own}}
-            - {name: b, valueFrom: {expression: steps.s.outputs.result, default: own}}
+            - {name: b, valueFrom: {expression: 'toJson([steps.s.outputs.result])', default: own}}
             - {name: c, valueFrom: {parameter: steps.s.outputs.parameters.p}}";
     check(&(text.to_owned() + &SET.replace("path: /p", "path: /p, default: theirs")), |sim, run| {
         sim.finish(run);

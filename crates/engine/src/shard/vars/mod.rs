@@ -5,6 +5,7 @@ mod found;
 mod passes;
 mod siblings;
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -35,8 +36,9 @@ pub(super) struct Vars<'a> {
     /// Names that come before all others.
     extra: Vec<(String, String)>,
     passes: Passes,
-    /// The text is that of an output with a default, which comes before what we make up for a loop.
-    has_default: bool,
+    /// For an output that has a default: whether it has read something that no item of a loop gave.
+    /// Argo fails on that and takes the default, so we make up nothing.
+    default_is_due: Option<Cell<bool>>,
 }
 
 /// Whose inputs and steps are in scope.
@@ -61,7 +63,7 @@ impl Shard {
             item: None,
             extra: Vec::new(),
             passes: Passes::Step,
-            has_default: false,
+            default_is_due: None,
         }
     }
 
@@ -75,7 +77,15 @@ impl Shard {
             Role::Entry | Role::Hook | Role::Exit => Passes::Hook,
             _ => Passes::Step,
         };
-        Vars { shard: self, frame, subject: node, item: None, extra: Vec::new(), passes, has_default: false }
+        Vars {
+            shard: self,
+            frame,
+            subject: node,
+            item: None,
+            extra: Vec::new(),
+            passes,
+            default_is_due: None,
+        }
     }
 }
 
@@ -101,7 +111,11 @@ impl<'a> Vars<'a> {
     }
 
     pub fn with_default(self, has_default: bool) -> Self {
-        Self { has_default, ..self }
+        Self { default_is_due: has_default.then(Cell::default), ..self }
+    }
+
+    pub fn default_is_due(&self) -> bool {
+        self.default_is_due.as_ref().is_some_and(Cell::get)
     }
 
     pub fn render(&self, text: &str) -> Result<String, String> {
@@ -225,8 +239,8 @@ impl<'a> Vars<'a> {
                     _ => None,
                 }
                 .map(|path| {
-                    let workflow = Vars { frame: Frame::Workflow, ..self.shard.vars(&frame.path) };
-                    Found::text(workflow.before_steps().render(path).unwrap_or_else(|_| path.to_owned()))
+                    let vars = Vars { passes: Passes::Path, ..self.shard.vars(&frame.path) };
+                    Found::text(vars.render(path).unwrap_or_else(|_| path.to_owned()))
                 })
             }
             ("pod", "name") => {
@@ -238,9 +252,9 @@ impl<'a> Vars<'a> {
             ("node", "name") => Some(Found::text(names::call_name(frame))),
             (kind @ ("steps" | "tasks"), "name") => self.own_name(frame, kind),
             ("steps" | "tasks", rest)
-                if self.has_default && siblings::is_made_up(self.shard, frame, rest) =>
+                if self.default_is_due.is_some() && siblings::is_made_up(self.shard, frame, rest) =>
             {
-                Some(Found::Absent(Absence::Skipped))
+                Some(Found::Absent(Absence::NoItems))
             }
             ("steps" | "tasks", rest) => siblings::find(self.shard, frame, rest),
             ("retries" | "lastRetry", _) => frame.data.vars.get(name).map(Found::stored),
@@ -331,7 +345,11 @@ fn mentioned_in(value: &str) -> Vec<String> {
 
 impl Scope for Vars<'_> {
     fn get(&self, name: &str) -> Lookup<'_> {
-        self.find(name).map_or(Lookup::Unknown, Found::into_lookup)
+        let found = self.find(name);
+        if let (Some(Found::Absent(Absence::NoItems)), Some(is_due)) = (&found, &self.default_is_due) {
+            is_due.set(true);
+        }
+        found.map_or(Lookup::Unknown, Found::into_lookup)
     }
 
     /// In Argo a loop that gathered nothing has no parameters by name, so its `outputs.parameters` is `[]`.

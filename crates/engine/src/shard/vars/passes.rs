@@ -21,6 +21,8 @@ pub(super) enum Passes {
     Hook,
     /// One, with the inputs and the steps.
     Volumes,
+    /// The first, for an output's path, which must not lead back to itself.
+    Path,
 }
 
 impl Passes {
@@ -54,6 +56,9 @@ impl Passes {
         if self == Self::Volumes {
             let of_the_pod = &["pod", "node", "outputs", "retries", "lastRetry"];
             return tags::render_json_once(value, &pass(of_the_pod), Unresolved::Keep);
+        }
+        if self == Self::Path {
+            return tags::render_json(value, &pass(&["steps", "tasks", "outputs"]), Unresolved::Keep);
         }
         tags::render_json(value, &pass(&["steps", "tasks", "item"]), Unresolved::Keep)?;
         if self == Self::Template {

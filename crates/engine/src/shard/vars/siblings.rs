@@ -5,9 +5,9 @@ use tiphys_model::{Node, Phase, Role, State};
 
 use super::found::{names_in, value_in};
 use super::{ALL_PARAMETERS, Absence, Found};
+use crate::names;
 use crate::shard::Shard;
 use crate::shard::census::is_single;
-use crate::{Program, names};
 
 const FIELDS: [&str; 9] = [
     "id",
@@ -70,19 +70,23 @@ pub(super) fn field_of<'a>(shard: &'a Shard, node: &'a Node, field: &str) -> Opt
     };
     // The fields of an artifact are no variables: an expression reads them from the whole.
     let is_inside_artifact = field.strip_prefix("outputs.artifacts.").is_some_and(|name| name.contains('.'));
-    found.or_else(|| {
-        (node.phase.is_terminal() && !is_inside_artifact).then(|| in_lieu(&shard.program, node, field))
-    })
+    found.or_else(|| (node.phase.is_terminal() && !is_inside_artifact).then(|| in_lieu(shard, node, field)))
 }
 
 /// What stands for an output that a finished node never gave. Unless it was skipped, Argo waits for ever.
-fn in_lieu<'a>(program: &'a Program, node: &Node, field: &str) -> Found<'a> {
+fn in_lieu<'a>(shard: &'a Shard, node: &Node, field: &str) -> Found<'a> {
+    let program = &shard.program;
     let parameter = field.strip_prefix("outputs.parameters.");
     let default = || {
-        let declared = &program.plan[node.template?].outputs.parameters;
+        let template = &program.plan[node.template?];
+        let declared = &template.outputs.parameters;
         let from =
             declared.iter().find(|declared| Some(&*declared.name) == parameter)?.value_from.as_ref()?;
-        from["default"].as_str().map(Found::text)
+        let default = from["default"].as_str()?;
+        // An inline template is part of its caller's text.
+        let inline =
+            template.name.is_empty().then(|| shard.caller_vars(node).before_steps().render(default).ok());
+        Some(inline.flatten().map_or(Found::text(default), Found::text))
     };
     let absent = |absence| default().unwrap_or(Found::Absent(absence));
     let is_loop = node.role != Role::Item && program.site_of(node).items.is_some();
