@@ -240,7 +240,7 @@ fn artifact_gc_of_a_run_without_marks_spares_whatever_may_be_anothers() -> Resul
 }
 
 #[test]
-fn artifact_gc_uses_the_coordinators_identity_only_when_it_is_told_to() -> Result<()> {
+fn artifact_gc_and_archived_logs_use_the_coordinators_identity_only_when_it_is_told_to() -> Result<()> {
     let Some(storage) = Storage::start(Kind::S3, Ipv4Addr::LOCALHOST.into())? else { return Ok(()) };
     let keys = storage.secret()["stringData"].take();
     let endpoint = storage.at("")["s3"]["endpoint"].take();
@@ -257,12 +257,25 @@ fn artifact_gc_uses_the_coordinators_identity_only_when_it_is_told_to() -> Resul
         let Some(stack) = builder.env("AWS_SECRET_ACCESS_KEY", keys["key"].as_str().unwrap()).start() else {
             return Ok(());
         };
-        uploader(&stack, "w", vec![output(json!({"s3": {"key": "a"}}), "a", "tar", "OnWorkflowCompletion")])?;
-        storage.put("a", "x", Some(&format!("{}OnWorkflowCompletion", mark_of(&stack, "w")?)))?;
+        let packed = output(json!({"s3": {"key": "a"}}), "a", "tar", "OnWorkflowCompletion");
+        uploader(&stack, "w", vec![packed, output(json!({"s3": {"key": "log"}}), "main-logs", "none", "")])?;
+        let mark = mark_of(&stack, "w")?;
+        storage.put("a", "x", Some(&format!("{mark}OnWorkflowCompletion")))?;
+        storage.put("log", "its own line", Some(&mark))?;
         stack.kubelet().release_all();
         wait_for_sql(&stack, "SELECT kind FROM chores", "deletion_artifacts")?;
         assert_eq!(storage.get("a")?.is_none(), lends);
-        if !lends {
+
+        stack.api().delete(&stack.pod_path("w"))?;
+        stack.wait_for("its pod is gone", || Ok(stack.pods()?.is_empty().then_some(())))?;
+        let logs = || stack.run(stack.tiphys_command()?, &["logs", "w"]).map(|ran| ran.stdout + &ran.stderr);
+        if lends {
+            assert!(logs()?.contains("its own line"), "{}", logs()?);
+            // A pod may name any key as its log.
+            storage.put("log", "another's line", Some("anotherrun"))?;
+            assert!(logs()?.contains("the repository does not have it"), "{}", logs()?);
+        } else {
+            assert!(logs()?.contains("may not use its own cloud identity"), "{}", logs()?);
             wait_for_event(&stack, "may not use its own cloud identity")?;
         }
     }
