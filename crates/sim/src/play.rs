@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tiphys_engine::{Program, view};
 use tiphys_model::pod::{Container, ContainerState, PodPhase, PodView};
-use tiphys_model::{Picture, Run, RunId, RunSpec, Settings, Source, Time, exec};
+use tiphys_model::{Phase, Picture, Run, RunId, RunSpec, Settings, Source, Time, exec};
 
 use crate::kubelet::Script;
 use crate::sim::{Options, Sim};
@@ -64,7 +64,9 @@ fn play(request: &Request) -> Value {
         Ok(program) => Arc::new(program),
         Err(problems) => {
             let problems: Vec<_> = problems.iter().map(ToString::to_string).collect();
-            return json!({"phase": "Failed", "message": format!("invalid spec: {}", problems.join("; "))});
+            let message = format!("invalid spec: {}", problems.join("; "));
+            let run = Run { phase: Phase::Failed, message, finished_at: Some(Time(0)), ..Run::default() };
+            return view::status(None, &Picture { run, ..Picture::default() });
         }
     };
     let mut sim = Sim::new(Options { reload_always: request.reload, ..Options::default() });

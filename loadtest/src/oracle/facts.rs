@@ -70,7 +70,19 @@ impl Facts {
             {
                 // The message of a skipped node has its condition, with the values in it.
                 let is_condition = field == "message" && object["phase"] == "Skipped";
-                if field == "message" && !is_condition {
+                if object.get("id").is_none() && field == "outputs" {
+                    // Global outputs are in the order in which their steps ended.
+                    let mut outputs = value.clone();
+                    for list in outputs
+                        .as_object_mut()
+                        .into_iter()
+                        .flat_map(|it| it.values_mut())
+                        .filter_map(Value::as_array_mut)
+                    {
+                        list.sort_by_key(|output| text(&output["name"]).to_owned());
+                    }
+                    flatten(field, &outputs, &mut fields);
+                } else if field == "message" && !is_condition {
                     fields.insert(field.clone(), PRESENT.into());
                     fields.insert(WORDING.into(), value.clone());
                 } else if VALUED.contains(&field.as_str()) || is_condition {
@@ -107,6 +119,10 @@ impl Facts {
     /// Null if it is not set.
     pub fn get(&self, subject: &str, field: &str) -> &Value {
         self.0.get(subject).and_then(|fields| fields.get(field)).unwrap_or(&Value::Null)
+    }
+
+    pub fn fields(&self, subject: &str) -> impl Iterator<Item = (&String, &Value)> + use<'_> {
+        self.0.get(subject).into_iter().flatten()
     }
 
     pub fn subjects(&self) -> impl Iterator<Item = &str> {
@@ -188,6 +204,9 @@ fn flatten(path: &str, value: &Value, into: &mut Fields) {
             into.insert(path.into(), names.into());
         }
         Value::Null => {}
+        // Go leaves these out of its JSON.
+        Value::Bool(false) if path.ends_with(".optional") || path.ends_with(".clusterScope") => {}
+        Value::String(text) if text.is_empty() && path.ends_with(".revision") => {}
         Value::Array(items) if items.is_empty() => {}
         _ => drop(into.insert(path.into(), value.clone())),
     }

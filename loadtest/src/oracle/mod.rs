@@ -129,8 +129,12 @@ pub fn run(options: &Options) -> Result<bool> {
     tiphys.run(&cases, |case, ours| {
         let theirs = case.recording(argo.folder)?;
         let differences = report.add(case, &theirs, &ours);
-        if let Some(logs) = options.logs.as_ref().filter(|_| !differences.is_empty()) {
-            let both = serde_json::json!({"differences": differences, "argo": theirs, "tiphys": ours});
+        if let Some(logs) = &options.logs
+            && let all = Facts::differences(&Facts::of(&theirs), &Facts::of(&ours))
+            && !all.is_empty()
+        {
+            let both =
+                serde_json::json!({"differences": differences, "all": all, "argo": theirs, "tiphys": ours});
             fs::write(logs.join(format!("{}.json", case.name())), both.to_string())?;
         }
         if options.shrink {

@@ -8,10 +8,25 @@ use crate::corpus::edit_objects;
 use crate::stack::parse_manifest;
 
 const CONTAINERS: [&str; 3] = ["init", "wait", "tiphys-init"];
-const VOLUMES: [&str; 6] =
-    ["var-run-argo", "tmp-dir-argo", "argo-staging", "input-artifacts", "argo-env-config", "tiphys"];
+const VOLUMES: [&str; 8] = [
+    "var-run-argo",
+    "tmp-dir-argo",
+    "argo-staging",
+    "input-artifacts",
+    "argo-env-config",
+    "exec-sa-token",
+    "tiphys",
+    "tiphys-handover",
+];
 /// Argo's variables that Tiphys sets too, and whose values do not depend on the time.
 const SHARED_VARIABLES: [&str; 3] = ["ARGO_WORKFLOW_NAME", "ARGO_NODE_ID", "ARGO_CONTAINER_NAME"];
+/// The beginnings of the labels and annotations that a controller keeps for itself.
+const MARKS: [&str; 4] = [
+    "tiphys.io/",
+    "workflows.argoproj.io/pod-gc-strategy",
+    "workflows.argoproj.io/span",
+    "workflows.argoproj.io/trace",
+];
 const ARGO_SCRIPT: &str = "/argo/staging/script";
 
 /// The fields that the API server fills in, by the field that holds them.
@@ -81,11 +96,7 @@ pub fn essence(pod: &Value) -> Value {
 
     for field in ["labels", "annotations"] {
         let mut entries = pod["metadata"][field].as_object().cloned().unwrap_or_default();
-        entries.retain(|key, _| {
-            !key.starts_with("tiphys.io/")
-                && !key.starts_with("workflows.argoproj.io/trace")
-                && !key.starts_with("workflows.argoproj.io/span")
-        });
+        entries.retain(|key, _| !MARKS.iter().any(|mark| key.starts_with(mark)));
         spec[field] = entries.into();
     }
     spec["name"] = pod["metadata"]["name"].clone();
@@ -96,7 +107,7 @@ pub fn essence(pod: &Value) -> Value {
 /// Takes the executor out of a container of the user's.
 fn unwrap(container: &mut Value) {
     let words = list(&container["command"]);
-    if ["emissary", "run"].contains(&words.get(1).map_or("", text))
+    if ["emissary", "run", "after-handover"].contains(&words.get(1).map_or("", text))
         && ["/var/run/argo/", "/var/run/tiphys/", "/tiphys/"]
             .iter()
             .any(|dir| text(&words[0]).starts_with(dir))
@@ -127,7 +138,7 @@ fn of_template(template: &Value) -> Value {
         "script": Some(&template["script"]["source"]).filter(|source| **source != ""),
         "outputs": outputs.collect::<Value>(),
         "inputs": list(&template["inputs"]["artifacts"]).iter().filter(has_place).map(input).collect::<Value>(),
-        "objects": template["resource"]["manifest"].as_str().and_then(|text| parse_manifest(text).ok()),
+        "objects": objects(template["resource"]["manifest"].as_str().and_then(|text| parse_manifest(text).ok()).into()),
     })
 }
 
@@ -136,8 +147,19 @@ fn of_task(task: &Value) -> Value {
         "script": task["script"],
         "outputs": list(&task["parameters"]).iter().map(|it| output(&it["name"], it)).collect::<Value>(),
         "inputs": list(&task["inputs"]).iter().map(|it| input(&it["artifact"])).collect::<Value>(),
-        "objects": task["step"]["resource"]["spec"]["objects"],
+        "objects": objects(task["step"]["resource"]["spec"]["objects"].clone()),
     })
+}
+
+/// Argo's controller adds the Workflow as their owner, and Tiphys leaves that to its executor.
+fn objects(mut objects: Value) -> Value {
+    for metadata in objects.as_array_mut().into_iter().flatten().filter_map(|it| it.get_mut("metadata")) {
+        retain(metadata, "ownerReferences", |owner| owner["kind"] != "Workflow");
+        if metadata["ownerReferences"] == json!([]) {
+            remove(metadata, "ownerReferences");
+        }
+    }
+    objects
 }
 
 fn output(name: &Value, from: &Value) -> Value {

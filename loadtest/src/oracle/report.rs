@@ -31,15 +31,13 @@ pub struct Report {
 
 impl Verdict {
     pub fn of(case: &Case, argo: &Facts, tiphys: &Facts) -> Self {
-        let sides = known::Sides { case, argo, tiphys };
-        let mut verdict = Self { listed: BTreeSet::new(), others: Vec::new() };
-        for difference in Facts::differences(argo, tiphys) {
-            match sides.reason(&difference) {
-                Some(reason) => drop(verdict.listed.insert(reason)),
-                None => verdict.others.push(difference),
-            }
+        let differences = Facts::differences(argo, tiphys);
+        let reasons = known::Sides { case, argo, tiphys }.reasons(&differences);
+        let others = differences.into_iter().zip(&reasons).filter(|(_, reason)| reason.is_none());
+        Self {
+            others: others.map(|(difference, _)| difference).collect(),
+            listed: reasons.into_iter().flatten().collect(),
         }
-        verdict
     }
 }
 
@@ -52,6 +50,9 @@ impl Report {
         listed.iter().for_each(|reason| *self.reasons.entry(reason).or_default() += 1);
         for kind in others.iter().map(Difference::kind).collect::<BTreeSet<_>>() {
             self.kinds.entry(kind).or_default().push(case.name().into());
+        }
+        if others.is_empty() && !listed.is_empty() {
+            println!("listed     {}: {}", case.title(), Vec::from_iter(listed.iter().copied()).join("; "));
         }
         if others.is_empty() {
             *if listed.is_empty() { &mut self.equal } else { &mut self.listed } += 1;

@@ -1,0 +1,71 @@
+//! The runs in which Argo goes wrong and carries on. Once that shows, nothing more can be compared.
+
+use serde_json::Value;
+
+use super::reasons::*;
+use super::{Sides, list, misread};
+use crate::oracle::facts::{Difference, text};
+
+/// Whether the template of this node, or the one around it, has an expression that Argo misreads.
+pub fn misread_at(sides: &Sides, subject: &str) -> Option<Reason> {
+    let mut settings = sides.case.workflow["spec"].clone();
+    settings["templates"].take();
+    let own = sides.templates_of(subject).chain([&settings]);
+    own.into_iter().find_map(|template| {
+        let reads_rounded = has_long_number(sides) && misread::computes_with_outputs(template);
+        misread::reason(sides.case, template)
+            .or(reads_rounded.then_some(ROUNDED))
+            .or_else(|| reads_emptied_output(sides, template).then_some(EMPTIED_OUTPUTS))
+    })
+}
+
+/// Whether an item of a loop gave JSON with a number that a float cannot hold.
+fn has_long_number(sides: &Sides) -> bool {
+    let is_long = |digits: &str| digits.parse::<u64>().is_ok_and(|number| number > 1 << 53);
+    let items =
+        sides.argo.subjects().filter(|it| it.starts_with("node ") && it.contains(':') && it.ends_with(')'));
+    let outputs = items
+        .flat_map(|it| sides.argo.fields(it))
+        .filter(|(field, _)| field.starts_with("outputs.parameters["));
+    let mut json = outputs.map(|(_, value)| text(value)).filter(|it| it.starts_with(['[', '{']));
+    json.any(|it| it.split([' ', ',', ':', '[', ']', '{', '}']).any(is_long))
+}
+
+/// Whether this template reads an output that a failed step with an exit hook left unwritten.
+fn reads_emptied_output(sides: &Sides, template: &Value) -> bool {
+    let hooked = sides
+        .argo
+        .subjects()
+        .filter_map(|it| it.strip_suffix(".onExit"))
+        .filter(|it| sides.argo.get(it, "phase") == "Failed");
+    hooked.into_iter().any(|step| {
+        let mut names = list(sides.argo.get(step, "outputs.parameters")).iter().map(text);
+        names.any(|name| {
+            sides.argo.get(step, &format!("outputs.parameters[{name}].value")).is_null()
+                && misread::reads_output(template, name)
+        })
+    })
+}
+
+/// Whether this is an item that Argo left out of a loop of tasks in which a hook ran.
+pub fn has_missed_item(
+    sides: &Sides,
+    Difference { subject, field, argo, .. }: &Difference,
+) -> Option<Reason> {
+    let name = subject.strip_prefix("node ").filter(|_| field.is_empty() && argo.is_null())?;
+    let (group, _) = subject.rsplit_once('(')?;
+    let has_hook =
+        sides.argo.subjects().any(|it| it.starts_with(&format!("{group}(0:")) && it.ends_with(").onExit"));
+    sides.is_hook_of_tasks(&format!("{name}.onExit")).filter(|_| has_hook)
+}
+
+/// Whether Argo made another attempt after one that succeeded.
+pub fn has_run_again(sides: &Sides) -> Option<Reason> {
+    let mut firsts = sides.argo.subjects().filter(|it| sides.argo.get(it, "phase") == "Succeeded");
+    let has_second = |first: &str| {
+        first
+            .strip_suffix("(0)")
+            .is_some_and(|it| sides.argo.get(&format!("{it}(1)"), "nodeFlag.retried") == true)
+    };
+    firsts.any(has_second).then_some(RUN_AGAIN)
+}

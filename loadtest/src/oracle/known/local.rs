@@ -1,0 +1,145 @@
+//! The differences that are confined to one field, one hook or one step that could not start.
+
+use super::reasons::*;
+use super::{Sides, list, misread, owner_of_hook};
+use crate::oracle::facts::{Difference, WORDING, WORKFLOW, text};
+
+pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
+    let Difference { subject, field, argo, tiphys } = difference;
+    let kind = text(sides.argo.get(subject, "type"));
+    let node = subject.replacen("pod ", "node ", 1);
+    match field.as_str() {
+        "progress" if !["Pod", "Container", "HTTP", "Suspend", ""].contains(&kind) => Some(PROGRESS),
+        "outboundNodes" if is_subset(difference) && lacks_outbound_nodes(sides, subject) => {
+            Some(OUTBOUND_NODES)
+        }
+        "outputs.exitCode" | "taskResultSynced" if argo.is_null() && sides.is_daemon(subject) => {
+            Some(DAEMON_EXIT_CODE)
+        }
+        "displayName"
+            if sides.mentions(subject, "/display-name")
+                && [argo, tiphys].iter().any(|it| subject.ends_with(text(it))) =>
+        {
+            Some(DISPLAY_NAME)
+        }
+        "finishedAt" if argo.is_null() && sides.argo.get(subject, WORDING) == "Workflow operation error" => {
+            Some(FINISHED_AT)
+        }
+        "artifactGCStatus" if tiphys.is_null() => Some(GC_STATUS),
+        "activeDeadlineSeconds" if has_time_limit(sides, subject) => Some(POD_DEADLINE),
+        "" | "taskResultSynced" if argo.is_null() && sides.argo.get(&node, "type") == "HTTP" => {
+            Some(HTTP_POD)
+        }
+        "" if argo.is_null()
+            && node.starts_with("node @.onExit")
+            && sides.argo.get("node @", "phase") == "Error" =>
+        {
+            Some(HANDLER_AFTER_ERROR)
+        }
+        _ if field.starts_with("outputs.parameters[")
+            && argo.is_null()
+            && follows_missing_output(sides, difference) =>
+        {
+            Some(LATER_DEFAULTS)
+        }
+        _ if subject == WORKFLOW && field.starts_with("outputs.") && exports_more(sides, difference) => {
+            Some(DAG_EXPORTS)
+        }
+        _ if is_rounded(text(argo), text(tiphys)) => Some(ROUNDED),
+        _ => None,
+    }
+}
+
+/// Whether Argo gives none to this node, or to a failed one inside it.
+fn lacks_outbound_nodes(sides: &Sides, node: &str) -> bool {
+    sides.argo.subjects().filter(|it| it.starts_with(node)).any(|it| {
+        ["Steps", "DAG"].contains(&text(sides.argo.get(it, "type")))
+            && sides.argo.get(it, "phase") != "Succeeded"
+            && sides.argo.get(it, "outboundNodes").is_null()
+    })
+}
+
+/// Whether its pod's deadline is what is left of some other time.
+fn has_time_limit(sides: &Sides, subject: &str) -> bool {
+    !sides.case.workflow["spec"]["activeDeadlineSeconds"].is_null()
+        || [r#""timeout""#, "maxDuration"].iter().any(|field| sides.mentions(subject, field))
+}
+
+/// Whether this is an output of a failed pod, and an earlier one has no value on either side.
+fn follows_missing_output(sides: &Sides, Difference { subject, field, .. }: &Difference) -> bool {
+    let names = list(sides.argo.get(subject, "outputs.parameters")).iter();
+    let mut earlier =
+        names.map(|name| format!("outputs.parameters[{}].value", text(name))).take_while(|it| it != field);
+    field.ends_with("].value")
+        && sides.argo.get(subject, "phase") == "Failed"
+        && earlier.any(|it| sides.either(subject, &it).is_null())
+}
+
+/// Whether Tiphys has all of Argo's global outputs, and besides them only those of DAGs.
+fn exports_more(sides: &Sides, Difference { field, argo, tiphys, .. }: &Difference) -> bool {
+    let is_of_dag = |name: &str| {
+        let dags = sides.templates().filter(|template| template["dag"].is_object());
+        dags.flat_map(|dag| list(&dag["outputs"]["parameters"])).any(|output| output["globalName"] == name)
+    };
+    match field.split(['[', ']']).nth(1) {
+        Some(name) => argo.is_null() && is_of_dag(name),
+        None => {
+            let shared =
+                list(tiphys).iter().filter(|name| list(argo).contains(name) || !is_of_dag(text(name)));
+            shared.eq(list(argo))
+        }
+    }
+}
+
+/// The difference is in a hook of a step or a task, or in an edge to one.
+pub fn of_hook(sides: &Sides, Difference { subject, field, argo, tiphys }: &Difference) -> Option<Reason> {
+    let name = subject.split_once(' ')?.1;
+    if ["children", "outboundNodes"].contains(&field.as_str()) {
+        let mut unshared = list(argo)
+            .iter()
+            .chain(list(tiphys))
+            .filter(|it| !list(argo).contains(it) || !list(tiphys).contains(it));
+        let first =
+            sides.is_hook_of_tasks(name).or_else(|| sides.is_hook_of_tasks(text(unshared.next()?)))?;
+        return (sides.is_hook_of_tasks(name).is_some()
+            || unshared.all(|it| sides.is_hook_of_tasks(text(it)).is_some()))
+        .then_some(first);
+    }
+    if field.is_empty() {
+        return sides.is_hook_of_tasks(name);
+    }
+    let owner = owner_of_hook(name)?;
+    let boundary = sides.templates_of(subject).last()?;
+    let node = format!("node {name}");
+    let mut inputs = sides.argo.fields(&node).filter(|(field, _)| field.starts_with("inputs."));
+    let got_tag = inputs.any(|(_, value)| misread::tags(text(value)).any(|tag| tag.contains(".outputs.")));
+    (got_tag || misread::has_hook_that_reads_its_step(boundary, owner)).then_some(HOOK_ARGUMENT)
+}
+
+/// The difference is in, or at the edge of, a group or a task that could not start on either side.
+pub fn of_failed_start(sides: &Sides, difference: &Difference) -> Option<Reason> {
+    let node = difference.subject.replacen("pod ", "node ", 1);
+    let mut failed = sides.argo.subjects().filter(|it| {
+        ["StepGroup", "Skipped"].contains(&text(sides.argo.get(it, "type")))
+            && [sides.argo, sides.tiphys].iter().all(|side| side.get(it, "phase") == "Error")
+    });
+    let is_export = node == WORKFLOW && difference.field.starts_with("outputs.") && is_subset(difference);
+    let is_edge = is_export || ["children", "outboundNodes"].contains(&difference.field.as_str());
+    let is_in =
+        |it: &str| node.strip_prefix(it).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '(']));
+    (failed.any(|it| is_edge || is_in(it)) && !sides.both_ran(difference)).then_some(CANNOT_START)
+}
+
+/// Whether Argo has nothing here, or a part of Tiphys' list.
+fn is_subset(Difference { argo, tiphys, .. }: &Difference) -> bool {
+    argo.is_null() || argo.as_array().is_some_and(|items| items.iter().all(|it| list(tiphys).contains(it)))
+}
+
+/// Whether two texts differ only in long integers, each of which is the same as a float.
+pub fn is_rounded(argo: &str, tiphys: &str) -> bool {
+    let words = |text| str::split_inclusive(text, |it: char| !it.is_ascii_digit());
+    let number = |word: &str| word.trim_end_matches(|it: char| !it.is_ascii_digit()).parse::<f64>().ok();
+    let is_same =
+        |(left, right): (&str, &str)| left == right || (left.len() > 15 && number(left) == number(right));
+    argo != tiphys && argo.len() == tiphys.len() && words(argo).zip(words(tiphys)).all(is_same)
+}

@@ -1,0 +1,53 @@
+//! Each reason is a quotation from `docs/compatibility.md`, and a test checks that.
+
+pub type Reason = &'static str;
+
+macro_rules! reasons {
+    ($($name:ident = $quotation:literal;)*) => {
+        $(pub const $name: Reason = $quotation;)*
+        #[cfg(test)]
+        pub const ALL: &[Reason] = &[$($name),*];
+    };
+}
+
+reasons! {
+    CANNOT_START = "A step that cannot start, as when its arguments or `when` cannot be resolved";
+    DAEMON_BLOCKS = "A daemon under a template's `parallelism: 1`";
+    DAEMON_EXIT_CODE = "A killed daemon always has its `exitCode`";
+    DAG_EXPORTS = "`globalName` on a DAG's output";
+    DISPLAY_NAME = "The `display-name` annotation";
+    EMPTIED_OUTPUTS = "The unwritten outputs of a failed step that has an exit hook";
+    EMPTY_LOOP = "The outputs of a loop in which no item succeeded";
+    FINISHED_AT = "A node that has ended always has `finishedAt`";
+    FOREIGN_TAG = "A foreign tag in a looped step";
+    GC_STATUS = "There are no GC pods and no task results to list";
+    GLOBALS_IN_OUTPUT = "`workflow.*` in an output's `expression` or `fromExpression`";
+    HANDLER_AFTER_ERROR = "also runs after an entrypoint";
+    HOOK_ARGUMENT = "A hook's argument that reads its step's";
+    HOOK_ON_LOOP = "A hook's expression on a loop of steps";
+    HOOKS_OF_TASKS = "The hooks of a loop of tasks";
+    HTTP_POD = "Each step [is a pod](executor.md#http)";
+    INHERITED_FAILURE = "A Skipped or Omitted task after a template whose last step failed";
+    INLINE = "An expression in an `inline` template that reads its own inputs";
+    INLINE_DAEMON = "An `inline` daemon";
+    INLINE_LOOP = "The outputs of a loop over an `inline` template";
+    INLINE_TAG = "`{{node.name}}` or `{{inputs.*}}` in an `inline` template";
+    LATER_DEFAULTS = "The defaults of a failed step's outputs";
+    MEMBER_VOLUME = "A volume that only a member of a `containerSet` mounts";
+    MIXED_PASSES = "An expression with both `retries`";
+    NEVER_CAME = "An output that never came";
+    NO_ITEMS = "The arguments of a loop with no items";
+    OPTIONAL_ARTIFACT = "A skipped step's artifact as an `optional` argument";
+    OUTBOUND_NODES = "A Steps or DAG node that `failFast` or a failed output ends has `outboundNodes`";
+    POD_DEADLINE = "A pod's `activeDeadlineSeconds`";
+    PROGRESS = "An inner node sums what is inside it";
+    QUOTED_ITEM = "A loop's `when` with `'{{item}}'` in quotes";
+    REFUSED = "is refused by name";
+    REFUSED_EARLY = "A mistake that would fail a step in Argo once it got there";
+    REPARSED = "An expression's result that holds a tag with quotes";
+    ROUNDED = "A whole number past 2^53";
+    RUN_AGAIN = "A lifecycle hook on a step with a `retryStrategy`";
+    SKIPPED_RESULT = "The `result` of a skipped step, or the `subPath` of its artifact";
+    STEP_NAME = "A step's name with an input that comes from a ConfigMap";
+    TAG_AS_TEXT = "An expression that reads a value which still holds a tag";
+}

@@ -1,0 +1,98 @@
+//! The runs that one side gives up on. Only the pods that both made can then be compared.
+
+use serde_json::Value;
+
+use super::reasons::*;
+use super::{Sides, list};
+use crate::oracle::facts::{Facts, WORDING, WORKFLOW, text};
+
+/// The parts of a message with which Argo gives up. The first match counts.
+const GIVING_UP: &[(&[&str], Reason)] = &[
+    (&["invalid spec", "].name '", "{{inputs."], STEP_NAME),
+    (&["invalid spec", "failed to resolve {{inputs.artifacts."], INLINE_TAG),
+    (&["invalid spec", "failed to resolve {{steps."], HOOK_ARGUMENT),
+    (&["invalid spec", "failed to resolve {{tasks."], HOOK_ARGUMENT),
+    (&["failed to resolve {{inputs."], INLINE_TAG),
+    (&["failed to resolve {{"], FOREIGN_TAG),
+    (&["failed to evaluate expression", " is missing"], FOREIGN_TAG),
+    (&["displayName must match"], DISPLAY_NAME),
+    (&["failed to get a template"], INLINE_LOOP),
+    (&["unable to evaluate expression 'steps", "cannot fetch status"], HOOK_ON_LOOP),
+    (&["unknown name workflow"], GLOBALS_IN_OUTPUT),
+    (&["cannot fetch", "from <nil>", "workflow."], GLOBALS_IN_OUTPUT),
+    (&["cannot fetch result from <nil>"], SKIPPED_RESULT),
+    (&["Unable to resolve: ", ".outputs.result"], SKIPPED_RESULT),
+    (&["cannot fetch", "from <nil>", ".outputs."], EMPTY_LOOP),
+    (&["invalid operation: int(string)", ".outputs."], EMPTY_LOOP),
+    (&["Unable to resolve: ", ".outputs."], EMPTY_LOOP),
+    (&["unable to resolve", "artifact storage is not configured"], SKIPPED_RESULT),
+    (&["failed to evaluate expression: unexpected token"], REPARSED),
+    (&["failed to evaluate expression: invalid char escape"], REPARSED),
+    (&["failed to evaluate expression: literal not terminated"], REPARSED),
+    (&["failed to evaluate expression: unrecognized character"], REPARSED),
+    (&["invalid character", "after array element"], REPARSED),
+    (&["invalid character", "after object key:value pair"], REPARSED),
+    (&["inputs.artifacts.", " was not supplied"], OPTIONAL_ARTIFACT),
+    (&["missing location information"], OPTIONAL_ARTIFACT),
+    (&["is invalid", "Invalid value", "{{steps"], HOOK_ARGUMENT),
+    (&["is invalid", "Invalid value", "{{tasks"], HOOK_ARGUMENT),
+    (&["is invalid", "Invalid value", "{{="], HOOK_ARGUMENT),
+    (&["failed to unmarshall JSON expression"], REPARSED),
+    (&["is invalid", "volumeMounts[0].name: Not found"], MEMBER_VOLUME),
+];
+
+pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
+    let said = |facts: &Facts, parts: &[&str]| {
+        facts
+            .subjects()
+            .any(|subject| parts.iter().all(|part| text(facts.get(subject, WORDING)).contains(part)))
+    };
+    let found = GIVING_UP.iter().find(|(parts, _)| said(sides.argo, parts)).map(|(_, reason)| *reason);
+    let is_running = |facts: &Facts| facts.get(WORKFLOW, "phase") == "Running";
+    let mut waited_for = sides.argo.subjects().filter(|subject| {
+        sides.argo.get(subject, "type") == "Pod"
+            && ["Pending", "Running"].contains(&text(sides.argo.get(subject, "phase")))
+            && sides.argo.get(subject, "daemoned").is_null()
+    });
+    let stuck = match waited_for.next() {
+        None => Some(NEVER_CAME),
+        Some(node) if sides.is_daemon(node) && sides.template(node).is_none() => Some(INLINE_DAEMON),
+        Some(node) => sides.is_hook_of_tasks(node.trim_start_matches("node ")),
+    };
+    let refused = said(sides.tiphys, &["invalid spec", "Tiphys does not support"]).then_some(REFUSED);
+    let has_ended = !["Running", "Panicked"].contains(&text(sides.tiphys.get(WORKFLOW, "phase")));
+    if is_running(sides.argo) && is_running(sides.tiphys) {
+        let mut daemons = sides.tiphys.subjects().filter(|it| sides.tiphys.get(it, "daemoned") == true);
+        return daemons.any(|it| sides.mentions(it, r#""parallelism":1"#)).then_some(DAEMON_BLOCKS);
+    }
+    let has_failed = ["Failed", "Error"].contains(&text(sides.argo.get(WORKFLOW, "phase")));
+    let refused = refused.or((has_failed && said(sides.tiphys, &["invalid spec"])).then_some(REFUSED_EARLY));
+    let inherited =
+        inherits_failure(sides).then_some(INHERITED_FAILURE).or(fails_on_no_items(sides).then_some(NO_ITEMS));
+    refused.or(found).or(inherited).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
+}
+
+/// Whether Argo failed where Tiphys has a loop with no items.
+fn fails_on_no_items(sides: &Sides) -> bool {
+    let empty =
+        sides.tiphys.subjects().filter(|it| sides.tiphys.get(it, "message") == "Skipped, empty params");
+    empty.flat_map(|it| [Some(it), it.rsplit_once('.').map(|(group, _)| group)]).flatten().any(|it| {
+        sides.argo.get(it, "phase") == "Error"
+            && ["Skipped", "StepGroup"].contains(&text(sides.argo.get(it, "type")))
+            && sides.tiphys.get(it, "phase") != "Error"
+    })
+}
+
+/// Whether Argo failed a DAG for a pod that leads to a task which did not run, from a template that succeeded.
+fn inherits_failure(sides: &Sides) -> bool {
+    let phase = |name: &Value| text(sides.argo.get(&format!("node {}", text(name)), "phase"));
+    sides.argo.subjects().filter(|it| sides.argo.get(it, "phase") == "Failed").any(|failed| {
+        phase(&sides.argo.get(failed, "boundaryID")[0]) == "Succeeded"
+            && list(sides.argo.get(failed, "children")).iter().any(|child| {
+                let dag = &sides.argo.get(&format!("node {}", text(child)), "boundaryID")[0];
+                ["Skipped", "Omitted"].contains(&phase(child))
+                    && phase(dag) == "Failed"
+                    && sides.tiphys.get(&format!("node {}", text(dag)), "phase") != "Failed"
+            })
+    })
+}
