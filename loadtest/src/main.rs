@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use tiphys_loadtest::bench::{self, Contender};
-use tiphys_loadtest::{examples, experiments, oracle, table};
+use tiphys_loadtest::{examples, experiments, neighbours, oracle, table};
 
 #[derive(Parser)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -25,6 +25,8 @@ enum Command {
     Examples(examples::Options),
     /// Measures Tiphys beside a bare client, the Job controller and Argo, and prints the table.
     Table(table::Options),
+    /// Runs heavy workflows and clients beside small workflows, under a memory cap.
+    Neighbours(neighbours::Options),
     #[command(flatten)]
     Experiment(experiments::Experiment),
 }
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         Some(Command::Compare(options)) => oracle::run(options),
         Some(Command::Examples(options)) => examples::run(options),
         Some(Command::Table(options)) => table::run(options),
+        Some(Command::Neighbours(options)) => neighbours::run(options),
         Some(Command::Experiment(experiment)) => experiment.run(),
     };
     match passed {

@@ -193,6 +193,12 @@ pub(crate) fn stat(id: u32) -> Option<Vec<String>> {
     Some(text.rsplit_once(')')?.1.split_whitespace().map(str::to_owned).collect())
 }
 
+/// A size in one of a process's files under `/proc`, such as `VmHWM:` in `status`.
+pub(crate) fn kibibytes(id: u32, file: &str, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(format!("/proc/{id}/{file}")).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+}
+
 /// The last lines of a log, however large it is.
 pub fn tail(log: &Path, lines: usize) -> String {
     let read = || -> std::io::Result<Vec<u8>> {

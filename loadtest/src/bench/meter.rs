@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::figures::Cost;
-use crate::process;
+use crate::process::{self, kibibytes};
 
 /// Linux reports CPU time in hundredths of a second on every architecture.
 const TICKS_A_SECOND: f64 = 100.0;
@@ -70,7 +70,7 @@ impl Meter {
     }
 }
 
-pub(super) fn cpu_seconds(id: u32) -> f64 {
+pub(crate) fn cpu_seconds(id: u32) -> f64 {
     ticks(id, OWN).unwrap_or(0) as f64 / TICKS_A_SECOND
 }
 
@@ -80,9 +80,4 @@ const WITH_ENDED_CHILDREN: std::ops::Range<usize> = 11..15;
 
 fn ticks(id: u32, fields: std::ops::Range<usize>) -> Option<u64> {
     process::stat(id)?.get(fields)?.iter().map(|field| field.parse::<u64>().ok()).sum()
-}
-
-fn kibibytes(id: u32, file: &str, key: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(format!("/proc/{id}/{file}")).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
 }

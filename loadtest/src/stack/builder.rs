@@ -59,6 +59,7 @@ pub(super) struct Settings {
     pub lease: Duration,
     pub proxies: bool,
     pub all_namespaces: bool,
+    pub cap_mebibytes: Option<u64>,
     pub coordinator_flags: Vec<String>,
     pub worker_flags: Vec<String>,
     pub environment: Vec<(String, String)>,
@@ -81,6 +82,7 @@ impl Builder {
             lease: Duration::from_secs(10),
             proxies: false,
             all_namespaces: false,
+            cap_mebibytes: None,
             coordinator_flags: Vec::new(),
             worker_flags: Vec::new(),
             environment: Vec::new(),
@@ -132,6 +134,13 @@ impl Builder {
     /// Puts a proxy on every [`Link`], so that [`Server::set_link`] can break it.
     pub fn proxies(mut self) -> Self {
         self.settings.proxies = true;
+        self
+    }
+
+    /// As Kubernetes would, kills a coordinator or worker that passes this many MiB, and starts again one
+    /// that was killed or has crashed. Neither then fails a wait or a check: [`Server::record`] counts them.
+    pub fn memory_cap(mut self, mebibytes: u64) -> Self {
+        self.settings.cap_mebibytes = Some(mebibytes);
         self
     }
 
@@ -298,6 +307,7 @@ impl Stack {
     fn new_server(&self, role: &str, index: usize) -> Result<Server> {
         let mut server = Server::new(format!("{role}-{index}"), &self.settings.tiphys, &self.logs)?;
         server.arguments.push(role.into());
+        self.settings.cap_mebibytes.into_iter().for_each(|cap| server.cap_memory(cap));
         server.environment.clone_from(&self.settings.environment);
         if !self.settings.all_namespaces {
             server.flag("--namespace", &self.namespace);

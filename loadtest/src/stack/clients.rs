@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 
 use super::{PATIENCE, Stack};
+use crate::neighbours::Rest;
 use crate::runtime::block_on;
 use crate::tools;
 
@@ -73,6 +74,11 @@ impl Stack {
         let address = self.coordinators.iter().filter(|it| it.is_up()).find_map(|it| it.http_address());
         let address = address.context("no coordinator is up")?;
         Ok(format!("{}://{address}", if address.ip().is_loopback() { "http" } else { "https" }))
+    }
+
+    /// That API, as the administrator.
+    pub fn rest(&self) -> Result<Rest> {
+        Ok(Rest { url: self.api_url()?, token: self.token()?, namespace: self.namespace.clone() })
     }
 
     /// A PEM file with the authority that signs the certificates of listeners that are not on loopback.

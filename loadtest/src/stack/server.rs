@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,7 @@ use crate::ports::Port;
 use crate::process::{self, Process, Signal};
 use crate::proxy::{Condition, Proxy};
 use crate::runtime::{block_on, lock};
+use crate::watchdog::{Record, Rounds, Watchdog};
 
 /// A connection that a stack with proxies can break.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,8 @@ pub enum Link {
 struct State {
     /// `None` after it was ended on purpose.
     process: Option<Process>,
+    /// What started it, so that the watchdog can do so again.
+    command: Option<Command>,
     paused: bool,
     /// Its count of started pods at the last scrape, and the sum of that over its earlier processes.
     pods_started: u64,
@@ -45,7 +48,8 @@ pub struct Server {
     pub(super) http: Option<SocketAddr>,
     pub(super) ports: Vec<Port>,
     pub(super) proxies: Vec<(Link, Proxy)>,
-    state: Mutex<State>,
+    watchdog: Option<(Arc<Watchdog>, Rounds)>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Server {
@@ -60,12 +64,33 @@ impl Server {
             http: None,
             ports: Vec::new(),
             proxies: Vec::new(),
-            state: Mutex::default(),
+            watchdog: None,
+            state: Arc::default(),
         })
     }
 
     pub(super) fn flag(&mut self, name: &str, value: impl Into<OsString>) {
         self.arguments.extend([name.into(), value.into()]);
+    }
+
+    pub(super) fn cap_memory(&mut self, mebibytes: u64) {
+        let watchdog = Arc::new(Watchdog::new(mebibytes));
+        let (looker, state, log) = (watchdog.clone(), self.state.clone(), self.log.clone());
+        let rounds = Rounds::start(move || {
+            if let State { process: Some(process), command: Some(command), .. } = &mut *lock(&state) {
+                looker.tend(process, || Process::spawn(command, &log));
+            }
+        });
+        self.watchdog = Some((watchdog, rounds));
+    }
+
+    /// Its peak memory, and how often it was killed for that or has crashed.
+    ///
+    /// # Panics
+    ///
+    /// If the stack has no `memory_cap`.
+    pub fn record(&self) -> Record {
+        self.watchdog.as_ref().expect("the stack has a memory cap").0.record()
     }
 
     /// Adds or changes a flag that has a value, from the next [`Self::restart`].
@@ -110,9 +135,9 @@ impl Server {
         state.process.is_some() && !state.paused
     }
 
-    /// How it ended, if it did so without being asked.
+    /// How it ended, if it did so without being asked, and no watchdog will start it again.
     pub fn crash(&self) -> Option<ExitStatus> {
-        lock(&self.state).process.as_mut()?.exit_status()
+        lock(&self.state).process.as_mut().filter(|_| self.watchdog.is_none())?.exit_status()
     }
 
     /// `kill -9`.
@@ -147,7 +172,8 @@ impl Server {
         let mut process = Process::spawn(&mut command, &self.log)?;
         let healthy = process.wait_until_ready(|| self.get("/healthz").map(drop));
         healthy.with_context(|| format!("starting {}", self.name))?;
-        lock(&self.state).process = Some(process);
+        let mut state = lock(&self.state);
+        (state.process, state.command) = (Some(process), Some(command));
         Ok(())
     }
 
