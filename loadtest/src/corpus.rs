@@ -50,9 +50,17 @@ pub fn read(folder: &Path, tiphys: &Path) -> Result<Vec<Example>> {
 
 /// Reads every `.yaml` file under a folder.
 pub fn parse(folder: &Path) -> Result<Vec<Example>> {
+    parse_except(folder, &[])
+}
+
+/// Passes over the files that have these paths within the folder.
+pub fn parse_except(folder: &Path, unreadable: &[&str]) -> Result<Vec<Example>> {
     let mut examples = Vec::new();
     for file in files(folder)? {
         let relative = file.strip_prefix(folder)?.to_string_lossy();
+        if unreadable.contains(&&*relative) {
+            continue;
+        }
         let text = fs::read_to_string(&file)?;
         let objects = parse_manifest(&text).with_context(|| relative.to_string())?;
         let name = relative.trim_end_matches(".yaml").to_owned();

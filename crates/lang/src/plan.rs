@@ -74,6 +74,9 @@ impl Index<SiteId> for Plan {
     }
 }
 
+/// The `description` of an input that nobody declared: it brings a variable of its step into an inline template.
+pub const CAPTURED: &str = "(a variable of the step)";
+
 #[derive(Clone, Debug, Default)]
 pub struct Template {
     /// Empty for an inline template.

@@ -17,7 +17,7 @@ pub const WORDING: &str = "wording";
 const PRESENT: &str = "(set)";
 
 /// The fields of a node, or of the status, whose values are compared. Of the rest, only the presence is.
-const VALUED: [&str; 15] = [
+const VALUED: [&str; 16] = [
     "daemoned",
     "displayName",
     "hostNodeName",
@@ -29,6 +29,7 @@ const VALUED: [&str; 15] = [
     "persistentVolumeClaims",
     "phase",
     "podIP",
+    "progress",
     "templateName",
     "templateRef",
     "templateScope",

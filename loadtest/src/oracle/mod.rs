@@ -128,9 +128,10 @@ pub fn run(options: &Options) -> Result<bool> {
     let (mut report, mut kinds, mut to_shrink) = (Report::default(), BTreeSet::new(), Vec::new());
     tiphys.run(&cases, |case, ours| {
         let theirs = case.recording(argo.folder)?;
-        let differences = report.add(case, &theirs, &ours);
+        let facts = [&theirs, &ours].map(Facts::of);
+        let differences = report.add(case, [&theirs, &ours], Verdict::of(case, &facts[0], &facts[1]));
         if let Some(logs) = &options.logs
-            && let all = Facts::differences(&Facts::of(&theirs), &Facts::of(&ours))
+            && let all = Facts::differences(&facts[0], &facts[1])
             && !all.is_empty()
         {
             let both =
@@ -164,7 +165,7 @@ pub fn run(options: &Options) -> Result<bool> {
 /// Each example as it is, and then with some of its steps failing.
 fn examples(folder: &Path, argo: &mut Argo) -> Result<Vec<Case>> {
     let Options { only, failures, .. } = argo.options;
-    let mut examples = corpus::parse(folder)?;
+    let mut examples = corpus::parse_except(folder, &known::NOT_YAML)?;
     examples.iter_mut().flat_map(|example| &mut example.objects).for_each(outcomes::prepare);
     let semaphores = corpus::semaphores();
     let definitions: Vec<_> = corpus::definitions(&examples).chain([&semaphores]).collect();

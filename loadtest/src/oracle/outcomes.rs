@@ -117,6 +117,10 @@ pub fn with_executor(pod: &Pod, script: Script) -> Script {
 
 /// Makes a manifest fit for scripted pods, in the same way for both controllers.
 pub fn prepare(object: &mut Value) {
+    // Argo's tests read a file straight into its type, so some leave this out.
+    if object["kind"].is_string() && object["apiVersion"].is_null() {
+        object["apiVersion"] = "argoproj.io/v1alpha1".into();
+    }
     let text = object.to_string();
     let watches_running = text.contains(r#""hooks""#) && text.contains("Running");
     edit_objects(object, "", &mut |field, object| {

@@ -43,8 +43,8 @@ impl Verdict {
 
 impl Report {
     /// Prints the case if it differs. Returns the differences that are not meant.
-    pub fn add(&mut self, case: &Case, argo: &Run, tiphys: &Run) -> Vec<Difference> {
-        let Verdict { listed, others } = Verdict::of(case, &Facts::of(argo), &Facts::of(tiphys));
+    pub fn add(&mut self, case: &Case, [argo, tiphys]: [&Run; 2], verdict: Verdict) -> Vec<Difference> {
+        let Verdict { listed, others } = verdict;
         self.pods += argo.pods.len();
         *self.phases.entry(ending(argo).into()).or_default() += 1;
         listed.iter().for_each(|reason| *self.reasons.entry(reason).or_default() += 1);

@@ -24,7 +24,11 @@ pub(super) struct Mark {
 
 impl Mark {
     pub fn of(program: &Program, node: &Node) -> Self {
-        let mut mark = Self { ended: node.phase.is_terminal(), progress: progress(node), ..Self::default() };
+        // Argo counts the members of a containerSet besides their pod.
+        let ((done, total), members) = (progress(node), &node.data.members);
+        let succeeded = members.iter().filter(|member| member.phase == Phase::Succeeded).count();
+        let progress = (done.saturating_add(succeeded as u32), total.saturating_add(members.len() as u32));
+        let mut mark = Self { ended: node.phase.is_terminal(), progress, ..Self::default() };
         match (&node.state, node.site) {
             (State::Fanout(fanout), Some(site)) => {
                 let items = remaining(fanout);

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tiphys_lang::plan::Body;
 use tiphys_lang::{Scope, expr, tags};
-use tiphys_model::{Artifact, Parameter, Path, Role, Values};
+use tiphys_model::{Artifact, Parameter, Path, Role, State, Values};
 
 use super::vars::{Absence, Found, Vars};
 use super::{Shard, artifacts};
@@ -84,6 +84,13 @@ impl Shard {
             .filter_map(|output| Some(Parameter::new(output.global_name.clone()?, output.value.clone()?)))
             .collect();
         let mut artifacts = outputs.artifacts.clone();
+        // Argo exports the outputs of a DAG only as those of a task, so elsewhere the maker's artifact stays.
+        if node.state == State::Dag && node.role != Role::Task {
+            let declared = &self.program.template_of(node).outputs.artifacts;
+            let is_own =
+                |name: &str| declared.iter().any(|it| it.name == name && it.text("globalName").is_some());
+            artifacts.retain(|artifact| is_own(&artifact.name));
+        }
         artifacts.retain_mut(|artifact| match artifact.fields.remove("globalName") {
             Some(Value::String(name)) => {
                 artifact.fields.remove("path");

@@ -12,6 +12,9 @@ use crate::shard::census::{is_cache_hit, is_single, progress};
 use crate::shard::dag::{dag_of, leaves};
 use crate::{Program, names};
 
+/// The most nodes that get Argo's sums, which take a walk of the graph for each node.
+const MAX_WALKED: usize = 1000;
+
 /// Given every row of a run, its whole tree. Given some rows and all their ancestors, a closed
 /// excerpt, in which placeholders count what is left out.
 pub fn nodes(program: &Program, rows: &[Node], summary: &Summary) -> Map<String, Value> {
@@ -30,6 +33,9 @@ pub fn nodes(program: &Program, rows: &[Node], summary: &Summary) -> Map<String,
         graph.below.entry(row.path.parent().unwrap_or_default()).or_default().push(row);
     }
     graph.draw_workflow();
+    if !graph.is_excerpt && graph.drawn.len() <= MAX_WALKED {
+        graph.sum_over_followers();
+    }
     graph.finish()
 }
 
@@ -43,12 +49,18 @@ struct Graph<'a> {
     ids: BTreeSet<String>,
 }
 
+#[derive(Default)]
 struct Drawn {
     id: String,
     fields: Map<String, Value>,
     children: Vec<usize>,
     /// For an attempt: the nodes that it ends with.
     exits: Vec<usize>,
+    /// Its own work, as done and total. Only a node that runs something has any.
+    progress: (u64, u64),
+    resources: BTreeMap<String, i64>,
+    /// It is nobody's outbound node, although what follows it is linked to it.
+    is_dead_end: bool,
 }
 
 /// A drawn subtree, by indices into `Graph::drawn`.
@@ -64,8 +76,12 @@ struct Shape {
 
 impl Shape {
     fn count(&mut self, part: &Self) {
-        self.progress = (self.progress.0 + part.progress.0, self.progress.1 + part.progress.1);
-        for (resource, seconds) in &part.resources {
+        self.add(part.progress, &part.resources);
+    }
+
+    fn add(&mut self, (done, total): (u64, u64), resources: &BTreeMap<String, i64>) {
+        self.progress = (self.progress.0 + done, self.progress.1 + total);
+        for (resource, seconds) in resources {
             *self.resources.entry(resource.clone()).or_default() += seconds;
         }
     }
@@ -74,6 +90,15 @@ impl Shape {
         self.count(&part);
         self.entries.extend(part.entries);
         self.exits.extend(part.exits);
+    }
+}
+
+/// Argo sets them after a DAG's outputs, and never if the error of a step's hook ends the workflow.
+fn ends_before_its_outbound_nodes(row: &Node) -> bool {
+    match row.state {
+        State::Dag => row.data.call_error,
+        State::Steps { .. } => row.role == Role::Entry && row.phase == Phase::Error && !row.data.call_error,
+        _ => false,
     }
 }
 
@@ -97,7 +122,7 @@ impl<'a> Graph<'a> {
         self.ids.insert(id.clone());
         fields.insert("id".into(), json!(id));
         fields.extend(boundary.map(|boundary| ("boundaryID".into(), json!(self.drawn[boundary].id))));
-        self.drawn.push(Drawn { id, fields, children: Vec::new(), exits: Vec::new() });
+        self.drawn.push(Drawn { id, fields, ..Drawn::default() });
         self.drawn.len() - 1
     }
 
@@ -116,7 +141,10 @@ impl<'a> Graph<'a> {
         let mut shape = match &row.state {
             State::Steps { .. } => self.draw_steps(own, &parts),
             State::Dag => self.draw_dag(row, own, &parts),
-            State::Pod(pod) => Shape { resources: pod.resources.clone(), ..self.draw_containers(row, own) },
+            State::Pod(pod) => {
+                self.drawn[own].resources.clone_from(&pod.resources);
+                Shape { resources: pod.resources.clone(), ..self.draw_containers(row, own) }
+            }
             _ => {
                 let shape = self.draw_side_by_side(row, &parts, boundary);
                 self.link(&[own], &shape.entries);
@@ -129,12 +157,15 @@ impl<'a> Graph<'a> {
                 shape
             }
         };
-        if matches!(row.state, State::Steps { .. } | State::Dag)
-            && row.phase.is_terminal()
-            && !shape.exits.is_empty()
-        {
-            let outbound = shape.exits.iter().map(|&exit| json!(self.drawn[exit].id)).collect();
-            self.drawn[own].fields.insert("outboundNodes".into(), outbound);
+        if ends_before_its_outbound_nodes(row) {
+            self.drawn[own].is_dead_end = true;
+            shape.exits.clear();
+        } else if matches!(row.state, State::Steps { .. } | State::Dag) && row.phase.is_terminal() {
+            let exits = shape.exits.iter().map(|&exit| &self.drawn[exit]).filter(|exit| !exit.is_dead_end);
+            let outbound: Vec<_> = exits.map(|exit| json!(exit.id)).collect();
+            if !outbound.is_empty() {
+                self.drawn[own].fields.insert("outboundNodes".into(), outbound.into());
+            }
             // A Retry node leads on from its last attempt, but a template around it from inside that attempt.
             let inside = |&exit: &usize| {
                 Some(self.drawn[exit].exits.clone()).filter(|exits| !exits.is_empty()).unwrap_or(vec![exit])
@@ -163,10 +194,11 @@ impl<'a> Graph<'a> {
         shape
     }
 
-    /// Argo sums over all that runs after a node. Ours sum over what is inside it.
+    /// Sums over what is inside a node, which costs the same for any size of run.
     fn add_totals(&mut self, row: &Node, own: usize, shape: &mut Shape) {
         let (done, total) = progress(row);
         if total > 0 {
+            self.drawn[own].progress = (done.into(), total.into());
             shape.progress = (shape.progress.0 + u64::from(done), shape.progress.1 + u64::from(total));
             return;
         }
@@ -180,6 +212,35 @@ impl<'a> Graph<'a> {
         if row.phase.is_terminal() && !resources.is_empty() {
             fields.insert("resourcesDuration".into(), json!(resources));
         }
+    }
+
+    /// Argo's sums, which are over all that runs after a node as well as in it.
+    fn sum_over_followers(&mut self) {
+        for own in 0..self.drawn.len() {
+            let Shape { progress: (done, total), resources, .. } = self.followers_of(own);
+            let Drawn { fields, progress, .. } = &mut self.drawn[own];
+            if progress.1 == 0 && total > 0 {
+                fields.insert("progress".into(), format!("{done}/{total}").into());
+            }
+            let has_ended = fields.get("finishedAt").is_some_and(Value::is_string);
+            if fields["type"] != "Pod" && has_ended && !resources.is_empty() {
+                fields.insert("resourcesDuration".into(), json!(resources));
+            }
+        }
+    }
+
+    /// The sums of all the nodes that `children` lead to.
+    fn followers_of(&self, own: usize) -> Shape {
+        let (mut sums, mut seen) = (Shape::default(), vec![false; self.drawn.len()]);
+        let mut pending = self.drawn[own].children.clone();
+        while let Some(next) = pending.pop() {
+            if !std::mem::replace(&mut seen[next], true) {
+                let Drawn { progress, resources, children, .. } = &self.drawn[next];
+                sums.add(*progress, resources);
+                pending.extend(children);
+            }
+        }
+        sums
     }
 
     /// The steps of a group, the items of a loop, or the attempts of a Retry.
@@ -259,11 +320,14 @@ impl<'a> Graph<'a> {
             self.bare(row, format!("{}.{name}", row.name), name, "Container", member.phase, &member.message);
         fields.insert("startedAt".into(), gofmt::rfc3339(member.started_at.unwrap_or(row.started_at)).into());
         fields.insert("finishedAt".into(), member.finished_at.map(gofmt::rfc3339).into());
-        fields.insert("progress".into(), if member.phase == Phase::Succeeded { "1/1" } else { "0/1" }.into());
+        let done = u64::from(member.phase == Phase::Succeeded);
+        fields.insert("progress".into(), format!("{done}/1").into());
         for field in ["templateName", "templateRef", "templateScope", "nodeFlag"] {
             fields.extend(self.drawn[pod].fields.get(field).map(|value| (field.to_owned(), value.clone())));
         }
-        self.add(fields, Some(pod))
+        let own = self.add(fields, Some(pod));
+        self.drawn[own].progress = (done, 1);
+        own
     }
 
     /// A Skipped node, which every client shows and none acts on, for the parts of `row` that are left out.

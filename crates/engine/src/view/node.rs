@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use tiphys_lang::gofmt;
-use tiphys_lang::plan::Body;
+use tiphys_lang::plan::{Body, CAPTURED};
 use tiphys_model::{Lock, Node, Phase, Role, Stage, State};
 
 use crate::shard::census::{is_single, progress};
@@ -74,8 +74,10 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
     if let (done, total @ 1..) = progress(row) {
         set("progress", format!("{done}/{total}").into());
     }
-    if !row.data.inputs.is_empty() {
-        set("inputs", json!(row.data.inputs));
+    let mut inputs = row.data.inputs.clone();
+    inputs.parameters.retain(|input| input.description.as_deref() != Some(CAPTURED));
+    if !inputs.is_empty() {
+        set("inputs", json!(inputs));
     }
     // A loop's outputs are its aggregates, which Argo keeps nowhere.
     if !row.data.outputs.is_empty() && row.fanout().is_none() {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::mentions::Mentions;
 use crate::calls::LOOPS;
 use crate::field::{list, scalar};
+use crate::plan::CAPTURED;
 
 /// Rewrites the inline templates of `template`, and theirs in turn.
 pub(super) fn capture(template: &mut Value) {
@@ -43,7 +44,7 @@ pub(super) fn capture(template: &mut Value) {
             Some(captured.entry(name.to_owned()).or_insert(input).clone())
         });
         for (variable, name) in captured {
-            push(&mut inline["inputs"]["parameters"], json!({"name": name}));
+            push(&mut inline["inputs"]["parameters"], json!({"name": name, "description": CAPTURED}));
             let arguments = &mut site["arguments"]["parameters"];
             if !list(arguments).iter().any(|argument| argument["name"] == name) {
                 push(arguments, json!({"name": name, "value": format!("{{{{{variable}}}}}")}));

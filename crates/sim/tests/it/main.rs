@@ -1,6 +1,7 @@
 //! The engine's behaviour and the promises, through one door: manifests and events go into the
 //! simulation, and nodes come out.
 
+mod argo;
 mod control;
 mod dags;
 mod halts;

@@ -6,10 +6,8 @@ use crate::oracle::facts::{Difference, WORDING, WORKFLOW, text};
 
 pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
     let Difference { subject, field, argo, tiphys } = difference;
-    let kind = text(sides.argo.get(subject, "type"));
     let node = subject.replacen("pod ", "node ", 1);
     match field.as_str() {
-        "progress" if !["Pod", "Container", "HTTP", "Suspend", ""].contains(&kind) => Some(PROGRESS),
         "outboundNodes" if is_subset(difference) && lacks_outbound_nodes(sides, subject) => {
             Some(OUTBOUND_NODES)
         }
@@ -50,11 +48,11 @@ pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
     }
 }
 
-/// Whether Argo gives none to this node, or to a failed one inside it.
+/// Whether Argo gives none to this node, or to one inside it, which `failFast` has ended.
 fn lacks_outbound_nodes(sides: &Sides, node: &str) -> bool {
     sides.argo.subjects().filter(|it| it.starts_with(node)).any(|it| {
         ["Steps", "DAG"].contains(&text(sides.argo.get(it, "type")))
-            && sides.argo.get(it, "phase") != "Succeeded"
+            && text(sides.argo.get(it, WORDING)).contains("failFast")
             && sides.argo.get(it, "outboundNodes").is_null()
     })
 }

@@ -23,12 +23,7 @@ pub fn reason(case: &Case, template: &Value) -> Option<Reason> {
     {
         return Some(GLOBALS_IN_OUTPUT);
     }
-    let in_caller = |tag: &str| {
-        (tag.starts_with('=') && tag.contains("inputs"))
-            || tag.trim() == "inputs.parameters"
-            || tag.contains("node.name")
-            || tag.contains("s.name")
-    };
+    let in_caller = |tag: &str| tag.starts_with('=') && tag.contains("inputs");
     if fields(template, "inline").into_iter().flat_map(all_tags).any(in_caller) {
         return Some(INLINE);
     }
@@ -123,7 +118,7 @@ fn all_tags(value: &Value) -> Vec<&str> {
 }
 
 /// The values of the fields of this name, at any depth.
-fn fields<'a>(value: &'a Value, name: &str) -> Vec<&'a Value> {
+pub fn fields<'a>(value: &'a Value, name: &str) -> Vec<&'a Value> {
     match value {
         Value::Array(items) => items.iter().flat_map(|item| fields(item, name)).collect(),
         Value::Object(inner) => {

@@ -26,6 +26,9 @@ pub const LEFT_OUT: [(&str, &str); 7] = [
     ("functional/loop-sequence-many-long-pods", "Tiphys' status is an excerpt at this size"),
 ];
 
+/// A file of Argo's `test/e2e` that is broken on purpose.
+pub const NOT_YAML: [&str; 1] = ["smoke/basic-invalid.yaml"];
+
 pub struct Sides<'a> {
     pub case: &'a Case,
     pub argo: &'a Facts,
@@ -42,7 +45,16 @@ impl Sides<'_> {
                 .or_else(|| local::of_failed_start(self, it))
                 .or(gave_up.filter(|_| !self.both_ran(it)))
         };
-        let reasons: Vec<_> = differences.iter().map(reason).collect();
+        let mut reasons: Vec<_> = differences.iter().map(reason).collect();
+        // An inner node's progress is a sum over the graph, so it differs if that does.
+        let of_graph = differences.iter().zip(&reasons).find_map(|(difference, reason)| {
+            reason.filter(|_| ["", "children", "phase"].contains(&difference.field.as_str()))
+        });
+        for (difference, reason) in differences.iter().zip(&mut reasons) {
+            if difference.field == "progress" && self.argo.get(&difference.subject, "type") != "Pod" {
+                *reason = reason.or(of_graph);
+            }
+        }
         let mut others = differences.iter().zip(&reasons).filter(|(_, reason)| reason.is_none());
         let misread = others.find_map(|(difference, _)| {
             astray::misread_at(self, &difference.subject)

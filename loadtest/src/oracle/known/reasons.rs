@@ -23,6 +23,7 @@ reasons! {
     GC_STATUS = "There are no GC pods and no task results to list";
     GLOBALS_IN_OUTPUT = "`workflow.*` in an output's `expression` or `fromExpression`";
     HANDLER_AFTER_ERROR = "also runs after an entrypoint";
+    HIDDEN_FAILURE = "An Omitted task after a failed one that has a `retryStrategy` and an exit hook";
     HOOK_ARGUMENT = "A hook's argument that reads its step's";
     HOOK_ON_LOOP = "A hook's expression on a loop of steps";
     HOOKS_OF_TASKS = "The hooks of a loop of tasks";
@@ -31,23 +32,23 @@ reasons! {
     INLINE = "An expression in an `inline` template that reads its own inputs";
     INLINE_DAEMON = "An `inline` daemon";
     INLINE_LOOP = "The outputs of a loop over an `inline` template";
-    INLINE_TAG = "`{{node.name}}` or `{{inputs.*}}` in an `inline` template";
+    INLINE_TAG = "A tag for an `inline` template's own inputs, outputs, pod or name";
     LATER_DEFAULTS = "The defaults of a failed step's outputs";
     MEMBER_VOLUME = "A volume that only a member of a `containerSet` mounts";
     MIXED_PASSES = "An expression with both `retries`";
     NEVER_CAME = "An output that never came";
     NO_ITEMS = "The arguments of a loop with no items";
     OPTIONAL_ARTIFACT = "A skipped step's artifact as an `optional` argument";
-    OUTBOUND_NODES = "A Steps or DAG node that `failFast` or a failed output ends has `outboundNodes`";
+    OUTBOUND_NODES = "A template that `failFast` ends has `outboundNodes`";
     POD_DEADLINE = "A pod's `activeDeadlineSeconds`";
-    PROGRESS = "An inner node sums what is inside it";
+    POD_NAME = "`{{pod.name}}` in the workflow's `podMetadata` or `podSpecPatch`";
     QUOTED_ITEM = "A loop's `when` with `'{{item}}'` in quotes";
     REFUSED = "is refused by name";
     REFUSED_EARLY = "A mistake that would fail a step in Argo once it got there";
     REPARSED = "An expression's result that holds a tag with quotes";
     ROUNDED = "A whole number past 2^53";
     RUN_AGAIN = "A lifecycle hook on a step with a `retryStrategy`";
-    SKIPPED_RESULT = "The `result` of a skipped step, or the `subPath` of its artifact";
+    SKIPPED_RESULT = "The `result` of a skipped step, or its artifact in an expression or with a `subPath`";
     STEP_NAME = "A step's name with an input that comes from a ConfigMap";
     TAG_AS_TEXT = "An expression that reads a value which still holds a tag";
 }

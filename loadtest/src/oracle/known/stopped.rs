@@ -3,24 +3,21 @@
 use serde_json::Value;
 
 use super::reasons::*;
-use super::{Sides, list};
+use super::{Sides, list, misread};
 use crate::oracle::facts::{Facts, WORDING, WORKFLOW, text};
 
 /// The parts of a message with which Argo gives up. The first match counts.
 const GIVING_UP: &[(&[&str], Reason)] = &[
     (&["invalid spec", "].name '", "{{inputs."], STEP_NAME),
-    (&["invalid spec", "failed to resolve {{inputs.artifacts."], INLINE_TAG),
     (&["invalid spec", "failed to resolve {{steps."], HOOK_ARGUMENT),
     (&["invalid spec", "failed to resolve {{tasks."], HOOK_ARGUMENT),
-    (&["failed to resolve {{inputs."], INLINE_TAG),
-    (&["failed to resolve {{"], FOREIGN_TAG),
-    (&["failed to evaluate expression", " is missing"], FOREIGN_TAG),
     (&["displayName must match"], DISPLAY_NAME),
     (&["failed to get a template"], INLINE_LOOP),
     (&["unable to evaluate expression 'steps", "cannot fetch status"], HOOK_ON_LOOP),
     (&["unknown name workflow"], GLOBALS_IN_OUTPUT),
     (&["cannot fetch", "from <nil>", "workflow."], GLOBALS_IN_OUTPUT),
     (&["cannot fetch result from <nil>"], SKIPPED_RESULT),
+    (&["cannot fetch", "from <nil>", ".outputs.artifacts"], SKIPPED_RESULT),
     (&["Unable to resolve: ", ".outputs.result"], SKIPPED_RESULT),
     (&["cannot fetch", "from <nil>", ".outputs."], EMPTY_LOOP),
     (&["invalid operation: int(string)", ".outputs."], EMPTY_LOOP),
@@ -48,6 +45,10 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
             .any(|subject| parts.iter().all(|part| text(facts.get(subject, WORDING)).contains(part)))
     };
     let found = GIVING_UP.iter().find(|(parts, _)| said(sides.argo, parts)).map(|(_, reason)| *reason);
+    let found = found.or_else(|| {
+        let mut messages = sides.argo.subjects().map(|subject| text(sides.argo.get(subject, WORDING)));
+        messages.find_map(|message| why_unresolved(sides, message))
+    });
     let is_running = |facts: &Facts| facts.get(WORKFLOW, "phase") == "Running";
     let mut waited_for = sides.argo.subjects().filter(|subject| {
         sides.argo.get(subject, "type") == "Pod"
@@ -55,7 +56,7 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
             && sides.argo.get(subject, "daemoned").is_null()
     });
     let stuck = match waited_for.next() {
-        None => Some(NEVER_CAME),
+        None => why_it_waits(sides),
         Some(node) if sides.is_daemon(node) && sides.template(node).is_none() => Some(INLINE_DAEMON),
         Some(node) => sides.is_hook_of_tasks(node.trim_start_matches("node ")),
     };
@@ -69,7 +70,75 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     let refused = refused.or((has_failed && said(sides.tiphys, &["invalid spec"])).then_some(REFUSED_EARLY));
     let inherited =
         inherits_failure(sides).then_some(INHERITED_FAILURE).or(fails_on_no_items(sides).then_some(NO_ITEMS));
+    let inherited = inherited.or(hook_hides_failure(sides).then_some(HIDDEN_FAILURE));
     refused.or(found).or(inherited).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
+}
+
+/// Argo insists on some variables before they exist, and on tags that are not its own.
+fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
+    let name = match message.rsplit_once("failed to resolve {{") {
+        Some((_, tag)) => tag.trim_start(),
+        None => message.rsplit_once("failed to evaluate expression: ")?.1.strip_suffix(" is missing")?,
+    };
+    let root = name.split(['.', '}', ' ']).next().unwrap_or_default();
+    let inline = || sides.templates().flat_map(|template| misread::fields(template, "inline"));
+    let spec = &sides.case.workflow["spec"];
+    match root {
+        "inputs" | "outputs" | "pod" if inline().any(|it| it.to_string().contains(&format!("{root}."))) => {
+            Some(INLINE_TAG)
+        }
+        "pod" if format!("{}{}", spec["podMetadata"], spec["podSpecPatch"]).contains("pod.name") => {
+            Some(POD_NAME)
+        }
+        "steps" | "tasks" if name.contains(".outputs.result") && reads_missing_output(sides) => {
+            Some(SKIPPED_RESULT)
+        }
+        "inputs" if came_as_data(sides, name) => Some(FOREIGN_TAG),
+        "inputs" | "outputs" | "pod" | "steps" | "tasks" | "workflow" | "item" => None,
+        _ => Some(FOREIGN_TAG),
+    }
+}
+
+/// Whether an output or its default holds a tag with this variable, which is then none of the reader's.
+fn came_as_data(sides: &Sides, name: &str) -> bool {
+    let name = name.split('}').next().unwrap_or_default();
+    let fields = sides.argo.subjects().flat_map(|subject| sides.argo.fields(subject));
+    let given = fields.filter(|(field, _)| field.starts_with("outputs.")).map(|(_, value)| value);
+    let defaults = sides.templates().flat_map(|template| misread::fields(&template["outputs"], "default"));
+    given.chain(defaults).map(text).any(|value| misread::tags(value).any(|tag| tag.contains(name)))
+}
+
+/// Argo is still Running, and has no pod to wait for.
+fn why_it_waits(sides: &Sides) -> Option<Reason> {
+    let mut inline = sides.templates().flat_map(|template| misread::fields(template, "inline"));
+    let reads_name =
+        inline.any(|it| ["steps.name", "tasks.name"].iter().any(|name| it.to_string().contains(name)));
+    reads_missing_output(sides).then_some(NEVER_CAME).or(reads_name.then_some(INLINE_TAG))
+}
+
+/// Whether a template reads the outputs of one of its steps that has not succeeded under Argo.
+fn reads_missing_output(sides: &Sides) -> bool {
+    let is_unsuccessful = |node: &&str| {
+        ["Failed", "Error", "Skipped", "Omitted"].contains(&text(sides.argo.get(node, "phase")))
+    };
+    sides.argo.subjects().filter(is_unsuccessful).any(|node| {
+        let step = text(sides.argo.get(node, "displayName")).split('(').next().unwrap_or_default();
+        [".outputs", "'].outputs"].iter().any(|rest| sides.mentions(node, &format!("{step}{rest}")))
+    })
+}
+
+/// Whether a task that did not run follows the exit hook of a Retry node that has failed.
+fn hook_hides_failure(sides: &Sides) -> bool {
+    let mut hooks = sides.argo.subjects().filter_map(|hook| Some((hook, hook.strip_suffix(".onExit")?)));
+    hooks.any(|(hook, task)| {
+        let is_omitted = |name: &Value| sides.argo.get(&format!("node {}", text(name)), "phase") == "Omitted";
+        let dag = format!("node {}", text(&sides.argo.get(task, "boundaryID")[0]));
+        sides.argo.get(task, "type") == "Retry"
+            && sides.argo.get(task, "phase") == "Failed"
+            && list(sides.argo.get(hook, "children")).iter().any(is_omitted)
+            && sides.argo.get(&dag, "phase") != "Failed"
+            && sides.tiphys.get(&dag, "phase") == "Failed"
+    })
 }
 
 /// Whether Argo failed where Tiphys has a loop with no items.

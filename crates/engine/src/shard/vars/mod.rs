@@ -189,7 +189,10 @@ impl<'a> Vars<'a> {
             (("item", ""), _) => self.item.map(|item| Found::text(item.text())),
             (("item", key), _) => self.item?.member(key).map(Found::text),
             (_, Frame::Workflow) => None,
-            (_, Frame::Node(frame)) => self.of_owner(name).or_else(|| self.in_frame(frame, name)),
+            (_, Frame::Node(frame)) => self
+                .of_owner(name)
+                .or_else(|| self.of_caller(frame, name))
+                .or_else(|| self.in_frame(frame, name)),
             (_, Frame::Captured) => {
                 self.of_owner(name).or_else(|| self.shard.tree.top().data.vars.get(name).map(Found::stored))
             }
@@ -217,6 +220,18 @@ impl<'a> Vars<'a> {
                 Some(Found::text(format!("{:.6}", shard.now.since(shard.head.started_at).as_secs_f64())))
             }
             _ => value_in(&top.data.outputs, name.strip_prefix("workflow.outputs.")?),
+        }
+    }
+
+    /// An inline template is part of its caller's text, so Argo gives it the caller's value of these.
+    fn of_caller(&self, frame: &Node, name: &str) -> Option<Found<'a>> {
+        let is_shared = matches!(name, "node.name" | "steps.name" | "tasks.name" | "inputs.parameters");
+        if !is_shared || !self.shard.program.plan[frame.template?].name.is_empty() {
+            return None;
+        }
+        match self.shard.caller_vars(frame).find(name)? {
+            Found::Text(text) => Some(Found::text(text.into_owned())),
+            _ => None,
         }
     }
 
