@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
@@ -19,11 +19,15 @@ use tiphys_model::Run;
 use crate::Api;
 use crate::error::{Code, Error, Result};
 use crate::fields::Fields;
+use crate::limits::{STREAMS_A_CALLER, STREAMS_A_LOG};
+use crate::shares::Share;
 
 /// How often the rights behind a stream are judged again.
 const RECHECK: Duration = Duration::from_secs(30);
 /// The longest pause in a body that is being sent.
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// Several times what Argo's clients send. Each name in it becomes a map, which a stream keeps.
+const MAX_FIELDS_BYTES: usize = 2048;
 
 pub(crate) struct Call {
     pub api: Arc<Api>,
@@ -55,6 +59,26 @@ impl Call {
 
     pub fn namespace(&self) -> Option<String> {
         Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty())
+    }
+
+    /// Whose share of the limits this request takes.
+    pub fn caller(&self) -> &str {
+        self.user.as_ref().map_or("", |user| &user.name)
+    }
+
+    /// A stream's turn to make its next part. A handler has its turn already, and must not wait for another.
+    pub async fn turn(&self) -> Share {
+        self.api.limits.reads.take(self.caller(), 1).await
+    }
+
+    /// A place for a stream that counts as `weight` streams.
+    pub fn open_stream(&self, weight: u32) -> Result<Share> {
+        self.api.limits.streams.try_take(self.caller(), weight).ok_or_else(|| {
+            Code::TooMany.because(format!(
+                "too many streams are open: the limit is {STREAMS_A_CALLER} for a user and twice that for all, \
+                 and a request for logs counts as {STREAMS_A_LOG}"
+            ))
+        })
     }
 
     /// The argo CLI sends no `Content-Type`, and an action may have no body at all.
@@ -101,8 +125,14 @@ pub(crate) fn reply(value: impl Serialize) -> Result<Response> {
     Ok(Json(value).into_response())
 }
 
+/// The most that a body can hold, as far as its request says.
+pub(crate) fn declared_bytes(body: &Body) -> Option<usize> {
+    body.size_hint().upper().map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
+}
+
 pub(crate) async fn read_body(body: Body, limit: usize) -> Result<Vec<u8>> {
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    let mut bytes = Vec::with_capacity(declared_bytes(&body).unwrap_or(0).min(limit));
+    let mut chunks = body.into_data_stream();
     // Not the sender's fault for certain, and an executor gives up on a 400.
     let cut = || Code::Unavailable.because("the request's body did not arrive whole");
     while let Some(chunk) = tokio::time::timeout(BODY_PATIENCE, chunks.next()).await.map_err(|_| cut())? {
@@ -123,6 +153,9 @@ impl Params {
     pub fn parse(query: &str) -> Result<Self> {
         let mut params: BTreeMap<String, String> = serde_urlencoded::from_str(query).map_err(bad_query)?;
         params.retain(|_, value| !value.is_empty());
+        if params.get("fields").is_some_and(|fields| fields.len() > MAX_FIELDS_BYTES) {
+            return Err(bad_query(format!("fields is longer than {MAX_FIELDS_BYTES} bytes")));
+        }
         match params.iter().find(|(_, value)| value.contains('\0')) {
             Some((name, _)) => Err(bad_query(format!("{name} holds a NUL"))),
             None => Ok(Self(params)),

@@ -5,15 +5,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 use tiphys_cluster::Access;
 
-use crate::call::{Call, Params, read_body};
+use crate::call::{Call, Params, declared_bytes, read_body};
 use crate::error::{Code, Result};
-use crate::routes::{Action, Guard, ROUTES, Route, Scope};
+use crate::limits::SMALL_BYTES;
+use crate::outbox::guarded;
+use crate::peer::Peer;
+use crate::routes::{Action, Guard, Handler, ROUTES, Route, Scope};
 use crate::{Api, auth, executor, metrics};
 
 /// As much as Kubernetes takes in one request, and some for the wrapping.
@@ -77,14 +81,59 @@ async fn answer(
         Action::Progress => executor::progress(&api, request).await,
         Action::Waiting => executor::waiting(&api, request).await,
         Action::Guarded(guard, handler) => {
-            let handled = async { handler(admit(api, guard, captures, request).await?).await };
+            let handled = handle(api, route, (guard, handler), captures, request);
             let late = |_| Code::Late.because("the request timed out, and may still take effect");
             tokio::time::timeout(TIMEOUT, handled).await.map_err(late)?
         }
     }
 }
 
-async fn admit(api: Arc<Api>, guard: Guard, mut captures: Captures, request: Request) -> Result<Call> {
+/// The body is read before the request takes its turn, so that a slow sender holds up nobody.
+async fn handle(
+    api: Arc<Api>,
+    route: &Route,
+    (guard, handler): (Guard, Handler),
+    captures: Captures,
+    request: Request,
+) -> Result<Response> {
+    let peer = request.extensions().get::<Arc<Peer>>().cloned();
+    let (mut call, body) = admit(api.clone(), guard, captures, request).await?;
+    peer.iter().for_each(|peer| api.outbox.serve(peer));
+    let limits = &api.limits;
+    let (turns, most) = match route.method {
+        "GET" => (&limits.reads, SMALL_BYTES),
+        "DELETE" => (&limits.endings, SMALL_BYTES),
+        _ if route.path.ends_with("/terminate") => (&limits.endings, SMALL_BYTES),
+        _ => (&limits.writes, MAX_BODY_BYTES),
+    };
+    let size = declared_bytes(&body).unwrap_or(most).min(most);
+    let _room = match size > SMALL_BYTES {
+        true => Some(limits.bodies.take(call.caller(), size).await),
+        false => None,
+    };
+    call.body = read_body(body, most).await?;
+    let _turn = turns.take(call.caller(), 1).await;
+    Ok(count_unsent(&api, handler(call).await?).await)
+}
+
+/// Counts an answer that is in memory whole, until its client has read it. Streams count their own parts.
+async fn count_unsent(api: &Api, response: Response) -> Response {
+    if response.body().size_hint().exact().is_none() {
+        return response;
+    }
+    let (head, body) = response.into_parts();
+    let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    let charge = api.outbox.charge(bytes.len());
+    Response::from_parts(head, guarded(bytes, charge).into())
+}
+
+/// The call has no body yet.
+async fn admit(
+    api: Arc<Api>,
+    guard: Guard,
+    mut captures: Captures,
+    request: Request,
+) -> Result<(Call, Body)> {
     let (head, body) = request.into_parts();
     let token = auth::bearer(&head.headers)?.to_owned();
     let user = api.judge.identify(&token).await?;
@@ -125,8 +174,8 @@ async fn admit(api: Arc<Api>, guard: Guard, mut captures: Captures, request: Req
         return Err(Code::Forbidden.because(format!("this Tiphys manages only the namespace {managed:?}")));
     }
 
-    Ok(Call {
-        body: read_body(body, MAX_BODY_BYTES).await?,
+    let call = Call {
+        body: Vec::new(),
         objects: api.judge.objects(&token)?,
         headers: head.headers,
         namespace: namespace.unwrap_or_default(),
@@ -137,7 +186,8 @@ async fn admit(api: Arc<Api>, guard: Guard, mut captures: Captures, request: Req
         token,
         rights,
         api,
-    })
+    };
+    Ok((call, body))
 }
 
 /// Whatever Kubernetes could have for a name passes, and nothing that could be read as more than one.

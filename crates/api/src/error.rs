@@ -27,6 +27,8 @@ pub enum Code {
     /// The executor's attempt is over.
     Gone,
     TooLarge,
+    /// The caller, or everybody together, has as many streams as they may.
+    TooMany,
     Internal,
     Unimplemented,
     Unavailable,
@@ -49,6 +51,7 @@ impl Code {
             Self::Conflict => (10, StatusCode::CONFLICT),
             Self::Gone => (9, StatusCode::GONE),
             Self::TooLarge => (8, StatusCode::PAYLOAD_TOO_LARGE),
+            Self::TooMany => (8, StatusCode::TOO_MANY_REQUESTS),
             Self::Internal => (13, StatusCode::INTERNAL_SERVER_ERROR),
             Self::Unimplemented => (12, StatusCode::NOT_IMPLEMENTED),
             Self::Unavailable => (14, StatusCode::SERVICE_UNAVAILABLE),

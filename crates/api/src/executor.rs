@@ -1,5 +1,8 @@
 //! The executor's routes. An attempt's token opens that attempt's parcels and progress, while it runs.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use axum::extract::Request;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
@@ -10,14 +13,19 @@ use tiphys_engine::pod::verify_token;
 use tiphys_model::exec::{Direction, MAX_PARCEL_BYTES, MAX_WAITING_BYTES, claimed_attempt, parse_progress};
 use tiphys_model::pod::Attempt;
 use tiphys_model::{Node, labels};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Api;
 use crate::auth::{bad_token, bearer};
-use crate::call::read_body;
+use crate::call::{declared_bytes, read_body};
 use crate::error::{Code, Error, Result};
+use crate::limits::SMALL_BYTES;
+use crate::outbox::guarded;
+use crate::peer::Peer;
+use crate::shares::Share;
 
-/// The bytes of uploads that may be in memory at once. The rest wait their turn.
-pub const UPLOAD_BUDGET: usize = 2 * MAX_PARCEL_BYTES;
+/// A pod that takes nothing of its task for this long gives its room to others, and asks again.
+const DOWNLOAD_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Room for two 32-bit numbers.
 const MAX_PROGRESS_BYTES: usize = 32;
@@ -25,11 +33,12 @@ const MAX_PROGRESS_BYTES: usize = 32;
 async fn admit(api: &Api, headers: &HeaderMap) -> Result<(Attempt, Node)> {
     let token = bearer(headers)?;
     let attempt = claimed_attempt(token).ok_or_else(bad_token)?;
+    let _turn = api.limits.attempts.take(&attempt.run.to_string(), 1).await;
     let spec = api.store.run_spec(attempt.run).await?.ok_or_else(bad_token)?;
     verify_token(&spec.settings.secret, token).ok_or_else(bad_token)?;
     let node = api.store.node(attempt.run, &attempt.path).await?;
     let node = node.filter(|node| attempt.generation == spec.generation && is_under_way(node, &attempt));
-    Ok((attempt, node.ok_or_else(over)?))
+    Ok((attempt, Node { data: Default::default(), ..node.ok_or_else(over)? }))
 }
 
 fn over() -> Error {
@@ -74,25 +83,44 @@ pub async fn exchange(api: &Api, direction: Direction, request: Request) -> Resu
     let (attempt, _) = admit(api, request.headers()).await?;
     match direction {
         Direction::Download => {
-            let task = api.store.parcel(&attempt, direction).await?;
-            let task = task.ok_or_else(|| Code::NotFound.because("this attempt has no task to download"))?;
+            let missing = || Code::NotFound.because("this attempt has no task to download");
+            let room =
+                room_for(api, &attempt, api.store.download_bytes(&attempt).await?.ok_or_else(missing)?).await;
+            let task = api.store.parcel(&attempt, direction).await?.ok_or_else(missing)?;
+            let peer = request.extensions().get::<Arc<Peer>>().cloned();
+            let deadline = peer.map(|peer| AbortOnDropHandle::new(tokio::spawn(close_if_stalled(peer))));
+            let task = guarded(task, (room, deadline));
             Ok(([(header::CONTENT_TYPE, "application/json")], task).into_response())
         }
         Direction::Upload => {
-            let declared =
-                request.headers().get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
-            let size: usize = declared.unwrap_or(MAX_PARCEL_BYTES);
+            let size = declared_bytes(request.body()).unwrap_or(MAX_PARCEL_BYTES);
             if size > MAX_PARCEL_BYTES {
                 return Err(
                     Code::TooLarge.because(format!("a report may take at most {MAX_PARCEL_BYTES} bytes"))
                 );
             }
-            let _room = api.uploads.acquire_many(size as u32).await;
+            let _room = room_for(api, &attempt, size).await;
             // Should the attempt end meanwhile, this stores a parcel that nothing will read.
             api.store.put_parcel(&attempt, direction, &read_body(request.into_body(), size).await?).await?;
             Ok(().into_response())
         }
     }
+}
+
+/// Large parcels wait until there is memory for them.
+async fn room_for(api: &Api, attempt: &Attempt, bytes: usize) -> Option<Share> {
+    if bytes <= SMALL_BYTES {
+        None
+    } else {
+        Some(api.limits.parcels.take(&attempt.run.to_string(), bytes).await)
+    }
+}
+
+async fn close_if_stalled(peer: Arc<Peer>) {
+    while let Some(left) = DOWNLOAD_PATIENCE.checked_sub(peer.stalled_for()) {
+        tokio::time::sleep(left).await;
+    }
+    peer.closed.cancel();
 }
 
 fn is_under_way(node: &Node, attempt: &Attempt) -> bool {

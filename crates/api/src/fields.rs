@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use axum::body::Bytes;
 use serde_json::Value;
+
+use crate::Api;
 
 /// Dotted paths, separated by commas. A leading `-` makes them the parts to drop.
 #[derive(Clone, Debug, Default)]
@@ -34,9 +37,39 @@ impl Fields {
         Self { exclude: text.starts_with('-'), tree }
     }
 
+    pub fn keeps_all(&self) -> bool {
+        self.tree.is_none()
+    }
+
+    /// What is kept of one member. `None` if it is dropped.
+    pub fn below(&self, name: &str) -> Option<Self> {
+        let Some(tree) = &self.tree else { return Some(Self::default()) };
+        match tree.members.get(name) {
+            None => self.exclude.then(Self::default),
+            Some(member) if member.whole => (!self.exclude).then(Self::default),
+            Some(member) => Some(Self { exclude: self.exclude, tree: Some(member.clone()) }),
+        }
+    }
+
     pub fn apply(&self, value: &mut Value) {
         if let Some(tree) = &self.tree {
             tree.prune(self.exclude, value);
+        }
+    }
+}
+
+impl Api {
+    /// These fields of an object, ready to be sent.
+    pub fn render(&self, mut object: Value, fields: &Fields) -> Bytes {
+        fields.apply(&mut object);
+        self.outbox.json(&object)
+    }
+
+    /// The same for one that is JSON already.
+    pub fn trim(&self, json: Bytes, fields: &Fields) -> Bytes {
+        match (!fields.keeps_all()).then(|| serde_json::from_slice(&json)) {
+            Some(Ok(object)) => self.render(object, fields),
+            _ => json,
         }
     }
 }

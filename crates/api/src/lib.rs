@@ -14,12 +14,17 @@ mod dispatch;
 mod error;
 mod executor;
 mod fields;
+mod limits;
 mod listen;
 mod listing;
 pub mod metrics;
+mod mirror;
 mod openapi;
+mod outbox;
+mod peer;
 pub mod routes;
 mod runs;
+mod shares;
 mod stream;
 mod subject;
 pub mod submission;
@@ -32,7 +37,6 @@ use axum::Router;
 use serde_json::Value;
 use tiphys_cluster::{Objects, Pods};
 use tiphys_store::Store;
-use tokio::sync::Semaphore;
 
 pub use auth::{Authentication, LocalToken};
 pub use listen::{Tls, serve};
@@ -51,11 +55,14 @@ pub struct Config {
 }
 
 pub fn router(config: Config, store: Store, objects: Arc<dyn Objects>, pods: Arc<dyn Pods>) -> Router {
+    let outbox = Arc::new(outbox::Outbox::new(limits::UNSENT_BYTES));
     let api = Api {
         judge: auth::Judge::new(config.authentication.clone(), objects.clone()),
-        programs: cache::Lru::default(),
-        shards: cache::Lru::default(),
-        uploads: Semaphore::new(executor::UPLOAD_BUDGET),
+        programs: cache::Lru::new(limits::PROGRAM_CACHE_BYTES),
+        shards: cache::Lru::new(limits::SHARD_CACHE_BYTES),
+        mirror: mirror::Mirror::new(objects.clone(), config.namespace.clone(), outbox.clone()),
+        limits: limits::Limits::default(),
+        outbox,
         config,
         store,
         objects,
@@ -73,5 +80,7 @@ struct Api {
     judge: auth::Judge,
     programs: subject::Programs,
     shards: runs::overview::Known,
-    uploads: Semaphore,
+    mirror: mirror::Mirror,
+    limits: limits::Limits,
+    outbox: Arc<outbox::Outbox>,
 }

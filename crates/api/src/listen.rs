@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use axum::Router;
 use axum::extract::Request;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -23,11 +23,16 @@ use tokio_rustls::rustls::{self, ServerConfig, crypto};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Code;
+use crate::peer::{Observed, Peer};
 
 /// For the handshake and for each request's headers, so that idle peers cannot use up our sockets.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long requests may take to finish at shutdown. Watches never would, and their clients reconnect.
 const GRACE: Duration = Duration::from_secs(2);
+/// Each takes up to about 100 KiB. Further ones wait to be accepted.
+const MAX_CONNECTIONS: usize = 8192;
+/// For the head of a request, and for what is taken from an answer ahead of the socket.
+const BUFFER_BYTES: usize = 64 << 10;
 /// The first byte of every TLS connection, and of no HTTP request.
 const HANDSHAKE: u8 = 22;
 
@@ -118,6 +123,9 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, shut
     let mut connections = JoinSet::new();
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
+        if connections.len() >= MAX_CONNECTIONS {
+            shutdown.run_until_cancelled(connections.join_next()).await;
+        }
         let socket = match accepted {
             Ok((socket, _)) => socket,
             Err(error) => {
@@ -129,12 +137,22 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, shut
         };
         // Only latency depends on it.
         let _ = socket.set_nodelay(true);
-        let (acceptor, router, shutdown) =
-            (tls.as_ref().map(Tls::acceptor), router.clone(), shutdown.clone());
-        connections.spawn(async move {
+        // Or the kernel keeps 4 MiB for a client that does not read, which count against our memory limit.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(BUFFER_BYTES as u32);
+        let peer = Arc::new(Peer::default());
+        let (acceptor, router, shutdown) = (
+            tls.as_ref().map(Tls::acceptor),
+            router.clone().layer(Extension(peer.clone())),
+            shutdown.clone(),
+        );
+        let (closed, socket) = (peer.closed.clone(), Observed { socket, peer });
+        connections.spawn(closed.run_until_cancelled_owned(async move {
             let Some(acceptor) = acceptor else { return converse(socket, router, shutdown).await };
             let mut first = [0];
-            let Ok(Ok(1)) = tokio::time::timeout(PATIENCE, socket.peek(&mut first)).await else { return };
+            let Ok(Ok(1)) = tokio::time::timeout(PATIENCE, socket.socket.peek(&mut first)).await else {
+                return;
+            };
             if first != [HANDSHAKE] {
                 return converse(socket, router.layer(middleware::from_fn(refuse_plain_text)), shutdown)
                     .await;
@@ -144,7 +162,7 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, shut
                 Ok(Err(error)) => tracing::debug!(%error, "TLS handshake failed"),
                 Err(_) => tracing::debug!("TLS handshake timed out"),
             }
-        });
+        }));
     }
     drop(listener);
     let _ = tokio::time::timeout(GRACE, async { while connections.join_next().await.is_some() {} }).await;
@@ -167,6 +185,7 @@ async fn converse(
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(PATIENCE)
+        .max_buf_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(socket), TowerToHyperService::new(router));
     let mut connection = std::pin::pin!(connection);
     let ended = match shutdown.run_until_cancelled(connection.as_mut()).await {

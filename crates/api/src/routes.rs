@@ -31,7 +31,7 @@ pub(crate) enum Action {
     Guarded(Guard, Handler),
 }
 
-type Handler = fn(Call) -> BoxFuture<'static, Result<Response>>;
+pub(crate) type Handler = fn(Call) -> BoxFuture<'static, Result<Response>>;
 
 /// A token that Kubernetes accepts, with all of these rights.
 #[derive(Clone, Copy)]

@@ -3,12 +3,11 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE};
 use axum::http::{HeaderMap, HeaderName};
 use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt};
-use serde_json::Value;
 
 /// Shorter than the idle timeouts of common proxies.
 const HEARTBEAT: Duration = Duration::from_secs(15);
@@ -28,7 +27,24 @@ impl Framing {
         if accept.contains("text/event-stream") { Self::Events } else { Self::Lines }
     }
 
-    pub fn respond(self, frames: impl Stream<Item = Value> + Send + 'static) -> Response {
+    /// What comes before and after the JSON of each frame.
+    pub fn edges(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Events => ("data: ", "\n\n"),
+            Self::Lines => ("", "\n"),
+        }
+    }
+
+    /// Returns when a stream that has sent nothing since this call must show that it is alive.
+    pub async fn heartbeat(self) -> Bytes {
+        match self {
+            Self::Events => tokio::time::sleep(HEARTBEAT).await,
+            Self::Lines => std::future::pending().await,
+        }
+        ":\n\n".into()
+    }
+
+    pub fn respond(self, chunks: impl Stream<Item = Bytes> + Send + 'static) -> Response {
         let content_type = match self {
             Self::Events => "text/event-stream",
             Self::Lines => "application/json",
@@ -39,20 +55,7 @@ impl Framing {
             // Or nginx holds frames back until its buffer is full.
             (HeaderName::from_static("x-accel-buffering"), "no"),
         ];
-        (headers, Body::from_stream(self.encode(frames).map(Ok::<_, Infallible>))).into_response()
-    }
-
-    fn encode(self, frames: impl Stream<Item = Value> + Send + 'static) -> impl Stream<Item = String> {
-        futures::stream::unfold(frames.boxed(), move |mut frames| async move {
-            let text = match self {
-                Self::Lines => format!("{}\n", frames.next().await?),
-                Self::Events => match tokio::time::timeout(HEARTBEAT, frames.next()).await {
-                    Ok(frame) => format!("data: {}\n\n", frame?),
-                    Err(_) => ":\n\n".to_owned(),
-                },
-            };
-            Some((text, frames))
-        })
+        (headers, Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response()
     }
 }
 
@@ -66,6 +69,11 @@ pub struct LineBuffer {
 impl LineBuffer {
     pub fn new(limit: usize) -> Self {
         Self { pending: Vec::new(), limit }
+    }
+
+    /// The bytes of the line that has not ended yet.
+    pub fn pending(&self) -> usize {
+        self.pending.len()
     }
 
     /// The lines that `bytes` completes, without their endings.
@@ -91,19 +99,7 @@ impl LineBuffer {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-
-    #[tokio::test]
-    async fn a_frame_is_one_line_whatever_its_text() {
-        let frames = || futures::stream::iter([json!({"result": "a\nb"})]);
-        assert_eq!(Framing::Lines.encode(frames()).collect::<String>().await, "{\"result\":\"a\\nb\"}\n");
-        assert_eq!(
-            Framing::Events.encode(frames()).collect::<String>().await,
-            "data: {\"result\":\"a\\nb\"}\n\n"
-        );
-    }
 
     #[test]
     fn lines_survive_any_chunking() {

@@ -11,7 +11,7 @@ use tiphys_engine::view;
 use tiphys_model::{Command, CommandId, Outcome, Run, RunId, Time, labels};
 use tiphys_store::ArchiveFilter;
 
-use crate::cache::Lru;
+use crate::cache::{Lru, parsed_bytes};
 use crate::call::Call;
 use crate::error::{Code, Error, Result};
 use crate::submission::ARCHIVING_STATUS;
@@ -37,6 +37,11 @@ pub fn timestamp(time: Time) -> Timestamp {
 
 pub fn metadata<'a>(object: &'a Value, field: &str) -> &'a str {
     object["metadata"][field].as_str().unwrap_or_default()
+}
+
+/// An object's `resourceVersion`, or 0.
+pub fn version(object: &Value) -> u64 {
+    metadata(object, "resourceVersion").parse().unwrap_or(0)
 }
 
 impl RunBrief {
@@ -94,8 +99,10 @@ impl Api {
         }
         let spec = self.store.run_spec(run.id).await?.ok_or_else(left_the_archive)?;
         let (id, generation) = (run.id, spec.generation);
-        let program = blocking(move || Program::new(id, spec).ok().map(Arc::new)).await?;
-        self.programs.put((id, generation), program.clone());
+        // The spec, and the plan's copy of it.
+        let compile = move || (2 * parsed_bytes(&spec), Program::new(id, spec).ok().map(Arc::new));
+        let (bytes, program) = blocking(compile).await?;
+        self.programs.put((id, generation), program.clone(), bytes);
         Ok(program)
     }
 
@@ -232,6 +239,7 @@ impl Call {
     pub async fn reread(&self, workflow: &Value) -> Result<Value> {
         let current =
             found(self.objects.get(Kind::Workflow, &self.namespace, metadata(workflow, "name")).await)?;
+        current.iter().for_each(|current| self.api.mirror.expect(current));
         Ok(current.unwrap_or_else(|| workflow.clone()))
     }
 }

@@ -22,6 +22,9 @@ use crate::{Error, Kind, Objects, Result, found};
 const ANSWER_LIFE: Duration = Duration::from_secs(5);
 const MAX_ENTRIES: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// Of a token service's answer, and of an image's configuration. Both are usually a few KiB.
+const MAX_ANSWER_BYTES: usize = 4 << 20;
+const TOO_LARGE: &str = "its configuration passes the limit of 4 MiB";
 const REGISTRY: &str = "the registry";
 const TOKEN_SERVICE: &str = "the registry's token service";
 
@@ -170,11 +173,16 @@ async fn sign_in(image: &Reference, login: RegistryAuth) -> Result<RegistryAuth>
     if let RegistryAuth::Basic(user, password) = &login {
         request = request.basic_auth(user, Some(password));
     }
-    let answer = request.send().await.map_err(unreachable(TOKEN_SERVICE))?;
+    let mut answer = request.send().await.map_err(unreachable(TOKEN_SERVICE))?;
     if !answer.status().is_success() {
         return Err(by_status(TOKEN_SERVICE, answer.status().as_u16()));
     }
-    let grant = answer.bytes().await.map_err(unreachable(TOKEN_SERVICE))?;
+    let mut grant = Vec::new();
+    while grant.len() <= MAX_ANSWER_BYTES
+        && let Some(chunk) = answer.chunk().await.map_err(unreachable(TOKEN_SERVICE))?
+    {
+        grant.extend_from_slice(&chunk);
+    }
     let grant: Value = serde_json::from_slice(&grant).unwrap_or_default();
     // The library panics on a token that a header cannot hold.
     let token = grant["token"].as_str().or(grant["access_token"].as_str());
@@ -215,8 +223,12 @@ async fn pull(
     if let Some(earlier) = earlier.filter(|earlier| earlier.digest == digest) {
         return Ok(earlier.clone());
     }
-    let (_, _, config) = client.pull_manifest_and_config(image, login).await?;
-    let config: Value = serde_json::from_str(&config)?;
+    let (manifest, _) = client.pull_image_manifest(image, login).await?;
+    // No more than the manifest declares is taken, whatever the registry sends.
+    let size = usize::try_from(manifest.config.size).ok().filter(|size| *size <= MAX_ANSWER_BYTES);
+    let mut config = vec![0; size.ok_or_else(|| OciDistributionError::SpecViolationError(TOO_LARGE.into()))?];
+    client.pull_blob(image, &manifest.config, std::io::Cursor::new(&mut config[..])).await?;
+    let config: Value = serde_json::from_slice(&config)?;
     let words = |field: &str| serde_json::from_value(config["config"][field].clone()).unwrap_or_default();
     Ok(Found { digest, entrypoint: Entrypoint { entrypoint: words("Entrypoint"), cmd: words("Cmd") } })
 }
@@ -246,6 +258,7 @@ fn classify(error: OciDistributionError) -> Error {
         Oci::ImageManifestNotFoundError(_) => {
             Error::Rejected("the registry has no such image for Linux".into())
         }
+        Oci::SpecViolationError(cause) if cause == TOO_LARGE => Error::Rejected(cause),
         _ => Error::Rejected("the registry's answer is not an image".into()),
     }
 }

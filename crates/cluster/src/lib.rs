@@ -16,7 +16,7 @@ mod watch;
 pub use error::{Error, Result, found};
 pub use images::Entrypoint;
 pub use kubernetes::{ConfigError, Kubernetes};
-pub use objects::{Access, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
+pub use objects::{Access, Count, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
 pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods};
 pub use track::tracked;
 pub use view::{pod_view, pod_view_of};

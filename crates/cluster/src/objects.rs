@@ -15,8 +15,12 @@ use crate::{Result, Watch};
 pub trait Objects: Send + Sync + 'static {
     async fn get(&self, kind: Kind, namespace: &str, name: &str) -> Result<Value>;
 
-    /// One page, in order of namespace and name. An expired `Page::next` is a `Conflict`.
+    /// One page, in order of namespace and name. It has fewer objects than the limit if they would pass
+    /// [`Paging::MAX_BYTES`]. An expired `Page::next` is a `Conflict`.
     async fn list(&self, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page>;
+
+    /// How many objects one namespace has, or all, without reading them.
+    async fn count(&self, kind: Kind, namespace: Option<&str>) -> Result<Count>;
 
     fn watch(&self, kind: Kind, selection: Selection) -> Watch<Value>;
 
@@ -181,6 +185,16 @@ pub struct Paging {
 impl Paging {
     /// The page size of Kubernetes' own clients.
     pub const USUAL_LIMIT: u32 = 500;
+    /// Of a page with more than one object, as JSON. It takes ten times as much once it is parsed.
+    pub const MAX_BYTES: usize = 4 << 20;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Count {
+    /// `None` if the server does not say.
+    pub objects: Option<u64>,
+    /// The moment at which they were counted.
+    pub resource_version: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

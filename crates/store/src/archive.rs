@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiphys_model::{Run, Time};
+use tiphys_model::{Run, RunId, Time};
 
 use crate::conditions::Conditions;
 use crate::runs::{RUN_COLUMNS, run};
@@ -11,6 +11,8 @@ use crate::{Result, Store};
 
 /// More labels than anyone would pick from.
 const MAX_LABELS: usize = 1000;
+/// Of the labels and messages in one read, which are all that has no fixed size.
+const PAGE_BYTES: usize = 1 << 20;
 /// A run may have millions of rows.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -29,6 +31,8 @@ pub struct ArchiveFilter {
     pub started_after: Option<Time>,
     pub started_before: Option<Time>,
     pub finished_before: Option<Time>,
+    /// Only runs that come after this one in the order of [`Store::archived_runs`].
+    pub before: Option<RunId>,
     /// Only runs whose objects are gone.
     pub only_deleted: bool,
 }
@@ -42,7 +46,7 @@ pub struct LabelTerm {
 }
 
 impl Store {
-    /// The latest to be admitted first.
+    /// The latest to be admitted first. Large ones come in shorter pages, so only an empty page is the end.
     pub async fn archived_runs(
         &self,
         filter: &ArchiveFilter,
@@ -60,6 +64,7 @@ impl Store {
         only.given("started_at > ?", filter.started_after);
         only.given("started_at < ?", filter.started_before);
         only.given("finished_at < ?", filter.finished_before);
+        only.given("id < ?", filter.before);
         only.given("object_exists = ?", filter.only_deleted.then_some(false));
         for LabelTerm { key, values, negated } in &filter.labels {
             let mut label = format!("run = runs.id AND key = {}", only.param(key));
@@ -74,7 +79,13 @@ impl Store {
         let (limit, offset) = (only.param(limit), only.param(offset));
         let query = only.within(|only| {
             format!(
-                "SELECT {RUN_COLUMNS} FROM runs WHERE {only} ORDER BY id DESC LIMIT {limit} OFFSET {offset}"
+                "SELECT {RUN_COLUMNS} FROM runs JOIN (
+                     SELECT id, SUM(bytes) OVER (ORDER BY id DESC) - bytes AS earlier FROM (
+                         SELECT id, COALESCE(length(labels), 0) + COALESCE(length(message), 0) AS bytes
+                         FROM runs WHERE {only} ORDER BY id DESC LIMIT {limit} OFFSET {offset}
+                     ) AS wanted
+                 ) AS page ON page.id = runs.id
+                 WHERE earlier < {PAGE_BYTES} ORDER BY runs.id DESC"
             )
         });
         query.all(self).await?.iter().map(run).collect()

@@ -27,6 +27,7 @@ mod semaphores;
 pub mod sql;
 mod steps;
 mod target;
+mod transfers;
 mod value;
 
 pub use archive::{ArchiveFilter, LabelTerm};

@@ -60,7 +60,9 @@ pub async fn steer(call: &Call, workflow: &Value, action: &str, spec: Value) -> 
         patch["metadata"]["labels"] =
             json!({"workflows.argoproj.io/actor": actor, "workflows.argoproj.io/action": action});
     }
-    Ok(call.objects.patch(Kind::Workflow, &call.namespace, &run.name, &patch).await?)
+    let steered = call.objects.patch(Kind::Workflow, &call.namespace, &run.name, &patch).await?;
+    call.api.mirror.expect(&steered);
+    Ok(steered)
 }
 
 pub async fn suspend(call: Call) -> Result<Response> {

@@ -1,32 +1,25 @@
 //! The archive, which is every finished run in the store. Getting and resubmitting one are the
 //! handlers of a live workflow.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::response::Response;
-use serde_json::{Value, json};
+use serde_json::json;
 use tiphys_cluster::{Kind, found};
 
 use crate::call::{Call, reply};
 use crate::error::{Code, Result, invalid};
-use crate::listing::{Page, Request, label_terms};
-use crate::subject::{metadata, outline};
+use crate::listing::Listing;
+use crate::mirror::label_terms;
+use crate::subject::metadata;
 
 /// Enough for the clean-up of a workflow that was deleted a moment ago.
 const CLEANUP_PATIENCE: Duration = Duration::from_secs(8);
 const POLL: Duration = Duration::from_millis(200);
 
 pub async fn list(call: Call) -> Result<Response> {
-    super::lists::reply(call, page).await
-}
-
-async fn page(call: Arc<Call>, after: Option<String>) -> Result<Page<Value>> {
-    let Request { mut filter, selector, offset, limit } = super::page_request(&call, after)?;
-    filter.labels = label_terms(&selector.unwrap_or_default())?;
-    let runs = call.api.store.archived_runs(&filter, offset, limit + 1).await?;
-    let next = (runs.len() > limit).then(|| (offset + limit).to_string());
-    Ok(Page { items: runs.iter().take(limit).map(outline).collect(), next, resource_version: String::new() })
+    let listing = Listing::of_archive(super::page_request(&call)?)?;
+    super::lists::reply(call, listing).await
 }
 
 pub async fn delete(call: Call) -> Result<Response> {

@@ -1,53 +1,122 @@
 //! The answer to a list: one page if the caller set a limit, and otherwise every item, as Argo gives.
 //!
 //! Hera and `argo template list` do not follow `continue`, so a page would look like the whole to them.
+//! Either is made a batch at a time, as fast as its client reads.
 
-use std::sync::Arc;
-
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use futures::stream::{self, StreamExt};
+use futures::stream::{self, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::{Error, Result};
-use crate::listing::Page;
+use crate::fields::Fields;
+use crate::listing::{BATCH_BYTES, Item, Listing};
+use crate::subject::outline;
 
-/// `read` gives the page that follows a `continue`. Only one page is in memory at a time.
-pub(super) async fn reply<F>(call: Call, read: fn(Arc<Call>, Option<String>) -> F) -> Result<Response>
-where
-    F: Future<Output = Result<Page<Value>>> + Send + 'static,
-{
-    let call = Arc::new(call);
-    let first = read(call.clone(), call.params.get("listOptions.continue").map(Into::into)).await?;
-    let is_limited = call.params.value::<usize>("listOptions.limit")?.is_some_and(|limit| limit > 0);
-    if is_limited || first.next.is_none() {
-        return call.reply(super::list(first.items, first.next, &first.resource_version));
+/// Of Workflows that the cache has dropped.
+const READS_AT_ONCE: usize = 8;
+
+pub(super) trait Source: Send + 'static {
+    /// The next items as JSON, with these of their fields. `None` at the end.
+    fn items(
+        &mut self,
+        call: &Call,
+        fields: &Fields,
+    ) -> impl Future<Output = Result<Option<Vec<Bytes>>>> + Send;
+
+    /// The list's `resourceVersion` and `continue`, once its items have been read.
+    fn end(&self) -> (&str, Option<String>);
+}
+
+impl Source for Listing {
+    async fn items(&mut self, call: &Call, fields: &Fields) -> Result<Option<Vec<Bytes>>> {
+        let Some(batch) = self.batch(call).await? else { return Ok(None) };
+        let rendered = batch.into_iter().map(|item| render(call, item, fields)).collect::<Vec<_>>();
+        let items: Vec<_> = stream::iter(rendered).buffered(READS_AT_ONCE).try_collect().await?;
+        Ok(Some(items.into_iter().flatten().collect()))
     }
 
-    let mut envelope = json!({"metadata": {"resourceVersion": first.resource_version}});
-    call.fields().apply(&mut envelope);
-    let head = format!(r#"{{"metadata":{},"items":["#, envelope["metadata"]);
-    let mut separator = "";
-    let fields = call.fields();
-    let mut render = move |items: Vec<Value>| {
-        let mut page = json!({"items": items});
-        fields.apply(&mut page);
-        let items = page["items"].as_array().into_iter().flatten();
-        items.map(|item| format!("{}{item}", std::mem::replace(&mut separator, ","))).collect::<String>()
+    fn end(&self) -> (&str, Option<String>) {
+        (&self.resource_version, self.next_page())
+    }
+}
+
+async fn render(call: &Call, item: Item, fields: &Fields) -> Result<Option<Bytes>> {
+    Ok(match item {
+        Item::Live(entry) => call.api.mirror.body(&entry).await?.map(|body| call.api.trim(body, fields)),
+        Item::Archived(run) => Some(call.api.render(outline(&run), fields)),
+    })
+}
+
+struct Answer<S> {
+    call: Call,
+    source: S,
+    /// `None` if the caller wants no items.
+    fields: Option<Fields>,
+    has_items: bool,
+    is_whole: bool,
+}
+
+pub(super) async fn reply(call: Call, source: impl Source) -> Result<Response> {
+    let fields = call.fields().below("items");
+    let mut answer = Answer { call, source, fields, has_items: false, is_whole: false };
+    let first = answer.advance().await?;
+    let body = if answer.is_whole {
+        Body::from(first.concat())
+    } else {
+        // An error breaks the connection, so that a part is never taken for the whole.
+        let rest = stream::try_unfold(answer, |mut answer| async {
+            if answer.is_whole {
+                return Ok::<_, Error>(None);
+            }
+            let _turn = answer.call.turn().await;
+            Ok(Some((stream::iter(answer.advance().await?).map(Ok::<_, Error>), answer)))
+        });
+        Body::from_stream(stream::iter(first).map(Ok).chain(rest.try_flatten()))
     };
-    let start = head + &render(first.items);
-    // An error breaks the connection, so that a part is never taken for the whole.
-    let rest = stream::try_unfold(first.next, move |after| {
-        let page = after.map(|after| read(call.clone(), Some(after)));
-        async move {
-            let Some(page) = page else { return Ok::<_, Error>(None) };
-            let Page { items, next, .. } = page.await?;
-            Ok(Some((items, next)))
+    Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+impl<S: Source> Answer<S> {
+    /// The next part of the text.
+    async fn advance(&mut self) -> Result<Vec<Bytes>> {
+        let (mut parts, mut bytes, all) = (Vec::new(), 0, Fields::default());
+        while bytes < BATCH_BYTES && !self.is_whole {
+            match self.source.items(&self.call, self.fields.as_ref().unwrap_or(&all)).await? {
+                Some(items) => {
+                    for item in items.into_iter().filter(|_| self.fields.is_some()) {
+                        let before =
+                            if std::mem::replace(&mut self.has_items, true) { "," } else { r#"{"items":["# };
+                        bytes += item.len();
+                        parts.extend([before.into(), item]);
+                    }
+                }
+                None => {
+                    parts.push(self.ending().into());
+                    self.is_whole = true;
+                }
+            }
         }
-    });
-    let rest = rest.map(move |items| items.map(&mut render));
-    let body = stream::iter([Ok(start)]).chain(rest).chain(stream::iter([Ok("]}".to_owned())]));
-    Ok(([(CONTENT_TYPE, "application/json")], Body::from_stream(body)).into_response())
+        Ok(self.call.api.outbox.join(parts))
+    }
+
+    fn ending(&self) -> String {
+        let (version, next) = self.source.end();
+        let mut list = json!({"metadata": {"resourceVersion": version}});
+        if let Some(next) = next {
+            list["metadata"]["continue"] = next.into();
+        }
+        if !self.has_items {
+            // As Go writes an empty list.
+            list["items"] = Value::Null;
+        }
+        self.call.fields().apply(&mut list);
+        match list.get("metadata") {
+            _ if !self.has_items => list.to_string(),
+            Some(metadata) => format!(r#"],"metadata":{metadata}}}"#),
+            None => "]}".into(),
+        }
+    }
 }

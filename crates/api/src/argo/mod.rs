@@ -10,7 +10,6 @@ pub mod watch;
 pub mod workflows;
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
 use tiphys_model::Time;
 use tiphys_store::ArchiveFilter;
 
@@ -18,25 +17,16 @@ use crate::call::Call;
 use crate::error::{Code, Result};
 use crate::listing;
 
-/// A list without a limit is read in pages of this size too.
 const MAX_PAGE: usize = 1000;
 
-fn page_limit(call: &Call) -> Result<usize> {
-    Ok(call.params.value("listOptions.limit")?.filter(|limit| *limit > 0).unwrap_or(MAX_PAGE).min(MAX_PAGE))
-}
-
-/// An empty list is `null`, as Go writes it.
-fn list(items: Vec<Value>, next: Option<String>, resource_version: &str) -> Value {
-    let mut metadata = json!({"resourceVersion": resource_version});
-    if let Some(next) = next {
-        metadata["continue"] = next.into();
-    }
-    json!({"metadata": metadata, "items": (!items.is_empty()).then_some(items)})
+/// `None` asks for every item.
+fn page_limit(call: &Call) -> Result<Option<usize>> {
+    Ok(call.params.value("listOptions.limit")?.filter(|limit| *limit > 0).map(|limit| MAX_PAGE.min(limit)))
 }
 
 /// The options of the page that follows a `continue`.
-fn page_request(call: &Call, after: Option<String>) -> Result<listing::Request> {
-    let offset = after.map_or(Ok(0), |after| after.parse::<u32>());
+fn page_request(call: &Call) -> Result<listing::Request> {
+    let offset = call.params.get("listOptions.continue").map_or(Ok(0), |after| after.parse::<u32>());
     let offset = offset.map_err(|_| Code::Invalid.because("listOptions.continue: not that of a page"))?;
     Ok(listing::Request { offset: offset as usize, ..list_request(call)? })
 }

@@ -1,21 +1,23 @@
 //! Creating and checking all four of Argo's kinds, and the rest of the lives of templates and crons.
 
-use std::sync::Arc;
-
+use axum::body::Bytes;
 use axum::response::Response;
 use serde_json::{Map, Value, json};
 use tiphys_cluster::{Kind, Paging, Preconditions, Selection, found};
 use tiphys_lang::Diagnostic;
 use tiphys_model::{ObjectKind, ObjectRef, Source, labels};
 
+use crate::cache::json_bytes;
 use crate::call::{Call, reply};
 use crate::error::{Result, invalid};
-use crate::listing::Page;
+use crate::fields::Fields;
 use crate::subject::{blocking, metadata};
 use crate::submission::{CREATOR, label_value, object};
 
 /// So that one request cannot make us ask Kubernetes without end.
 const MAX_LOOKUPS: usize = 1000;
+/// Of those objects together, as JSON. They take ten times as much in memory.
+const MAX_LIBRARY_MIB: usize = 16;
 const MAX_PROBLEMS: usize = 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -80,6 +82,7 @@ async fn validate(call: &Call, kind: Kind, manifest: &Value, intent: Intent) -> 
         ObjectKind::WorkflowTemplate => kind.is_namespaced(),
         ObjectKind::ConfigMap => runs_now,
     };
+    let mut library_bytes = 0;
     loop {
         let missing;
         (missing, source) = blocking(move || (tiphys_lang::missing(&source), source)).await?;
@@ -96,6 +99,12 @@ async fn validate(call: &Call, kind: Kind, manifest: &Value, intent: Intent) -> 
                 own if own == kind && wanted.name == metadata(manifest, "name") => Some(manifest.clone()),
                 other => found(call.api.objects.get(other, &call.namespace, &wanted.name).await)?,
             };
+            library_bytes += json_bytes(&object);
+            if library_bytes > MAX_LIBRARY_MIB << 20 {
+                return Err(invalid(format!(
+                    "the objects that the manifest refers to pass the limit of {MAX_LIBRARY_MIB} MiB"
+                )));
+            }
             source.library.push((wanted, object));
         }
     }
@@ -123,10 +132,14 @@ async fn store(call: &Call, kind: Kind, mut manifest: Value, dry_run: bool) -> R
     let labels = object(&mut manifest, &["metadata", "labels"]).map_err(invalid)?;
     labels.retain(|label, _| !label.starts_with(CREATOR));
     labels.extend(call.user.iter().map(|user| (CREATOR.into(), label_value(&user.name).into())));
-    Ok(match dry_run {
-        true => call.objects.dry_run(kind, &call.namespace, &manifest).await?,
-        false => call.objects.create(kind, &call.namespace, &manifest).await?,
-    })
+    if dry_run {
+        return Ok(call.objects.dry_run(kind, &call.namespace, &manifest).await?);
+    }
+    let created = call.objects.create(kind, &call.namespace, &manifest).await?;
+    if kind == Kind::Workflow {
+        call.api.mirror.expect(&created);
+    }
+    Ok(created)
 }
 
 pub async fn create(call: Call) -> Result<Response> {
@@ -144,19 +157,47 @@ pub async fn get(call: Call) -> Result<Response> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    super::lists::reply(call, page).await
-}
-
-async fn page(call: Arc<Call>, after: Option<String>) -> Result<Page<Value>> {
-    let params = &call.params;
+    let (params, limit) = (&call.params, super::page_limit(&call)?);
     let selection = Selection {
         fields: params.get("listOptions.fieldSelector").unwrap_or_default().into(),
         ..call.selection(params.get("listOptions.labelSelector"))
     };
-    let paging = Paging { limit: Some(super::page_limit(&call)? as u32), after };
-    let mut page = call.objects.list(call.kind(), &selection, &paging).await?;
-    page.items.retain(|item| metadata(item, "name").contains(params.get("namePattern").unwrap_or_default()));
-    Ok(Page { items: page.items, next: page.next, resource_version: page.resource_version })
+    let paging = Paging {
+        limit: Some(limit.map_or(Paging::USUAL_LIMIT, |limit| limit as u32)),
+        after: params.get("listOptions.continue").map(Into::into),
+    };
+    let pages =
+        Pages { selection, paging, is_limited: limit.is_some(), is_read: false, version: String::new() };
+    super::lists::reply(call, pages).await
+}
+
+/// Templates or crons, as Kubernetes pages them.
+struct Pages {
+    selection: Selection,
+    paging: Paging,
+    is_limited: bool,
+    is_read: bool,
+    version: String,
+}
+
+impl super::lists::Source for Pages {
+    async fn items(&mut self, call: &Call, fields: &Fields) -> Result<Option<Vec<Bytes>>> {
+        if self.is_read {
+            return Ok(None);
+        }
+        let page = call.objects.list(call.kind(), &self.selection, &self.paging).await?;
+        self.is_read = self.is_limited || page.next.is_none();
+        // A page that was too large came shorter, and so would the next.
+        let limit = u32::try_from(page.items.len()).ok().filter(|length| *length > 0).or(self.paging.limit);
+        (self.paging, self.version) = (Paging { limit, after: page.next }, page.resource_version);
+        let pattern = call.params.get("namePattern").unwrap_or_default();
+        let items = page.items.into_iter().filter(|item| metadata(item, "name").contains(pattern));
+        Ok(Some(items.map(|item| call.api.render(item, fields)).collect()))
+    }
+
+    fn end(&self) -> (&str, Option<String>) {
+        (&self.version, self.paging.after.clone())
+    }
 }
 
 /// The argo CLI names the object only in the body.

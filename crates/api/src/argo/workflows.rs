@@ -1,17 +1,15 @@
 //! Reading, submitting and deleting workflows.
 
-use std::sync::Arc;
-
 use axum::response::Response;
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tiphys_cluster::{Kind, Preconditions, found};
 
 use super::objects::create_object;
 use crate::call::{Call, reply};
 use crate::error::{Code, Result, invalid};
-use crate::listing::{self, Page};
+use crate::listing::Listing;
 use crate::subject::metadata;
 use crate::submission::{self, SubmitOptions};
 
@@ -21,17 +19,8 @@ pub async fn get(call: Call) -> Result<Response> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    super::lists::reply(call, page).await
-}
-
-async fn page(call: Arc<Call>, after: Option<String>) -> Result<Page<Value>> {
-    let fields = call.fields();
-    let trim = |workflow| {
-        let mut list = json!({"items": workflow});
-        fields.apply(&mut list);
-        list["items"].take()
-    };
-    listing::workflows(&call, super::page_request(&call, after)?, trim).await
+    let listing = Listing::of_all(&call, super::page_request(&call)?).await?;
+    super::lists::reply(call, listing).await
 }
 
 #[derive(Deserialize)]

@@ -53,19 +53,22 @@ pub async fn open(call: &Call, workflow: &Value, artifact: &Artifact, tail: Opti
     let mut chunks = chunks.map_err(|error| tiphys_cluster::Error::Unavailable(withheld(error))).boxed();
     let Some(tail) = tail.and_then(|tail| usize::try_from(tail).ok()) else { return Ok(chunks) };
 
+    let _turn = call.api.limits.tails.take(call.caller(), 1).await;
     let (mut buffer, mut last, mut bytes) = (LineBuffer::new(MAX_LINE_BYTES), VecDeque::<String>::new(), 0);
+    let size = |line: &String| size_of_val(line) + line.len();
     let mut keep = |line: String| {
-        bytes += line.len() + 1;
+        bytes += size(&line);
         last.push_back(line);
         while last.len() > tail || bytes > MAX_TAIL_BYTES {
-            bytes -= last.pop_front().map_or(0, |line| line.len() + 1);
+            bytes -= last.pop_front().map_or(0, |line| size(&line));
         }
     };
     while let Some(chunk) = chunks.try_next().await? {
         buffer.push(&chunk).into_iter().for_each(&mut keep);
     }
     buffer.finish().into_iter().for_each(keep);
-    Ok(stream::iter(last).map(|line| Ok((line + "\n").into())).boxed())
+    let text: String = last.into_iter().map(|line| line + "\n").collect();
+    Ok(stream::iter([Ok(text.into())]).boxed())
 }
 
 /// The artifact's key in the repository, unless the artifact says that it is elsewhere.

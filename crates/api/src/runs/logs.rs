@@ -4,13 +4,14 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use axum::response::Response;
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use regex::{Regex, RegexBuilder};
 use serde_json::{Value, json};
 use tiphys_cluster::{Kind, LogOptions, Logs, Paging, Selection, found};
 use tiphys_engine::names;
-use tiphys_model::{Artifact, Node, Phase, RunId, exec, labels};
+use tiphys_model::{Artifact, Node, NodeData, Phase, RunId, Values, exec, labels};
 use tiphys_store::{Among, NodeKind};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -19,7 +20,8 @@ use super::archived_logs;
 use super::nodes::{Search, path};
 use crate::call::Call;
 use crate::error::{Code, Result, invalid};
-use crate::listing::label_terms;
+use crate::limits::{POD_LOGS_A_CALLER, SMALL_BYTES, STREAMS_A_LOG};
+use crate::mirror::label_terms;
 use crate::stream::{Framing, LineBuffer};
 use crate::subject::metadata;
 use crate::types::{LogFrame, LogLine, LogQuery, NodeQuery, RunBrief};
@@ -28,6 +30,8 @@ const USUAL_PODS: u32 = 20;
 /// Each is a connection through the API server to a kubelet.
 const MAX_PODS: u32 = 200;
 pub const MAX_LINE_BYTES: usize = 1 << 20;
+/// Of a log, at a time. Were it all line breaks, its frames would still be under 2 MiB.
+const PIECE_BYTES: usize = 4 << 10;
 const POLL: Duration = Duration::from_secs(1);
 /// Pages of a search for pods that may come back empty before we give up.
 const MAX_PAGES: usize = 50;
@@ -45,8 +49,8 @@ pub async fn own(call: Call) -> Result<Response> {
         ..LogOptions::default()
     };
     let most = pods.unwrap_or(USUAL_PODS).clamp(1, MAX_PODS);
-    let frames = start(call, Source::Nodes { query, under: path }, options, grep.as_deref(), most).await?;
-    Ok(Framing::Lines.respond(frames.map(|frame| json!(frame))))
+    let form = Form { framing: Framing::Lines, shape: |frame| json!(frame) };
+    start(call, Source::Nodes { query, under: path }, options, grep.as_deref(), most, form).await
 }
 
 pub async fn argo(call: Call) -> Result<Response> {
@@ -72,12 +76,18 @@ pub async fn argo(call: Call) -> Result<Response> {
         _ => Source::Pods { name, selector },
     };
     let (framing, grep) = (Framing::wanted_by(&call.headers), params.get("grep").map(str::to_owned));
-    let frames = start(call, source, options, grep.as_deref(), MAX_PODS).await?;
-    Ok(framing.respond(frames.map(|frame| match frame {
+    let shape = |frame| match frame {
         LogFrame::Result(line) => json!({"result": {"content": line.content, "podName": line.pod_name}}),
         // Argo's frames have no other place for it, and silence would pass for an empty log.
         LogFrame::Notice(notice) => json!({"result": {"content": notice, "podName": "tiphys"}}),
-    })))
+    };
+    start(call, source, options, grep.as_deref(), MAX_PODS, Form { framing, shape }).await
+}
+
+/// How a route writes its frames.
+struct Form {
+    framing: Framing,
+    shape: fn(LogFrame) -> Value,
 }
 
 enum Source {
@@ -105,12 +115,15 @@ struct Target {
 
 struct Reader {
     call: Call,
+    /// Only its name, UID and phase.
     workflow: Value,
     source: Source,
     options: LogOptions,
     grep: Option<Regex>,
     most: usize,
-    frames: mpsc::Sender<LogFrame>,
+    form: Form,
+    /// Whole frames, which the outbox counts.
+    frames: mpsc::Sender<Bytes>,
 }
 
 /// A bad request fails here, while it can still have a status.
@@ -120,12 +133,16 @@ async fn start(
     options: LogOptions,
     grep: Option<&str>,
     most: u32,
-) -> Result<impl Stream<Item = LogFrame> + use<>> {
+    form: Form,
+) -> Result<Response> {
+    let place = call.open_stream(STREAMS_A_LOG)?;
     let grep = grep.map(|pattern| RegexBuilder::new(pattern).size_limit(1 << 20).build());
     let grep = grep.transpose().map_err(|cause| invalid(format!("grep: {cause}")))?;
-    let (workflow, revoked) = (call.workflow().await?, call.revoked());
-    let (frames, mut receiver) = mpsc::channel(64);
-    let reader = Arc::new(Reader { call, workflow, source, options, grep, most: most as usize, frames });
+    let (run, revoked, framing) = (RunBrief::of(&call.workflow().await?), call.revoked(), form.framing);
+    let workflow = json!({"metadata": {"name": run.name, "uid": run.uid}, "status": {"phase": run.phase}});
+    let (frames, receiver) = mpsc::channel(2);
+    let reader =
+        Arc::new(Reader { call, workflow, source, options, grep, most: most as usize, form, frames });
     let first = reader.targets().await?;
     tokio::spawn(async move {
         tokio::select! {
@@ -133,8 +150,15 @@ async fn start(
             () = reader.frames.closed() => {}
             () = revoked => {}
         }
+        drop(place);
     });
-    Ok(futures::stream::poll_fn(move |context| receiver.poll_recv(context)))
+    Ok(framing.respond(futures::stream::unfold(receiver, move |mut receiver| async move {
+        let chunk = tokio::select! {
+            frames = receiver.recv() => frames?,
+            beat = framing.heartbeat() => beat,
+        };
+        Some((chunk, receiver))
+    })))
 }
 
 impl Reader {
@@ -172,8 +196,10 @@ impl Reader {
                 _ = ticks.tick(), if !over => {}
             }
             // Asked first, so that the last look for pods comes after the last pod.
+            let turn = self.call.turn().await;
             let ended = self.has_ended().await;
             let Ok((targets, more)) = self.targets().await else { continue };
+            drop(turn);
             over = ended;
             let room = (MAX_PODS as usize).saturating_sub(queue.len());
             queue.extend(targets.into_iter().filter(|target| seen.insert(target.uid.clone())).take(room));
@@ -233,7 +259,7 @@ impl Reader {
         let mut nodes = Vec::new();
         for _ in 0..MAX_PAGES {
             let batch = search.page(&api.store, most + 1).await?;
-            nodes.extend(batch.nodes.into_iter().filter(has_started));
+            nodes.extend(batch.nodes.into_iter().filter(has_started).map(without_values));
             search.scan.after = batch.next;
             if nodes.len() > most || search.scan.after.is_none() {
                 break;
@@ -260,17 +286,36 @@ impl Reader {
     }
 
     async fn read(&self, target: &Target) {
-        let copied = async {
-            let (mut chunks, mut buffer) = (self.open(target).await?, LineBuffer::new(MAX_LINE_BYTES));
-            while let Some(chunk) = chunks.next().await {
-                self.send(target, buffer.push(&chunk?)).await;
-            }
-            self.send(target, buffer.finish()).await;
-            Result::<()>::Ok(())
-        };
-        if let Err(error) = copied.await {
+        if let Err(error) = self.copy(target).await {
             self.notice(format!("No log of {}: {error}", target.node)).await;
         }
+    }
+
+    async fn copy(&self, target: &Target) -> Result<()> {
+        let (api, caller) = (&self.call.api, self.call.caller());
+        let _place = api.limits.pod_logs.try_take(caller, 1).ok_or_else(|| {
+            Code::TooMany.because(format!(
+                "too many logs are open: the limit is {POD_LOGS_A_CALLER} pods for a user and twice that for all"
+            ))
+        })?;
+        let (mut chunks, mut buffer) = (self.open(target).await?, LineBuffer::new(MAX_LINE_BYTES));
+        let mut long_line = None;
+        while let Some(chunk) = chunks.next().await.transpose()? {
+            // The connection that it came from has read as much again.
+            let _charge = api.outbox.charge(2 * chunk.len());
+            for piece in chunk.chunks(PIECE_BYTES) {
+                let mut lines = buffer.push(piece);
+                if buffer.pending() <= SMALL_BYTES {
+                    long_line = None;
+                } else if long_line.is_none() {
+                    long_line = api.limits.long_lines.try_take(caller, 1);
+                    lines.extend(long_line.is_none().then(|| buffer.finish()).flatten());
+                }
+                self.send(target, lines).await;
+            }
+        }
+        self.send(target, buffer.finish()).await;
+        Ok(())
     }
 
     fn container(&self) -> &str {
@@ -298,18 +343,32 @@ impl Reader {
     }
 
     async fn send(&self, target: &Target, lines: impl IntoIterator<Item = String>) {
-        for content in
-            lines.into_iter().filter(|line| self.grep.as_ref().is_none_or(|grep| grep.is_match(line)))
-        {
-            let line = LogLine { pod_name: target.pod.clone(), node: target.node.clone(), content };
+        let lines =
+            lines.into_iter().filter(|line| self.grep.as_ref().is_none_or(|grep| grep.is_match(line)));
+        let line = |content| LogLine { pod_name: target.pod.clone(), node: target.node.clone(), content };
+        let text = self.encode(lines.map(line).map(LogFrame::Result));
+        if !text.is_empty() {
             // If the caller has left, this task is about to be dropped.
-            let _ = self.frames.send(LogFrame::Result(line)).await;
+            let _ = self.frames.send(text).await;
         }
     }
 
     async fn notice(&self, notice: String) {
-        let _ = self.frames.send(LogFrame::Notice(notice)).await;
+        let _ = self.frames.send(self.encode([LogFrame::Notice(notice)])).await;
     }
+
+    fn encode(&self, frames: impl IntoIterator<Item = LogFrame>) -> Bytes {
+        let (before, after) = self.form.framing.edges();
+        let frames = frames.into_iter().map(|frame| format!("{before}{}{after}", (self.form.shape)(frame)));
+        self.call.api.outbox.hold(frames.collect::<String>().into())
+    }
+}
+
+/// A node's artifacts say where its log was archived. Its values may be large, and say nothing.
+fn without_values(node: Node) -> Node {
+    let outputs = Values { artifacts: node.data.outputs.artifacts.clone(), ..Values::default() };
+    let data = NodeData { outputs, display_name: node.data.display_name.clone(), ..NodeData::default() };
+    Node { data: data.into(), ..node }
 }
 
 fn has_started(node: &Node) -> bool {

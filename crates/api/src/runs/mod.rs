@@ -23,8 +23,8 @@ use self::overview::Overview;
 use crate::argo::actions::steer;
 use crate::call::{Call, reply};
 use crate::error::{Code, Result};
-use crate::listing;
-use crate::subject::timestamp;
+use crate::listing::{self, Item, Listing};
+use crate::subject::{outline, timestamp};
 use crate::types::{RunBrief, RunList, RunQuery, RunSummary, TerminateRequest};
 
 const USUAL_PAGE: u32 = 100;
@@ -39,10 +39,16 @@ pub async fn list(call: Call) -> Result<Response> {
         filter: ArchiveFilter { namespace: call.namespace(), name_part: search, ..ArchiveFilter::default() },
         selector: label_selector,
         offset: offset.map_err(|_| Code::Invalid.because("after: not the `next` of a page"))? as usize,
-        limit: limit.unwrap_or(USUAL_PAGE).clamp(1, MAX_RUNS) as usize,
+        limit: Some(limit.unwrap_or(USUAL_PAGE).clamp(1, MAX_RUNS) as usize),
     };
-    let page = listing::workflows(&call, request, |workflow| RunBrief::of(&workflow)).await?;
-    reply(RunList { items: page.items, next: page.next })
+    let (mut listing, mut items) = (Listing::of_all(&call, request).await?, Vec::new());
+    while let Some(batch) = listing.batch(&call).await? {
+        items.extend(batch.into_iter().map(|item| match item {
+            Item::Live(entry) => entry.brief.clone(),
+            Item::Archived(run) => RunBrief::of(&outline(&run)),
+        }));
+    }
+    reply(RunList { items, next: listing.next_page() })
 }
 
 pub async fn summary(call: Call) -> Result<Response> {

@@ -11,7 +11,7 @@ use tiphys_model::{Halt, Head, LockStanding, Run, RunId, ShardId, Summary, Wait}
 use tiphys_store::{PodSample, Refusal, ShardMark};
 
 use crate::Api;
-use crate::cache::Lru;
+use crate::cache::{Lru, parsed_bytes};
 use crate::error::{Code, Result};
 use crate::types::ShardState;
 
@@ -30,6 +30,8 @@ pub struct Facts {
     pub range: Option<Range<u32>>,
     pub halt: Option<Halt>,
     pub unfinished: bool,
+    /// About what it takes in memory.
+    pub bytes: usize,
 }
 
 impl Facts {
@@ -41,6 +43,7 @@ impl Facts {
             range: fanout.map(|fanout| fanout.range.clone()),
             halt: head.top.halt,
             unfinished: unfinished.unwrap_or(head.top.phase.is_failure()),
+            bytes: parsed_bytes(&head.summary),
             summary: head.summary,
         }
     }
@@ -142,6 +145,6 @@ async fn facts(api: &Api, run: RunId, marks: &[ShardMark]) -> Result<Arc<HashMap
         current.extend(heads.into_iter().map(|(id, version, head)| (id, Arc::new(Facts::of(version, head)))));
     }
     let current = Arc::new(current);
-    api.shards.put(run, current.clone());
+    api.shards.put(run, current.clone(), current.values().map(|facts| facts.bytes).sum());
     Ok(current)
 }

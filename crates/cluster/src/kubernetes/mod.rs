@@ -15,14 +15,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures::TryStreamExt;
 use http::header::AUTHORIZATION;
 use http::{HeaderValue, Response};
+use http_body_util::BodyExt;
 use kube::client::Body;
 use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
 use serde::de::DeserializeOwned;
 
 use self::classify::Status;
-use self::request::Request;
+use self::request::{Request, Verb};
 use crate::images::Images;
 use crate::{Error, Result, metrics};
 
@@ -96,11 +98,25 @@ impl Kubernetes {
 
     async fn json<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let verb = request.verb;
-        let body = self.bytes(request).await?;
-        // Only the place is told: serde's own words may quote a Secret.
-        serde_json::from_slice(&body).map_err(|error| {
-            verb.lost(format!("the API server's answer is unreadable at byte {}", error.column()))
+        parse(verb, &self.bytes(request).await?)
+    }
+
+    /// `None` if the answer is longer, of which no more is then read.
+    async fn bytes_up_to(&self, request: Request, most: usize) -> Result<Option<Vec<u8>>> {
+        let verb = request.verb;
+        self.exchange(request, |response| async move {
+            let (mut chunks, mut bytes) = (response.into_body().into_data_stream(), Vec::new());
+            while let Some(chunk) =
+                chunks.try_next().await.map_err(|error| classify::transport(verb, &error))?
+            {
+                if bytes.len() + chunk.len() > most {
+                    return Ok(None);
+                }
+                bytes.extend_from_slice(&chunk);
+            }
+            Ok(Some(bytes))
         })
+        .await
     }
 
     async fn bytes(&self, request: Request) -> Result<Bytes> {
@@ -150,4 +166,11 @@ impl Kubernetes {
         };
         client.send(request).await.map_err(|error| classify::transport(verb, &error))
     }
+}
+
+fn parse<T: DeserializeOwned>(verb: Verb, answer: &[u8]) -> Result<T> {
+    // Only the place is told: serde's own words may quote a Secret.
+    serde_json::from_slice(answer).map_err(|error| {
+        verb.lost(format!("the API server's answer is unreadable at byte {}", error.column()))
+    })
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::StreamExt;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Kubernetes;
@@ -11,7 +12,8 @@ use super::classify::UNAUTHORIZED;
 use super::request::{JSON_PATCH, MERGE_PATCH, Request, Verb};
 use super::watcher::Member;
 use crate::{
-    Access, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User, Watch,
+    Access, Count, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User,
+    Watch,
 };
 
 impl Member for Value {
@@ -54,12 +56,21 @@ impl Objects for Kubernetes {
     }
 
     async fn list(&self, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page> {
-        let page = self.page(kind, selection, paging).await?;
+        let page = self.page(kind, selection, paging, Paging::MAX_BYTES).await?;
         Ok(Page {
             items: page.items.into_iter().map(|item| normalized(kind, item)).collect(),
             next: page.metadata.next(),
             resource_version: page.metadata.resource_version,
         })
+    }
+
+    async fn count(&self, kind: Kind, namespace: Option<&str>) -> Result<Count> {
+        let selection = Selection { namespace: namespace.map(Into::into), ..Selection::default() };
+        let first = Paging { limit: Some(1), after: None };
+        let page = self.page::<IgnoredAny>(kind, &selection, &first, Paging::MAX_BYTES).await?;
+        let rest = if page.metadata.next().is_some() { page.metadata.remaining_item_count } else { Some(0) };
+        let objects = rest.map(|rest| rest + page.items.len() as u64);
+        Ok(Count { objects, resource_version: page.metadata.resource_version })
     }
 
     fn watch(&self, kind: Kind, selection: Selection) -> Watch<Value> {

@@ -9,6 +9,7 @@ use http_body_util::BodyExt;
 use kube::client::Body;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use super::Kubernetes;
 use super::classify::{self, Status};
@@ -22,6 +23,10 @@ const WATCH_SECONDS: u64 = 25;
 const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS + 10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// Of one page of the list, which stays text until each object's turn. It has room for 500 usual pods.
+const PAGE_BYTES: usize = 8 << 20;
+/// A page that is too large is asked for again with this many times fewer objects.
+const SHRINKAGE: u32 = 8;
 
 /// An object as it is decoded from a list or a watch.
 pub trait Member: DeserializeOwned + Send + 'static {
@@ -42,6 +47,7 @@ pub struct ListMetadata {
     pub resource_version: String,
     #[serde(rename = "continue")]
     next: Option<String>,
+    pub remaining_item_count: Option<u64>,
 }
 
 impl ListMetadata {
@@ -73,8 +79,16 @@ struct Failure {
 
 enum Stage {
     Listing(Paging),
+    /// `next` is `None` for the last page.
+    Unpacking {
+        items: std::vec::IntoIter<Box<RawValue>>,
+        next: Option<Paging>,
+    },
     Connecting,
-    Reading { body: Body, unread: BytesMut },
+    Reading {
+        body: Body,
+        unread: BytesMut,
+    },
 }
 
 impl Stage {
@@ -95,14 +109,23 @@ struct Watcher<T> {
 }
 
 impl Kubernetes {
-    pub(super) async fn page<T: Member>(
+    /// Kubernetes limits a page only by its number of objects, so one of more than `most` bytes is dropped.
+    pub(super) async fn page<T: DeserializeOwned>(
         &self,
         kind: Kind,
         selection: &Selection,
         paging: &Paging,
+        most: usize,
     ) -> Result<List<T>> {
-        let request = Request::selecting(Verb::List, kind, selection)?;
-        self.json(request.query_if("limit", paging.limit).query_if("continue", paging.after.as_ref())).await
+        let mut limit = paging.limit;
+        loop {
+            let request = Request::selecting(Verb::List, kind, selection)?;
+            let request = request.query_if("limit", limit).query_if("continue", paging.after.as_ref());
+            match self.bytes_up_to(request, if limit == Some(1) { usize::MAX } else { most }).await? {
+                Some(page) => return super::parse(Verb::List, &page),
+                None => limit = Some((limit.unwrap_or(Paging::USUAL_LIMIT) / SHRINKAGE).max(1)),
+            }
+        }
     }
 
     pub(super) fn watcher<T: Member>(&self, kind: Kind, selection: Selection) -> Watch<T> {
@@ -147,15 +170,28 @@ impl<T: Member> Watcher<T> {
     async fn step(&mut self) -> Result<()> {
         match &mut self.stage {
             Stage::Listing(paging) => {
-                let page = self.cluster.page(self.kind, &self.selection, paging).await?;
+                let page: List<Box<RawValue>> =
+                    self.cluster.page(self.kind, &self.selection, paging, PAGE_BYTES).await?;
                 if paging.after.is_none() {
                     self.ready.push_back(Watched::ListStarted);
                 }
-                self.ready.extend(page.items.into_iter().map(Watched::Seen));
-                paging.after = page.metadata.next();
-                if paging.after.is_none() {
+                let bytes: usize = page.items.iter().map(|item| item.get().len()).sum();
+                // As many objects like these as fill half a page, so that few pages are asked for twice.
+                let fitting = (PAGE_BYTES / 2 * page.items.len()).checked_div(bytes).unwrap_or(usize::MAX);
+                let limit = Some(fitting.clamp(1, Paging::USUAL_LIMIT as usize) as u32);
+                let next = page.metadata.next().map(|after| Paging { limit, after: Some(after) });
+                self.version = page.metadata.resource_version;
+                self.stage = Stage::Unpacking { items: page.items.into_iter(), next };
+            }
+            Stage::Unpacking { items, next } => {
+                if let Some(item) = items.next() {
+                    let unreadable = |_| Error::Conflict("a listed object is unreadable".into());
+                    self.ready
+                        .push_back(Watched::Seen(serde_json::from_str(item.get()).map_err(unreadable)?));
+                } else if let Some(paging) = next.take() {
+                    self.stage = Stage::Listing(paging);
+                } else {
                     self.ready.push_back(Watched::ListEnded);
-                    self.version = page.metadata.resource_version;
                     self.stage = Stage::Connecting;
                 }
             }

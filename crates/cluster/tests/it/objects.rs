@@ -55,6 +55,28 @@ async fn lists_select_and_page_and_watches_follow() {
 }
 
 #[tokio::test]
+async fn a_page_of_large_objects_is_cut_to_its_bytes_and_a_watch_lists_them_all() {
+    let Some((_, objects, ns)) = setup().await else { return };
+    for index in 0..9 {
+        let large =
+            json!({"metadata": {"name": format!("large-{index}")}, "data": {"text": "x".repeat(1_000_000)}});
+        objects.create(Kind::ConfigMap, &ns, &large).await.unwrap();
+    }
+    assert_eq!(objects.count(Kind::ConfigMap, Some(&ns)).await.unwrap().objects, Some(9));
+    let selection = Selection { namespace: Some(ns), ..Default::default() };
+    let page =
+        objects.list(Kind::ConfigMap, &selection, &Paging { limit: Some(16), after: None }).await.unwrap();
+    assert!((1..=4).contains(&page.items.len()) && page.next.is_some(), "{}", page.items.len());
+
+    let (mut watch, mut seen) = (objects.watch(Kind::ConfigMap, selection), 0);
+    assert_eq!(next(&mut watch).await, Watched::ListStarted);
+    while next(&mut watch).await != Watched::ListEnded {
+        seen += 1;
+    }
+    assert_eq!(seen, 9);
+}
+
+#[tokio::test]
 async fn every_kind_is_served_where_we_look_for_it() {
     let Some((_, objects, _)) = setup().await else { return };
     for kind in Kind::ALL {

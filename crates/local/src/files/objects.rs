@@ -5,7 +5,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde_json::{Map, Value};
 use tiphys_cluster::{
-    Access, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User, Watch,
+    Access, Count, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User,
+    Watch,
 };
 
 use super::selector::Selector;
@@ -106,6 +107,15 @@ impl Objects for Files {
     async fn list(&self, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page> {
         let (files, selection, paging) = (self.clone(), selection.clone(), paging.clone());
         blocking(move || files.page(kind, &selection, &paging)).await
+    }
+
+    async fn count(&self, kind: Kind, namespace: Option<&str>) -> Result<Count> {
+        let (files, namespace) = (self.clone(), namespace.map(str::to_owned));
+        blocking(move || {
+            let objects = Some(files.keys(kind, namespace.as_deref())?.len() as u64);
+            Ok(Count { objects, resource_version: files.version()?.to_string() })
+        })
+        .await
     }
 
     fn watch(&self, kind: Kind, selection: Selection) -> Watch<Value> {
