@@ -1,14 +1,16 @@
 //! CronWorkflows. Each has a task of its own, so one that is invalid or slow holds up no other.
 //!
-//! The watches only wake those tasks, and every pass reads the cron and its children afresh.
+//! Every pass reads its cron afresh. Its children come from one watch on those of all crons, and a pass reads
+//! only the ones that [`family`] doubts.
 
 mod child;
 mod decide;
+mod family;
 mod tend;
 mod timetable;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use futures::StreamExt;
 use serde_json::Value;
@@ -20,14 +22,18 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::child::Child;
 pub(crate) use self::decide::Tally;
+use self::family::Family;
 use self::tend::Tender;
 use crate::chores::object::text;
-use crate::term::Term;
+use crate::term::{Term, lock};
 use crate::trouble::Result;
 use crate::workflows::Name;
 
 /// Passes at once. Thousands of crons may tick on the hour.
 const PASSES: usize = 16;
+
+/// By the UID of their cron.
+type Families = Arc<Mutex<BTreeMap<String, Family>>>;
 
 struct Followed {
     /// The version of the cron that the watch last showed.
@@ -46,40 +52,51 @@ pub(crate) async fn serve(term: Arc<Term>) {
     };
     let mut children = term.objects.watch(Kind::Workflow, any_child);
     let places = Arc::new(Semaphore::new(PASSES));
-    // By UID, as are the two sets.
+    let families = Families::default();
+    // By UID, as is the set.
     let mut followed = BTreeMap::<String, Followed>::new();
-    let (mut unlisted, mut active) = (BTreeSet::new(), BTreeSet::new());
+    let mut unlisted = BTreeSet::new();
+    // The UIDs of the children that the list under way has shown.
+    let (mut listed, mut has_listed) = (None::<BTreeSet<String>>, false);
     loop {
         tokio::select! {
-            Some(event) = crons.next() => match event {
+            // A pass must know of the children that the last leader left unrecorded.
+            Some(event) = crons.next(), if has_listed => match event {
                 Watched::ListStarted => unlisted = followed.keys().cloned().collect(),
                 Watched::Seen(cron) => {
                     let (metadata, uid) = (&cron["metadata"], text(&cron["metadata"]["uid"]));
                     unlisted.remove(uid);
                     match followed.get(uid).filter(|known| !known.task.is_finished()) {
                         Some(known) => drop(known.version.send(text(&metadata["resourceVersion"]).into())),
-                        None => drop(followed.insert(uid.into(), follow(&term, &places, metadata))),
+                        None => drop(followed.insert(uid.into(), follow(&term, &places, &families, metadata))),
                     }
                 }
                 Watched::Left(cron) => drop(followed.remove(text(&cron["metadata"]["uid"]))),
                 Watched::ListEnded => followed.retain(|uid, _| !unlisted.contains(uid)),
             },
             Some(event) = children.next() => {
-                let concerned = match event.map(|workflow| Child::of(&workflow)) {
-                    // A running child's progress is no news.
-                    Watched::Seen(Some(child)) if child.outcome.is_none() => {
-                        active.insert(child.uid).then_some(child.cron_uid)
-                    }
-                    Watched::Seen(Some(child)) | Watched::Left(Some(child)) => {
-                        active.remove(&child.uid);
-                        Some(child.cron_uid)
-                    }
-                    Watched::ListEnded => {
-                        active.clear();
-                        followed.values().for_each(|cron| cron.children.notify_one());
+                let mut families = lock(&families);
+                let concerned = match event {
+                    Watched::ListStarted => {
+                        listed = Some(BTreeSet::new());
                         None
                     }
-                    _ => None,
+                    Watched::Seen(workflow) if let Some(child) = listed_child(&workflow) => {
+                        if let Some(listed) = &mut listed {
+                            listed.insert(child.uid.clone());
+                        }
+                        let uid = child.cron_uid.clone();
+                        family::see(families.entry(uid.clone()).or_default(), child).then_some(uid)
+                    }
+                    Watched::Seen(workflow) | Watched::Left(workflow) => forget(&mut families, &workflow),
+                    Watched::ListEnded => {
+                        let listed = listed.take().unwrap_or_default();
+                        families.values_mut().for_each(|family| family.retain(|_, child| listed.contains(&child.uid)));
+                        families.retain(|_, family| !family.is_empty());
+                        followed.values().for_each(|cron| cron.children.notify_one());
+                        has_listed = true;
+                        None
+                    }
                 };
                 if let Some(cron) = concerned.and_then(|uid| followed.get(&uid)) {
                     cron.children.notify_one();
@@ -90,11 +107,27 @@ pub(crate) async fn serve(term: Arc<Term>) {
     }
 }
 
-fn follow(term: &Arc<Term>, places: &Arc<Semaphore>, metadata: &Value) -> Followed {
+/// Returns the UID of the cron that had this Workflow. One that was orphaned no longer says which that was.
+fn forget(families: &mut BTreeMap<String, Family>, workflow: &Value) -> Option<String> {
+    let (name, uid) = (text(&workflow["metadata"]["name"]), text(&workflow["metadata"]["uid"]));
+    let has_it = |family: &Family| family.get(name).is_some_and(|child| child.uid == uid);
+    let cron = match Child::of(workflow) {
+        Some(child) => child.cron_uid,
+        None => families.iter().find(|(_, family)| has_it(family))?.0.clone(),
+    };
+    let family = families.get_mut(&cron).filter(|family| has_it(family))?;
+    family.remove(name);
+    if family.is_empty() {
+        families.remove(&cron);
+    }
+    Some(cron)
+}
+
+fn follow(term: &Arc<Term>, places: &Arc<Semaphore>, families: &Families, metadata: &Value) -> Followed {
     let name = Name { namespace: text(&metadata["namespace"]).into(), name: text(&metadata["name"]).into() };
     let (version, versions) = watch::channel(String::new());
     let children = Arc::new(Notify::new());
-    let tender = Tender::new(term.clone(), name, text(&metadata["uid"]).into());
+    let tender = Tender::new(term.clone(), name, text(&metadata["uid"]).into(), families.clone());
     let task = AbortOnDropHandle::new(tokio::spawn(tender.run(places.clone(), versions, children.clone())));
     Followed { version, children, task }
 }
@@ -105,9 +138,15 @@ pub(crate) async fn still_needs(term: &Term, workflow: &Value) -> Result<bool> {
     let Some(child) = Child::of(workflow) else { return Ok(false) };
     let metadata = &workflow["metadata"];
     let cron = term.objects.get(Kind::CronWorkflow, text(&metadata["namespace"]), &child.cron_name).await;
-    let is_listed = metadata["labels"][labels::CRON_WORKFLOW] == child.cron_name;
+    let is_listed = listed_child(workflow).is_some();
     Ok(found(cron)?
         .is_some_and(|cron| is_listed && is_ours(term, &cron) && !decide::is_recorded(&cron, &child)))
+}
+
+/// A cron knows of a Workflow that it owns and that has its name as a label.
+fn listed_child(workflow: &Value) -> Option<Child> {
+    Child::of(workflow)
+        .filter(|child| workflow["metadata"]["labels"][labels::CRON_WORKFLOW] == child.cron_name)
 }
 
 fn is_ours(term: &Term, cron: &Value) -> bool {

@@ -1,10 +1,11 @@
 //! One CronWorkflow's task: it reads, asks [`Pass`] what to do, and writes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tiphys_cluster::{Error, Kind, Preconditions, Selection, found};
+use tiphys_cluster::{Error, Kind, Preconditions, found};
 use tiphys_lang::Diagnostic;
 use tiphys_model::{Source, Time, labels};
 use tokio::sync::{Notify, Semaphore, watch};
@@ -12,9 +13,10 @@ use tracing::Instrument;
 
 use super::child::{self, Child};
 use super::decide::{Clock, Firing, Pass};
+use super::{Families, family};
 use crate::chores::metrics;
 use crate::chores::object::text;
-use crate::term::{RETRY_PAUSE, Term};
+use crate::term::{RETRY_PAUSE, Term, lock};
 use crate::trouble::{Result, Trouble};
 use crate::workflows::{Name, look_up_references};
 
@@ -37,6 +39,9 @@ pub(super) struct Tender {
     name: Name,
     uid: String,
     since: Time,
+    families: Families,
+    /// The names that we have asked to create since the status was last written. The watch may not show them yet.
+    unrecorded: BTreeSet<String>,
     /// That of the cron after our last pass, so that our own write does not call for another.
     version: String,
     /// The spec that was last found valid.
@@ -46,8 +51,18 @@ pub(super) struct Tender {
 }
 
 impl Tender {
-    pub fn new(term: Arc<Term>, name: Name, uid: String) -> Self {
-        Self { term, name, uid, since: Time::now(), version: String::new(), valid: None, ignored: None }
+    pub fn new(term: Arc<Term>, name: Name, uid: String, families: Families) -> Self {
+        Self {
+            term,
+            name,
+            uid,
+            since: Time::now(),
+            families,
+            unrecorded: BTreeSet::new(),
+            version: String::new(),
+            valid: None,
+            ignored: None,
+        }
     }
 
     pub async fn run(
@@ -92,7 +107,7 @@ impl Tender {
             return Ok(None);
         };
         let clock = Clock { now: Time::now(), since: self.since, grace: term.config.lease() + HANDOVER };
-        let mut pass = Pass::new(&cron, self.children().await?, clock);
+        let mut pass = Pass::new(&cron, self.children(&cron).await?, clock);
         if self.valid.as_ref() != Some(&cron["spec"]) || pass.due().is_some() {
             let problem = self.problem(&cron, clock.now).await?;
             self.valid = problem.is_none().then(|| cron["spec"].clone());
@@ -107,6 +122,10 @@ impl Tender {
             self.version = text(&written["metadata"]["resourceVersion"]).into();
             metrics::cron_recorded(&self.name, &cron["spec"]["concurrencyPolicy"], pass.tally());
         }
+        // A create that failed may yet land.
+        if fired.is_ok() {
+            self.unrecorded.clear();
+        }
         for child in pass.surplus() {
             // The version spares one that has just been retried.
             let only_if =
@@ -117,24 +136,16 @@ impl Tender {
         fired.map(|()| pass.wake_at().into_iter().chain(revalidation).min())
     }
 
-    async fn children(&self) -> Result<Vec<Child>> {
-        // No label can hold so long a name, and the cron is invalid for it.
-        if self.name.name.len() > 63 {
-            return Ok(Vec::new());
+    async fn children(&self, cron: &Value) -> Result<Vec<Child>> {
+        let mut family = lock(&self.families).get(&self.uid).cloned().unwrap_or_default();
+        for name in family::doubtful(cron, &family).union(&self.unrecorded) {
+            let workflow = found(self.term.objects.get(Kind::Workflow, &self.name.namespace, name).await)?;
+            match workflow.as_ref().and_then(super::listed_child) {
+                Some(child) => family.insert(name.clone(), child),
+                None => family.remove(name),
+            };
         }
-        let selection = Selection {
-            namespace: Some(self.name.namespace.clone()),
-            labels: format!("{}={}", labels::CRON_WORKFLOW, self.name.name),
-            ..Selection::default()
-        };
-        Ok(self
-            .term
-            .objects
-            .list_all(Kind::Workflow, &selection)
-            .await?
-            .iter()
-            .filter_map(Child::of)
-            .collect())
+        Ok(family.into_values().collect())
     }
 
     /// The cron's own fields are linted. Its `workflowSpec` is compiled as a child's would be, with the defaults.
@@ -156,7 +167,7 @@ impl Tender {
         Ok(named(problems.iter()).map(|named| format!("{prefix}{named}")))
     }
 
-    async fn fire(&self, cron: &Value, pass: &mut Pass<'_>) -> Result<()> {
+    async fn fire(&mut self, cron: &Value, pass: &mut Pass<'_>) -> Result<()> {
         let (objects, namespace) = (&self.term.objects, &self.name.namespace);
         while let Some(Firing { tick, replaced }) = pass.next_firing() {
             for child in replaced {
@@ -167,16 +178,17 @@ impl Tender {
             workflow["metadata"]["annotations"][labels::FIRED_BY] =
                 self.term.leader.epoch().to_string().into();
             let failure = |cause: &str| format!("Failed to submit Workflow: {cause}");
+            let name = text(&workflow["metadata"]["name"]).to_owned();
+            let is_first_try = self.unrecorded.insert(name.clone());
             match objects.create(Kind::Workflow, namespace, &workflow).await {
                 Ok(created) => {
                     tracing::info!(workflow = text(&created["metadata"]["name"]), "fired");
                     metrics::cron_fired(&self.name);
                     pass.fired(tick, Child::of(&created));
                 }
-                // Another leader's create, or one of ours that was in doubt, landed after the list.
+                // Another leader's create, or one of ours that was in doubt, has landed unseen.
                 Err(Error::AlreadyExists(_)) => {
-                    let existing =
-                        objects.get(Kind::Workflow, namespace, text(&workflow["metadata"]["name"])).await?;
+                    let existing = objects.get(Kind::Workflow, namespace, &name).await?;
                     match Child::of(&existing).filter(|child| child.cron_uid == self.uid) {
                         None => pass.refused(tick, failure("another Workflow has its name")),
                         ours => pass.fired(tick, ours),
@@ -184,6 +196,10 @@ impl Tender {
                 }
                 Err(Error::Rejected(cause)) => pass.refused(tick, failure(&cause)),
                 Err(error) => {
+                    // Or each tick of a long outage would leave a name.
+                    if is_first_try && !matches!(error, Error::InDoubt(_)) {
+                        self.unrecorded.remove(&name);
+                    }
                     if let Error::Quota(cause) = &error {
                         pass.delayed(failure(cause));
                     }
