@@ -124,7 +124,8 @@ pub fn gathered_or_default(name: &str, items: usize, bytes: usize) -> Value {
 /// Every item fails, and the exit handler has a pod for each of `workflow.failures`.
 pub fn reported_failures(name: &str, items: usize) -> Value {
     let mut report = call("report", "check", "{{item.phase}}");
-    report["withParam"] = "{{workflow.failures}}".into();
+    // As in Argo, the variable is a list inside a JSON string.
+    report["withParam"] = tag("fromJSON(workflow.failures)").into();
     let templates = json!([
         sequence([looped(step("each", "fail"), items)]),
         {"name": "handler", "steps": [[report]]},

@@ -11,6 +11,7 @@ mod examples;
 mod faults;
 mod hazards;
 mod local;
+mod neighbours;
 mod node;
 mod reports;
 mod rig;
