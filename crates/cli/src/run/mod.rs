@@ -1,6 +1,7 @@
 //! `tiphys run`: one workflow on this machine, through the same coordinator and workers as on a cluster.
 
 mod folder;
+mod json;
 mod manifests;
 mod progress;
 mod report;

@@ -4,10 +4,9 @@ use std::fmt::Write as _;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 use tiphys_cluster::{Kind, Objects, found};
 use tiphys_engine::{Program, names, view};
-use tiphys_model::{Node, Phase, Picture, Run, labels};
+use tiphys_model::{Node, Phase, Picture, Run};
 use tiphys_store::Store;
 
 use super::folder::Folder;
@@ -24,48 +23,27 @@ pub async fn print(flags: &Flags, folder: &Folder, store: &Store, run: &Run) -> 
     let spec = store.run_spec(run.id).await?.context("the run has left the database")?;
     let submitted = spec.source.workflow.clone();
     let program = Program::new(run.id, spec).ok();
-    let rows = if flags.output == Format::Json { usize::MAX } else { view::STATUS_ROWS };
-    let picture = store.picture(run.id, rows).await?.context("the run has left the database")?;
+    let picture = store.picture(run.id, view::STATUS_ROWS).await?.context("the run has left the database")?;
 
     let mut stdout = BufWriter::new(io::stdout());
     let written = match flags.output {
         Format::Json => {
             // A `ttlStrategy` may have removed the object already.
             let object = found(folder.files.get(Kind::Workflow, &run.namespace, &run.name).await)?;
-            let workflow =
-                finished(object.unwrap_or(submitted), view::full_status(program.as_ref(), &picture));
-            serde_json::to_writer_pretty(&mut stdout, &workflow)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(stdout))
+            super::json::write(&mut stdout, store, program.as_ref(), picture, object.unwrap_or(submitted))
+                .await
         }
         Format::Text => {
             let report =
                 Report { screen: Screen::detect(), folder, program: program.as_ref(), picture: &picture };
-            stdout.write_all(report.text(store).await?.as_bytes())
+            stdout.write_all(report.text(store).await?.as_bytes()).map_err(Into::into)
         }
     };
-    match written.and_then(|()| stdout.flush()) {
+    match written.and_then(|()| Ok(stdout.flush()?)) {
         // The reader, such as `head`, has what it wanted.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => Ok(()),
         written => written.context("cannot write the output"),
     }
-}
-
-/// The object as it will be once the coordinator has published the end, but with every node.
-fn finished(mut object: Value, status: Value) -> Value {
-    object["apiVersion"] = Kind::Workflow.api_version().into();
-    object["kind"] = Kind::Workflow.as_str().into();
-    let metadata = &mut object["metadata"];
-    if !metadata["labels"].is_object() {
-        metadata["labels"] = Value::Null;
-    }
-    metadata["labels"][labels::PHASE] = status["phase"].clone();
-    metadata["labels"][labels::COMPLETED] = "true".into();
-    if let Some(fields) = metadata.as_object_mut() {
-        fields.remove("finalizers");
-    }
-    object["status"] = status;
-    object
 }
 
 struct Report<'a> {

@@ -1,13 +1,14 @@
 //! Argo's `status.nodes`, whose `children` mean "runs after" and are derived here from the tree.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock};
 
 use serde_json::{Map, Value, json};
 use tiphys_lang::gofmt;
 use tiphys_lang::plan::Body;
-use tiphys_model::{Member, Node, Path, Phase, Role, State, Summary};
+use tiphys_model::{Items, Member, Node, NodeData, Path, Phase, Role, State, Summary};
 
-use super::node::{fields, is_visible};
+use super::node::{fields, is_visible, kind};
 use crate::shard::census::{is_cache_hit, is_single, progress};
 use crate::shard::dag::{dag_of, leaves};
 use crate::{Program, names};
@@ -18,25 +19,84 @@ const MAX_WALKED: usize = 1000;
 /// Given every row of a run, its whole tree. Given some rows and all their ancestors, a closed
 /// excerpt, in which placeholders count what is left out.
 pub fn nodes(program: &Program, rows: &[Node], summary: &Summary) -> Map<String, Value> {
-    let mut rows: Vec<_> = rows.iter().filter(|row| row.role != Role::Root).collect();
-    rows.sort_by_key(|row| &row.path);
-    rows.dedup_by_key(|row| &row.path);
-    let mut graph = Graph {
-        program,
-        summary,
-        is_excerpt: rows.len() < summary.nodes as usize,
-        below: BTreeMap::new(),
-        drawn: Vec::new(),
-        ids: BTreeSet::new(),
-    };
-    for row in rows {
-        graph.below.entry(row.path.parent().unwrap_or_default()).or_default().push(row);
+    let layout = Layout::new(program, rows, summary);
+    let nodes = layout.drawn.iter().map(|drawn| (drawn.id.clone(), layout.fields(drawn, drawn.row)));
+    nodes.collect()
+}
+
+/// The ids and edges of a run's nodes. Their other fields are made one node at a time, so a caller can lay
+/// out the [`Self::skeleton`] of a large run, and then go through its whole rows.
+pub struct Layout<'a> {
+    program: &'a Program,
+    drawn: Vec<Drawn<'a>>,
+    /// Those that have rows, in order of their paths.
+    by_path: Vec<usize>,
+}
+
+impl<'a> Layout<'a> {
+    /// A row without its inputs, outputs and message, which no layout depends on.
+    pub fn skeleton(row: Node) -> Node {
+        static EMPTY: LazyLock<Arc<NodeData>> = LazyLock::new(Arc::default);
+        let data = Arc::unwrap_or_clone(row.data);
+        let items = data.items.filter(|items| *items == Items::Single);
+        let (inputs, outputs, vars) = Default::default();
+        let data = NodeData { inputs, outputs, vars, items, ..data };
+        let data = if data == **EMPTY { EMPTY.clone() } else { data.into() };
+        Node { data, message: String::new(), ..row }
     }
-    graph.draw_workflow();
-    if !graph.is_excerpt && graph.drawn.len() <= MAX_WALKED {
-        graph.sum_over_followers();
+
+    pub fn new(program: &'a Program, rows: &'a [Node], summary: &'a Summary) -> Self {
+        let mut rows: Vec<_> = rows.iter().filter(|row| row.role != Role::Root).collect();
+        rows.sort_by_key(|row| &row.path);
+        rows.dedup_by_key(|row| &row.path);
+        let mut graph = Graph {
+            program,
+            summary,
+            is_excerpt: rows.len() < summary.nodes as usize,
+            below: BTreeMap::new(),
+            drawn: Vec::with_capacity(rows.len()),
+            ids: BTreeSet::new(),
+        };
+        for row in rows {
+            graph.below.entry(row.path.parent().unwrap_or_default()).or_default().push(row);
+        }
+        graph.draw_workflow();
+        if !graph.is_excerpt && graph.drawn.len() <= MAX_WALKED {
+            graph.sum_over_followers();
+        }
+        let drawn = graph.drawn;
+        let mut by_path: Vec<_> = (0..drawn.len()).filter(|&index| drawn[index].row.is_some()).collect();
+        by_path.sort_by_key(|&index| drawn[index].path());
+        Self { program, drawn, by_path }
     }
-    graph.finish()
+
+    pub fn is_empty(&self) -> bool {
+        self.drawn.is_empty()
+    }
+
+    /// `None` for a row that Argo has no node for.
+    pub fn node(&self, row: &Node) -> Option<Value> {
+        let place =
+            self.by_path.binary_search_by_key(&Some(&row.path), |&index| self.drawn[index].path()).ok()?;
+        Some(self.fields(&self.drawn[self.by_path[place]], Some(row)))
+    }
+
+    /// Containers and placeholders.
+    pub fn without_rows(&self) -> impl Iterator<Item = Value> {
+        self.drawn.iter().filter(|drawn| drawn.row.is_none()).map(|drawn| self.fields(drawn, None))
+    }
+
+    fn fields(&self, drawn: &Drawn<'_>, row: Option<&Node>) -> Value {
+        let id = |&index: &usize| json!(self.drawn[index].id);
+        let mut node = row.map(|row| fields(self.program, row)).unwrap_or_default();
+        node.extend(drawn.fields.iter().cloned());
+        node.insert("id".into(), json!(drawn.id));
+        node.extend(drawn.boundary.iter().map(|boundary| ("boundaryID".into(), id(boundary))));
+        for (field, indices) in [("children", &drawn.children), ("outboundNodes", &drawn.outbound)] {
+            node.extend((!indices.is_empty()).then(|| (field.into(), indices.iter().map(id).collect())));
+        }
+        node.into()
+    }
 }
 
 struct Graph<'a> {
@@ -45,22 +105,36 @@ struct Graph<'a> {
     is_excerpt: bool,
     /// The rows under each path, in order: children, then hooks, then the exit handler.
     below: BTreeMap<Path, Vec<&'a Node>>,
-    drawn: Vec<Drawn>,
+    drawn: Vec<Drawn<'a>>,
     ids: BTreeSet<String>,
 }
 
 #[derive(Default)]
-struct Drawn {
+struct Drawn<'a> {
     id: String,
-    fields: Map<String, Value>,
+    row: Option<&'a Node>,
+    /// Besides those of its row, or in their place.
+    fields: Vec<(String, Value)>,
+    boundary: Option<usize>,
     children: Vec<usize>,
+    outbound: Vec<usize>,
     /// For an attempt: the nodes that it ends with.
     exits: Vec<usize>,
     /// Its own work, as done and total. Only a node that runs something has any.
     progress: (u64, u64),
-    resources: BTreeMap<String, i64>,
+    resources: Option<&'a BTreeMap<String, i64>>,
     /// It is nobody's outbound node, although what follows it is linked to it.
     is_dead_end: bool,
+}
+
+impl<'a> Drawn<'a> {
+    fn path(&self) -> Option<&'a Path> {
+        self.row.map(|row| &row.path)
+    }
+
+    fn set(&mut self, field: &str, value: Value) {
+        self.fields.push((field.into(), value));
+    }
 }
 
 /// A drawn subtree, by indices into `Graph::drawn`.
@@ -115,14 +189,17 @@ impl<'a> Graph<'a> {
         }
     }
 
-    fn add(&mut self, mut fields: Map<String, Value>, boundary: Option<usize>) -> usize {
-        let plain = fields["id"].as_str().unwrap_or_default().to_owned();
+    fn add_bare(&mut self, fields: Map<String, Value>, boundary: Option<usize>) -> usize {
+        let id = fields["id"].as_str().unwrap_or_default().to_owned();
+        self.add(Drawn { id, fields: fields.into_iter().collect(), boundary, ..Drawn::default() })
+    }
+
+    fn add(&mut self, node: Drawn<'a>) -> usize {
+        let plain = &node.id;
         let candidates = [plain.clone()].into_iter().chain((1..).map(|clash| format!("{plain}-{clash}")));
         let id = candidates.into_iter().find(|id| !self.ids.contains(id)).unwrap_or_default();
         self.ids.insert(id.clone());
-        fields.insert("id".into(), json!(id));
-        fields.extend(boundary.map(|boundary| ("boundaryID".into(), json!(self.drawn[boundary].id))));
-        self.drawn.push(Drawn { id, fields, ..Drawn::default() });
+        self.drawn.push(Drawn { id, ..node });
         self.drawn.len() - 1
     }
 
@@ -137,12 +214,13 @@ impl<'a> Graph<'a> {
         if !is_visible(row) {
             return self.draw_side_by_side(row, &parts, boundary);
         }
-        let own = self.add(fields(self.program, row), boundary);
+        let id = names::node_id(self.program.name(), row);
+        let own = self.add(Drawn { id, row: Some(row), boundary, ..Drawn::default() });
         let mut shape = match &row.state {
             State::Steps { .. } => self.draw_steps(own, &parts),
             State::Dag => self.draw_dag(row, own, &parts),
             State::Pod(pod) => {
-                self.drawn[own].resources.clone_from(&pod.resources);
+                self.drawn[own].resources = Some(&pod.resources);
                 Shape { resources: pod.resources.clone(), ..self.draw_containers(row, own) }
             }
             _ => {
@@ -151,7 +229,7 @@ impl<'a> Graph<'a> {
                 // A Retry node looks in the cache for its attempts, and Argo shows that on each.
                 if let Some(memo) = &row.data.memo {
                     for &attempt in &shape.entries {
-                        self.drawn[attempt].fields.insert("memoizationStatus".into(), json!(memo));
+                        self.drawn[attempt].set("memoizationStatus", json!(memo));
                     }
                 }
                 shape
@@ -161,11 +239,9 @@ impl<'a> Graph<'a> {
             self.drawn[own].is_dead_end = true;
             shape.exits.clear();
         } else if matches!(row.state, State::Steps { .. } | State::Dag) && row.phase.is_terminal() {
-            let exits = shape.exits.iter().map(|&exit| &self.drawn[exit]).filter(|exit| !exit.is_dead_end);
-            let outbound: Vec<_> = exits.map(|exit| json!(exit.id)).collect();
-            if !outbound.is_empty() {
-                self.drawn[own].fields.insert("outboundNodes".into(), outbound.into());
-            }
+            let outbound =
+                shape.exits.iter().copied().filter(|&exit| !self.drawn[exit].is_dead_end).collect();
+            self.drawn[own].outbound = outbound;
             // A Retry node leads on from its last attempt, but a template around it from inside that attempt.
             let inside = |&exit: &usize| {
                 Some(self.drawn[exit].exits.clone()).filter(|exits| !exits.is_empty()).unwrap_or(vec![exit])
@@ -207,10 +283,11 @@ impl<'a> Graph<'a> {
             (true, Role::Entry) => (self.summary.progress, &self.summary.resources),
             (true, _) => return,
         };
-        let fields = &mut self.drawn[own].fields;
-        fields.extend((total > 0).then(|| ("progress".into(), format!("{done}/{total}").into())));
+        if total > 0 {
+            self.drawn[own].set("progress", format!("{done}/{total}").into());
+        }
         if row.phase.is_terminal() && !resources.is_empty() {
-            fields.insert("resourcesDuration".into(), json!(resources));
+            self.drawn[own].set("resourcesDuration", json!(resources));
         }
     }
 
@@ -218,13 +295,18 @@ impl<'a> Graph<'a> {
     fn sum_over_followers(&mut self) {
         for own in 0..self.drawn.len() {
             let Shape { progress: (done, total), resources, .. } = self.followers_of(own);
-            let Drawn { fields, progress, .. } = &mut self.drawn[own];
-            if progress.1 == 0 && total > 0 {
-                fields.insert("progress".into(), format!("{done}/{total}").into());
+            let node = &mut self.drawn[own];
+            if node.progress.1 == 0 && total > 0 {
+                node.set("progress", format!("{done}/{total}").into());
             }
-            let has_ended = fields.get("finishedAt").is_some_and(Value::is_string);
-            if fields["type"] != "Pod" && has_ended && !resources.is_empty() {
-                fields.insert("resourcesDuration".into(), json!(resources));
+            let gets_sum = match node.row {
+                Some(row) => {
+                    row.phase.is_terminal() && row.finished_at.is_some() && kind(self.program, row) != "Pod"
+                }
+                None => node.fields.iter().any(|(field, value)| field == "finishedAt" && value.is_string()),
+            };
+            if gets_sum && !resources.is_empty() {
+                node.set("resourcesDuration", json!(resources));
             }
         }
     }
@@ -236,7 +318,7 @@ impl<'a> Graph<'a> {
         while let Some(next) = pending.pop() {
             if !std::mem::replace(&mut seen[next], true) {
                 let Drawn { progress, resources, children, .. } = &self.drawn[next];
-                sums.add(*progress, resources);
+                sums.add(*progress, resources.unwrap_or(&BTreeMap::new()));
                 pending.extend(children);
             }
         }
@@ -316,6 +398,7 @@ impl<'a> Graph<'a> {
     fn draw_container(&mut self, row: &Node, pod: usize, name: &str) -> usize {
         let unseen = Member { phase: row.phase, finished_at: row.finished_at, ..Member::default() };
         let member = row.data.members.iter().find(|member| member.name == name).unwrap_or(&unseen);
+        let mut of_pod = fields(self.program, row);
         let mut fields =
             self.bare(row, format!("{}.{name}", row.name), name, "Container", member.phase, &member.message);
         fields.insert("startedAt".into(), gofmt::rfc3339(member.started_at.unwrap_or(row.started_at)).into());
@@ -323,9 +406,9 @@ impl<'a> Graph<'a> {
         let done = u64::from(member.phase == Phase::Succeeded);
         fields.insert("progress".into(), format!("{done}/1").into());
         for field in ["templateName", "templateRef", "templateScope", "nodeFlag"] {
-            fields.extend(self.drawn[pod].fields.get(field).map(|value| (field.to_owned(), value.clone())));
+            fields.extend(of_pod.remove_entry(field));
         }
-        let own = self.add(fields, Some(pod));
+        let own = self.add_bare(fields, Some(pod));
         self.drawn[own].progress = (done, 1);
         own
     }
@@ -358,7 +441,7 @@ impl<'a> Graph<'a> {
         for field in ["startedAt", "finishedAt"] {
             fields.insert(field.into(), gofmt::rfc3339(row.started_at).into());
         }
-        Some(self.add(fields, boundary))
+        Some(self.add_bare(fields, boundary))
     }
 
     /// The fields of a node that has no row of its own.
@@ -381,16 +464,5 @@ impl<'a> Graph<'a> {
         ];
         let fields = fields.into_iter().chain((!message.is_empty()).then_some(("message", message)));
         fields.map(|(field, value)| (field.to_owned(), value.into())).collect()
-    }
-
-    fn finish(mut self) -> Map<String, Value> {
-        for index in 0..self.drawn.len() {
-            let children = std::mem::take(&mut self.drawn[index].children);
-            if !children.is_empty() {
-                let ids = children.into_iter().map(|child| json!(self.drawn[child].id)).collect();
-                self.drawn[index].fields.insert("children".into(), ids);
-            }
-        }
-        self.drawn.into_iter().map(|node| (node.id, node.fields.into())).collect()
     }
 }

@@ -22,7 +22,7 @@ pub fn node(program: &Program, row: &Node) -> Option<Value> {
     is_visible(row).then(|| fields(program, row).into())
 }
 
-fn kind(program: &Program, row: &Node) -> &'static str {
+pub(super) fn kind(program: &Program, row: &Node) -> &'static str {
     let body = row.template.map(|template| &program.plan[template].body);
     match (&row.state, body) {
         (State::Group, _) => "StepGroup",
