@@ -18,6 +18,7 @@ use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched};
+use tiphys_model::exec::{Direction, Report};
 use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, PodPhase, PodRef, PodView};
 use tiphys_model::{Parameter, Slot, Time, Values, exec, labels};
 use tiphys_store::Store;
@@ -26,6 +27,8 @@ use crate::files::{making_folders, trouble};
 use crate::{NODE_NAME, POD_IP, StateDir, list, pods, text};
 
 pub(crate) const UID_PREFIX: &str = "simulated-";
+/// As much as Kubernetes keeps of a termination message.
+const MESSAGE_BYTES: usize = 4096;
 
 pub struct SimulatedPods {
     store: Store,
@@ -91,6 +94,17 @@ impl SimulatedPods {
         self.world.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Uploads a long report, as the executor would. A pod's message is copied into its journal and each event.
+    async fn deliver(&self, manifest: &Value, message: Option<String>) -> Result<Option<String>> {
+        let long = message.as_deref().filter(|message| message.len() > MESSAGE_BYTES);
+        // A message is a mark, and then the report's JSON.
+        let report = long.and_then(|message| message.get(message.find('{')?..));
+        let Some((report, attempt)) = report.zip(pods::attempt(manifest)) else { return Ok(message) };
+        let stored = self.store.put_parcel(&attempt, Direction::Upload, report.as_bytes()).await;
+        stored.map_err(|cause| Error::Unavailable(cause.to_string()))?;
+        Ok(Some(Report { uploaded: true, ..Report::default() }.to_message()))
+    }
+
     fn change(
         &self,
         namespace: &str,
@@ -112,6 +126,9 @@ impl Pods for SimulatedPods {
     async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<PodView> {
         let download = pods::download(&self.store, manifest).await?;
         let (outputs, exit_code) = script(&manifest["metadata"]["annotations"]).map_err(Error::Rejected)?;
+        let message = exec::simulated_message(manifest, download.as_deref(), &outputs);
+        drop((download, outputs));
+        let message = self.deliver(manifest, message).await?;
         let pod = Pod {
             attempt: text(&manifest["metadata"]["annotations"][labels::ATTEMPT]).into(),
             database: database.into(),
@@ -120,7 +137,7 @@ impl Pods for SimulatedPods {
                 .map(|c| text(&c["name"]).into())
                 .collect(),
             daemon: manifest["metadata"]["annotations"][labels::DAEMON] == "true",
-            message: exec::simulated_message(manifest, download.as_deref(), &outputs),
+            message,
             exit_code,
             slot,
             started: None,
