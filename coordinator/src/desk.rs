@@ -56,8 +56,9 @@ impl Desk {
 }
 
 pub(crate) async fn serve(term: Arc<Term>, mut orders: Orders) {
+    let mut has_marked = false;
     loop {
-        let Err(error) = serve_until_doubt(&term, &mut orders).await;
+        let Err(error) = serve_until_doubt(&term, &mut orders, &mut has_marked).await;
         term.complain("serving the mailbox", error);
         metrics::mailbox_reloaded();
         // Their callers read the database again, so that no order outlives an outage.
@@ -69,7 +70,13 @@ pub(crate) async fn serve(term: Arc<Term>, mut orders: Orders) {
 async fn serve_until_doubt(
     term: &Term,
     inbox: &mut Orders,
+    has_marked: &mut bool,
 ) -> tiphys_store::Result<std::convert::Infallible> {
+    // Once in a term. After that, what has failed was the database and not this process.
+    match std::mem::replace(has_marked, true) {
+        false => term.store.mark_letters().await?,
+        true => term.store.acquit_letters().await?,
+    }
     let mut mailbox = Mailbox::load(term.leader.load().await?, SLOTS);
     let mut poll = interval(POLL);
     poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -81,14 +88,18 @@ async fn serve_until_doubt(
             _ = poll.tick() => *lock(&term.desk.lock_counts) = mailbox.lock_counts().collect(),
         }
         let began = Instant::now();
-        let letters = term.store.inbound(LETTERS).await?;
-        if letters.len() == LETTERS {
-            term.desk.ring();
-        }
+        let post = term.store.inbound(LETTERS, mailbox.held()).await?;
+        let (read, more) = (post.letters.len(), post.more);
         received.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(ORDERS));
         let (orders, callers): (Vec<_>, Vec<_>) = received.into_iter().unzip();
 
-        let batch = mailbox.step(Time::now(), &term.fleet.layout(), letters, orders);
+        let batch = mailbox.step(Time::now(), &term.fleet.layout(), post, orders);
+        if more || batch.consumed.len() < read {
+            term.desk.ring();
+        }
+        for (shard, cause) in &batch.troubles {
+            tracing::error!(%shard, cause, "cannot handle a letter");
+        }
         if !batch.is_empty() {
             let finished = term.leader.land(&batch).await?;
             metrics::batch_landed(&batch, began.elapsed());

@@ -127,7 +127,7 @@ impl From<&ToCoordinator> for v1::MailKind {
         match letter {
             ToCoordinator::Offer(_) => Self::Offer,
             ToCoordinator::Permits(_) => Self::Permits,
-            ToCoordinator::Sealed => Self::Sealed,
+            ToCoordinator::Wrecked | ToCoordinator::Sealed => Self::Sealed,
             _ => Self::Command,
         }
     }

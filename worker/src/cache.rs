@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use tiphys_cluster::Watched;
-use tiphys_model::Slot;
 use tiphys_model::pod::{History, PodView, Reach};
+use tiphys_model::{ShardId, Slot};
 
 /// Written by the main loop alone, through [`Mirror`]. The sweeper and the heartbeat read it too.
 #[derive(Clone, Default)]
@@ -26,6 +26,14 @@ impl Cache {
 
     pub fn gated(&self) -> Vec<Arc<PodView>> {
         self.0.iter().filter(|pod| pod.gated).map(|pod| pod.clone()).collect()
+    }
+
+    /// By name.
+    pub fn of_shard(&self, shard: ShardId) -> Vec<Arc<PodView>> {
+        let is_its = |pod: &PodView| pod.attempt.as_ref().is_some_and(|attempt| attempt.shard == shard);
+        let mut pods: Vec<_> = self.0.iter().filter(|pod| is_its(pod)).map(|pod| pod.clone()).collect();
+        pods.sort_by(|a, b| a.name.cmp(&b.name));
+        pods
     }
 
     pub fn len(&self) -> usize {

@@ -19,6 +19,7 @@ mod driver;
 mod host;
 mod leases;
 mod logs;
+mod memos;
 pub mod metrics;
 mod programs;
 mod runtime;
@@ -32,7 +33,7 @@ mod world;
 pub mod decide {
     pub use crate::cache::{Change, Mirror};
     pub use crate::driver::{Call, Driver, Owner, Reply, Request};
-    pub use crate::host::{Ask, Batch, Effect, Host, Now};
+    pub use crate::host::{Ask, Batch, Effect, Host, Load, Now, Resident};
 }
 
 use std::sync::Arc;

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::cache::Mirror;
 use crate::discards::Discards;
 use crate::driver::{Driver, Owner, Reply, Request};
-use crate::host::{Batch, Effect, Host, LoadResult, Now, Ticket};
+use crate::host::{Batch, Effect, Host, LoadResult, Now, Room, Ticket};
 use crate::leases::Offered;
 use crate::runtime::Latency;
 use crate::slots::Slots;
@@ -28,18 +28,28 @@ use crate::{Config, metrics};
 /// and a quiet worker still commits at once.
 const CROWD: usize = 100;
 const GATHER: Duration = Duration::from_millis(20);
+/// Marks that stayed on through outages would add up to a condemnation.
+const ACQUITTAL_PAUSE: Duration = Duration::from_secs(1);
 
 /// The result of a job.
 enum Done {
     Load(Ticket, Box<LoadResult>),
     Mail(Vec<Ticket>, Result<BTreeMap<ShardId, Result<Mailbox>>>),
-    Commit(Batch, Landed),
+    Commit(Lane, Batch, Landed),
+    WreckSealed(Ticket, Result<()>),
     Request(Request, Box<Reply>, Duration),
-    Ask(Ticket, Path, Option<Answer>),
+    Ask(Ticket, Path, Option<(Answer, Option<Room>)>),
     Poll(Result<Polled>),
     Discards(Result<Vec<DueDiscard>>),
     Sweep(Sweeper, Vec<Arc<PodView>>),
     Noted,
+}
+
+/// Each has one transaction under way at most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Lane {
+    Batches,
+    Large,
 }
 
 /// What the slow poll finds: all that a lost message could have told us.
@@ -62,7 +72,7 @@ pub struct Shell {
     ups: mpsc::Sender<up::Message>,
     /// Sent when no commit is in flight, so that the leader does not have to wait for its lock.
     to_hand_back: BTreeSet<SlotLease>,
-    committing: bool,
+    committing: BTreeSet<Lane>,
     reading_mail: bool,
     polling: bool,
     poll_wanted: bool,
@@ -92,7 +102,7 @@ impl Shell {
             jobs: JoinSet::new(),
             ups,
             to_hand_back: BTreeSet::new(),
-            committing: false,
+            committing: BTreeSet::new(),
             reading_mail: false,
             polling: false,
             poll_wanted: false,
@@ -132,9 +142,9 @@ impl Shell {
         self.latency.allow_naps(false);
     }
 
-    /// Starts nothing more, and waits for the commit in flight so that its hints still go out.
+    /// Starts nothing more, and waits for the commits in flight so that their hints still go out.
     pub async fn finish_commit(&mut self) {
-        while self.committing
+        while !self.committing.is_empty()
             && let Some(done) = self.jobs.join_next().await
         {
             self.handle_done(done);
@@ -151,19 +161,29 @@ impl Shell {
             self.tick(now.instant);
         }
         self.host.handle_time(now);
-        if !self.committing {
+        if !self.committing.contains(&Lane::Batches) {
             self.hand_back();
-            if now.instant >= self.next_commit() {
-                self.start_commit();
+            if now.instant >= self.next_commit()
+                && let Some(batch) = self.host.poll_batch(clock)
+            {
+                self.last_commit = Instant::now();
+                self.start_commit(Lane::Batches, batch);
             }
+        }
+        if !self.committing.contains(&Lane::Large)
+            && let Some(batch) = self.host.poll_large()
+        {
+            self.start_commit(Lane::Large, batch);
         }
         self.start_requests();
         self.host.handle_time(clock());
         while let Some(effect) = self.host.poll_effect() {
             self.perform(effect);
         }
-        while let Some(ticket) = self.host.poll_load(now) {
-            self.spawn(|world| async move { Done::Load(ticket, Box::new(world.load(ticket).await)) });
+        while let Some((ticket, reading)) = self.host.poll_load(now) {
+            self.spawn(
+                |world| async move { Done::Load(ticket, Box::new(world.load(ticket, reading).await)) },
+            );
         }
         self.start_reading_mail();
         self.start_poll();
@@ -184,7 +204,8 @@ impl Shell {
     }
 
     fn next_wake(&self) -> Instant {
-        let commit = (!self.committing && self.host.has_turns()).then(|| self.next_commit());
+        let commit =
+            (!self.committing.contains(&Lane::Batches) && self.host.has_turns()).then(|| self.next_commit());
         [commit, self.host.next_wake(clock())].into_iter().flatten().fold(self.next_tick, Instant::min)
     }
 
@@ -193,6 +214,8 @@ impl Shell {
         self.poll_wanted = true;
         self.discards.check_soon();
         self.world.programs.forget_unused();
+        self.world.memos.forget_stale();
+        tiphys_lang::expr::forget_unused();
         let (loaded, failing) = self.host.census();
         metrics::census(loaded, failing, self.mirror.cache().len(), &self.host.driver);
         if now >= self.next_sweep
@@ -207,14 +230,13 @@ impl Shell {
         }
     }
 
-    fn start_commit(&mut self) {
-        let Some(batch) = self.host.poll_batch(clock) else { return };
-        (self.committing, self.last_commit) = (true, Instant::now());
+    fn start_commit(&mut self, lane: Lane, batch: Batch) {
+        self.committing.insert(lane);
         self.spawn(|world| async move {
             let began = Instant::now();
             let landed = world.store.commit(&batch.commits).await;
             metrics::committed(&batch.commits, began.elapsed());
-            Done::Commit(batch, landed)
+            Done::Commit(lane, batch, landed)
         });
     }
 
@@ -265,11 +287,24 @@ impl Shell {
             }),
             Effect::Fenced(lease) => {
                 if self.give_up(lease) {
-                    tracing::warn!(slot = %lease.slot, epoch = %lease.epoch, "fenced: the slot has a new owner");
+                    tracing::warn!(slot = %lease.slot, epoch = %lease.epoch, "fenced: handing the slot back");
                     self.to_hand_back.insert(lease);
                 }
             }
-            // If the write is lost, the next load makes it again.
+            Effect::SealWreck(ticket, wreck) => self.spawn(|world| async move {
+                Done::WreckSealed(ticket, world.store.seal_wreck(ticket.lease, &wreck, Time::now()).await)
+            }),
+            Effect::Condemn(ticket, cause) => self.spawn(|world| async move {
+                _ = world.store.condemn(ticket.lease, ticket.shard, &cause).await;
+                Done::Noted
+            }),
+            Effect::Acquit(shards) => self.spawn(|world| async move {
+                while world.store.acquit(&shards).await.is_err_and(|error| error.is_transient()) {
+                    tokio::time::sleep(ACQUITTAL_PAUSE).await;
+                }
+                Done::Noted
+            }),
+            // If the write is lost, the next owner makes it again.
             Effect::Trouble(ticket, cause) => self.spawn(|world| async move {
                 _ = world.store.set_trouble(ticket.lease, ticket.shard, cause.as_deref()).await;
                 Done::Noted
@@ -292,8 +327,9 @@ impl Shell {
                 self.reading_mail = false;
                 self.host.handle_mail(&tickets, mail, now);
             }
-            Done::Commit(batch, landed) => {
-                self.committing = false;
+            Done::WreckSealed(ticket, result) => self.host.handle_wreck_sealed(ticket, result, now),
+            Done::Commit(lane, batch, landed) => {
+                self.committing.remove(&lane);
                 self.announce(&batch, &landed);
                 self.host.handle_landed(batch, landed.results, now);
             }
@@ -301,7 +337,9 @@ impl Shell {
                 self.latency.observe(took);
                 self.host.driver.handle_reply(&request, *reply, now.instant);
             }
-            Done::Ask(ticket, path, Some(answer)) => self.host.handle_answer(ticket, path, answer),
+            Done::Ask(ticket, path, Some((answer, room))) => {
+                self.host.handle_answer(ticket, path, answer, room)
+            }
             Done::Ask(_, _, None) | Done::Noted => {}
             Done::Poll(polled) => {
                 self.polling = false;

@@ -8,35 +8,39 @@ use tiphys_cluster::{Error as ClusterError, Objects, Pods};
 use tiphys_model::exec::Direction;
 use tiphys_model::pod::PodRef;
 use tiphys_model::{Answer, Query, Time};
-use tiphys_store::{Error as StoreError, Store};
+use tiphys_store::{Error as StoreError, Found, Reading, Store};
 use tokio::sync::Semaphore;
 
 use crate::backoff::backoff;
-use crate::configmaps::{self, Caches};
+use crate::configmaps;
 use crate::driver::{Call, Reply, Request};
-use crate::host::{Ask, LoadResult, Ticket};
+use crate::host::{Ask, Load, LoadResult, Resident, Room, Ticket};
 use crate::logs::LogKeeper;
+use crate::memos::Memos;
 use crate::programs::Programs;
 
 /// Queries of the store may be large, and must leave connections for commits.
 const STORE_QUERIES: usize = 2;
 const CLUSTER_QUERIES: usize = 8;
 const LONGEST_QUERY_PAUSE: Duration = Duration::from_secs(5);
-/// Of a loop's items, read to gather their outputs. Taking in one page holds up the other shards.
-const PAGE_BYTES: usize = 4 << 20;
+/// For the results that pods have uploaded, from when they are read until they are committed. A thousand
+/// pods may end at once.
+const UPLOAD_BYTES: usize = 64 << 20;
 
 pub struct World {
     pub store: Store,
     pub pods: Arc<dyn Pods>,
     pub programs: Programs,
+    pub memos: Memos,
     objects: Arc<dyn Objects>,
     logs: LogKeeper,
     store_queries: Semaphore,
     cluster_queries: Semaphore,
+    upload_bytes: Arc<Semaphore>,
 }
 
 /// Why a query has no answer.
-enum Unanswered {
+pub enum Unanswered {
     Later(String),
     Never(String),
 }
@@ -64,12 +68,31 @@ impl World {
         let (store_queries, cluster_queries) =
             (Semaphore::new(STORE_QUERIES), Semaphore::new(CLUSTER_QUERIES));
         let logs = LogKeeper::new(store.clone(), pods.clone(), objects.clone());
-        Self { store, pods, programs: Programs::default(), objects, logs, store_queries, cluster_queries }
+        let (memos, programs) = (Memos::new(store.clone(), objects.clone()), Programs::default());
+        let upload_bytes = Arc::new(Semaphore::new(UPLOAD_BYTES));
+        Self { store, pods, programs, memos, objects, logs, store_queries, cluster_queries, upload_bytes }
     }
 
-    pub async fn load(&self, ticket: Ticket) -> LoadResult {
-        let Some(loaded) = self.store.load_shard(ticket.lease, ticket.shard).await? else { return Ok(None) };
-        Ok(Some((self.programs.get(&self.store, loaded.row.run, loaded.generation).await?, loaded)))
+    pub async fn load(&self, ticket: Ticket, reading: Reading) -> LoadResult {
+        let found = self.store.load_shard(ticket.lease, ticket.shard, reading).await;
+        match async { self.with_program(found?).await }.await {
+            Err(StoreError::Data(cause)) => {
+                self.with_program(self.store.wreck(ticket.shard, Some(cause)).await?).await
+            }
+            load => load,
+        }
+    }
+
+    async fn with_program(&self, found: Found) -> LoadResult {
+        Ok(match found {
+            Found::Nothing => Load::Nothing,
+            Found::Suspect => Load::Suspect,
+            Found::Wreck(wreck) => Load::Wreck(wreck),
+            Found::Shard(loaded) => {
+                let program = self.programs.get(&self.store, loaded.row.run, loaded.generation).await?;
+                Load::Shard(Resident::load(program, *loaded).map_err(StoreError::Data)?)
+            }
+        })
     }
 
     pub async fn send(&self, Request { owner, name, call, .. }: &Request) -> Reply {
@@ -104,7 +127,7 @@ impl World {
     }
 
     /// Waits out trouble of any length.
-    pub async fn answer(&self, ask: &Ask) -> Answer {
+    pub async fn answer(&self, ask: &Ask) -> (Answer, Option<Room>) {
         let queue = match ask.query {
             Query::Parameter { .. } | Query::Recall { .. } | Query::Remember { .. } => {
                 Some(&self.cluster_queries)
@@ -117,8 +140,13 @@ impl World {
         loop {
             let permit = OptionFuture::from(queue.map(Semaphore::acquire)).await;
             match self.try_answer(ask).await {
-                Ok(answer) => return answer,
-                Err(Unanswered::Never(cause)) => return Answer::Refused(cause),
+                Ok(Answer::Upload(Some(body))) => {
+                    let room =
+                        self.upload_bytes.clone().acquire_many_owned(body.len().min(UPLOAD_BYTES) as u32);
+                    return (Answer::Upload(Some(body)), room.await.ok());
+                }
+                Ok(answer) => return (answer, None),
+                Err(Unanswered::Never(cause)) => return (Answer::Refused(cause), None),
                 Err(Unanswered::Later(cause)) if failures == 3 => {
                     tracing::warn!(shard = %ask.ticket.shard, cause, "a query has to wait");
                 }
@@ -134,24 +162,24 @@ impl World {
 
     async fn try_answer(&self, Ask { query, program, ticket, .. }: &Ask) -> Result<Answer, Unanswered> {
         let (store, objects) = (&self.store, &*self.objects);
-        let caches = Caches::of(program.namespace(), &program.spec.settings);
         Ok(match query {
-            Query::Items { fanout, first } => {
-                Answer::Nodes(store.items(program.run, fanout, *first, PAGE_BYTES).await?)
+            Query::Items { fanout, first, outputs } => {
+                Answer::Nodes(store.items(program.run, fanout, *first, outputs).await?)
             }
             Query::Shard => Answer::Nodes(store.shard_nodes(ticket.shard).await?),
-            Query::Failures => Answer::Nodes(store.all_failures(program.run).await?),
+            Query::Texts(texts) => {
+                let mut texts = texts.clone();
+                store.read_texts(program.run, texts.iter_mut().collect()).await?;
+                Answer::Texts(texts)
+            }
+            Query::Failures { after } => Answer::Nodes(store.failures(program.run, after.as_ref()).await?),
             Query::Upload(attempt) => Answer::Upload(store.parcel(attempt, Direction::Upload).await?),
             Query::KeepLogs { pod, logs } => self.logs.keep(program, pod, logs).await,
             Query::Parameter { namespace, name, key } => {
                 configmaps::parameter(objects, namespace, name, key).await?
             }
-            Query::Recall { cache, key } => {
-                configmaps::recall(objects, caches, cache, key, Time::now()).await?
-            }
-            Query::Remember { cache, key, entry } => {
-                configmaps::remember(objects, caches, cache, key, entry).await?
-            }
+            Query::Recall { cache, key } => self.memos.recall(program, cache, key, Time::now()).await?,
+            Query::Remember { cache, key, entry } => self.memos.remember(program, cache, key, entry).await?,
         })
     }
 }

@@ -173,7 +173,8 @@ async fn delete_all(term: &Term, run: &Run, program: &Program, chore: Chore) -> 
     access.folder = term.config.artifact_folder.clone();
     let mark = upload_mark(&program.spec.settings);
 
-    let mut scan = NodeScan { kind: Some(NodeKind::Pod), ..NodeScan::all(run.id, Among::All) };
+    let mut scan =
+        NodeScan { kind: Some(NodeKind::Pod), with_values: false, ..NodeScan::all(run.id, Among::All) };
     let (mut progress, mut failed_buckets, mut folders) = (Progress::Done, BTreeSet::new(), BTreeSet::new());
     loop {
         let page = term.store.scan_nodes(&scan, NODES_A_PAGE).await?;

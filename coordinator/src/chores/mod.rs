@@ -4,6 +4,7 @@
 //! outlives the leader. Events and estimates are best effort, and live in memory.
 
 mod artifacts;
+mod caches;
 mod estimates;
 mod events;
 mod fixtures;
@@ -39,6 +40,7 @@ pub(crate) fn spawn(term: &Arc<Term>, tasks: &mut JoinSet<()>) {
     for chore in Chore::ALL {
         tasks.spawn(owed::work_off(term.clone(), chore));
     }
+    tasks.spawn(caches::prune(term.clone()));
     tasks.spawn(retention::enforce(term.clone()));
 }
 

@@ -6,7 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Snapshot};
+use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Post, Snapshot, Unreadable};
+use tiphys_model::crash::UNREADABLE_PATIENCE;
 use tiphys_model::mail::{Edit, Offer, Reopen, Report, ToCoordinator, ToShard};
 use tiphys_model::{
     Account, CommandId, Halt, Head, Key, Lock, Path, PermitChange, RunId, ShardId, Slot, Time,
@@ -14,6 +15,9 @@ use tiphys_model::{
 
 use super::ledger::{Claimant, Grant, Ledger, Place};
 use super::{Layout, LockCount, load, partition};
+
+/// A batch that has made this many shards reads no more letters.
+const BATCH_SHARDS: usize = 300;
 
 /// What the rest of the coordinator asks for. Each is safe to repeat.
 #[derive(Clone, Debug)]
@@ -35,6 +39,11 @@ pub enum Order {
         run: RunId,
         halt: Halt,
         command: Option<CommandId>,
+    },
+    /// Ends a run that has passed a limit.
+    Fail {
+        run: RunId,
+        message: String,
     },
     Pause {
         run: RunId,
@@ -67,6 +76,8 @@ pub struct Mailbox {
     last_shard: ShardId,
     /// The runs whose root has sealed, and which have not passed the barrier.
     ending: BTreeSet<RunId>,
+    /// The shards whose letters wait behind one that cannot be read, and until when.
+    held: BTreeMap<ShardId, Time>,
     batch: Batch,
 }
 
@@ -86,6 +97,7 @@ impl Mailbox {
             loads: vec![0; slots.into()],
             last_shard: snapshot.last_shard,
             ending: BTreeSet::new(),
+            held: BTreeMap::new(),
             batch: Batch::default(),
         };
         snapshot.runs.into_iter().for_each(|run| mailbox.plant(run));
@@ -96,7 +108,12 @@ impl Mailbox {
             mailbox.ledger.open(claimant(run, &root));
             mailbox.ending.insert(run.id);
         }
-        for (_, shard, standings) in snapshot.accounts {
+        for (run, shard, standings) in snapshot.accounts {
+            let is_root = mailbox.runs.get(&run).is_some_and(|tree| tree.run.root == shard);
+            // It has sealed, and the letter that said so could not be read.
+            if !is_root && !mailbox.shards.contains_key(&shard) {
+                mailbox.batch.accounts.push((run, shard, Vec::new()));
+            }
             for standing in standings {
                 mailbox.ledger.adjust(shard, &standing.key, standing.limit, standing.account);
             }
@@ -108,21 +125,30 @@ impl Mailbox {
         mailbox
     }
 
-    /// Letters must come in the order of their ids.
-    pub fn step(&mut self, now: Time, layout: &Layout, letters: Vec<Inbound>, orders: Vec<Order>) -> Batch {
+    /// Letters must come in the order of their ids, and none from the [`Self::held`] shards. Those that the
+    /// batch does not consume are to be read again.
+    pub fn step(&mut self, now: Time, layout: &Layout, post: Post, orders: Vec<Order>) -> Batch {
         for order in orders {
             self.obey(now, layout, order);
         }
-        for letter in letters {
+        for letter in post.letters {
+            if self.batch.created.len() >= BATCH_SHARDS && !self.batch.consumed.is_empty() {
+                break;
+            }
             self.read(layout, letter);
         }
+        self.hold(now, post.unreadable);
         self.pass_barriers(now);
         // Last, so that a permit returned together with a `close` is not handed out again.
         for Grant { shard, key, count } in self.ledger.grant(layout) {
             self.batch.letters.push((shard, ToShard::Grant { key, count }));
         }
-        self.batch.accounts = self.ledger.take_changes();
+        self.batch.accounts.extend(self.ledger.take_changes());
         std::mem::take(&mut self.batch)
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = ShardId> {
+        self.held.keys().copied()
     }
 
     pub fn slot_of(&self, shard: ShardId) -> Option<Slot> {
@@ -159,6 +185,11 @@ impl Mailbox {
             Order::Halt { run, halt, command } => {
                 self.batch.done.extend(command);
                 self.halt(run, halt);
+            }
+            Order::Fail { run, message } => {
+                self.batch
+                    .letters
+                    .extend(self.runs.get(&run).map(|tree| (tree.run.root, ToShard::Fail(message))));
             }
             Order::Pause { run, paused } => {
                 let Some(tree) = self.runs.get_mut(&run).filter(|tree| tree.run.paused != paused) else {
@@ -209,6 +240,19 @@ impl Mailbox {
         }
     }
 
+    /// A newer release may be able to read a letter, so its sender is given up only after a while.
+    fn hold(&mut self, now: Time, unreadable: Vec<Unreadable>) {
+        for Unreadable { from, cause, is_condemned } in unreadable {
+            self.held.insert(from, if is_condemned { now } else { now + UNREADABLE_PATIENCE });
+            self.batch.troubles.push((from, cause));
+        }
+        let is_due = |shard: &ShardId, until: &mut Time| {
+            let tree = self.shards.get(shard).and_then(|shard| self.runs.get(&shard.run));
+            now >= *until || tree.is_none_or(|tree| tree.run.halt.is_some())
+        };
+        self.batch.condemned.extend(self.held.extract_if(.., is_due).map(|(shard, _)| shard));
+    }
+
     fn read(&mut self, layout: &Layout, inbound: Inbound) {
         self.batch.consumed.push(inbound.id);
         let Some(sender) = self.shards.get(&inbound.from).cloned() else { return };
@@ -236,12 +280,18 @@ impl Mailbox {
                     self.reopen(sender.id, &fanout, &order, child, report);
                 }
             }
+            ToCoordinator::Wrecked => {
+                let open = tree.open.iter().filter_map(|shard| self.shards.get(shard));
+                let children = open.filter(|shard| shard.parent == Some(sender.id));
+                self.batch.letters.extend(children.map(|child| (child.id, ToShard::Halt(Halt::Terminate))));
+            }
             ToCoordinator::Sealed => self.seal(&sender),
         }
     }
 
     fn cut(&mut self, layout: &Layout, parent: &OpenShard, offer: &Offer, shard_size: u32) {
         for range in partition(offer.len, offer.weight, shard_size, layout.workers.len()) {
+            let range = offer.first + range.start..offer.first + range.end;
             let items = range.end - range.start;
             let child = OpenShard {
                 run: parent.run,
@@ -319,7 +369,7 @@ impl Mailbox {
             return self.ledger.void(shard.id);
         }
         self.ending.insert(shard.run);
-        // Only a root that has sealed by mistake leaves shards behind. Nobody else would ever end them.
+        // Only a root that is a wreck, or has sealed by mistake, leaves shards behind. Nobody else would ever end them.
         self.batch.letters.extend(tree.open.iter().map(|orphan| (*orphan, ToShard::Halt(Halt::Terminate))));
     }
 

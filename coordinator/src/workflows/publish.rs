@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 use tiphys_engine::{Program, view};
-use tiphys_model::{Phase, Picture, Run, Time, labels};
+use tiphys_model::{Halt, Phase, Picture, Run, Time, labels};
 
 use super::agenda::Next;
 use super::edits::Shown;
 use super::object::{Workflow, marker};
 use super::visit::Visit;
+use crate::decide::Order;
 use crate::metrics;
 use crate::trouble::{Result, Trouble};
 
@@ -49,6 +50,12 @@ impl Visit<'_> {
         }
         let program = self.program(run).await?.ok();
         let picture = self.picture(run).await?;
+        let settings = program.as_ref().filter(|_| run.phase == Phase::Running).map(|it| &it.spec.settings);
+        if let Some(message) = settings.and_then(|it| it.past_node_limit(picture.summary.nodes))
+            && picture.root.as_ref().is_some_and(|root| root.top.halt < Some(Halt::Terminate))
+        {
+            self.term.desk.order(Order::Fail { run: run.id, message }).await?;
+        }
         let mut status = view::status(program.as_deref(), &picture);
         if let Some(delay) = self.memory.delay.as_ref().filter(|_| run.phase == Phase::Running) {
             status["message"] = format!("Waiting to start: {delay}").into();

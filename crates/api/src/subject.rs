@@ -132,9 +132,9 @@ impl Api {
         if view::has_cut_outputs(&workflow["status"])
             && let Some(root) =
                 self.store.run_by_uid(metadata(&workflow, "uid")).await?.and_then(|run| run.root)
-            && let Some(shard) = self.store.shard(root).await?
+            && let Some(outputs) = self.store.workflow_outputs(root).await?
         {
-            workflow["status"]["outputs"] = json!(shard.head.top.data.outputs);
+            workflow["status"]["outputs"] = json!(outputs);
         }
         Ok(workflow)
     }

@@ -12,6 +12,6 @@ mod program;
 mod shard;
 pub mod view;
 
-pub use port::{Action, Input, Note, PodEvent, Turn, Want};
+pub use port::{Action, Fuel, Input, Note, PodEvent, Turn, Want};
 pub use program::Program;
 pub use shard::{Corrupt, Shard, expects_pod, range_head, root_head};

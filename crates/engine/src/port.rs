@@ -40,6 +40,24 @@ pub enum PodEvent {
     Gone { uid: Option<String> },
 }
 
+/// About how much one turn may start. What has started is always carried on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fuel {
+    pub nodes: u32,
+    /// Of new inputs and of pods' manifests.
+    pub bytes: usize,
+}
+
+impl Fuel {
+    pub(crate) fn spend(&mut self, bytes: usize) {
+        self.bytes = self.bytes.saturating_sub(bytes);
+    }
+
+    pub(crate) fn is_spent(self) -> bool {
+        self.nodes == 0 || self.bytes == 0
+    }
+}
+
 /// The result of `Shard::advance`. Act only once the commit has landed. If that is in doubt, drop the
 /// engine and its orders and load it again: it derives the same actions from its rows.
 #[derive(Debug, Default)]

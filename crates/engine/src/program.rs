@@ -8,7 +8,7 @@ use serde_json::json;
 use tiphys_lang::plan::{Body, Plan, Template};
 use tiphys_lang::tags::{self, Unresolved};
 use tiphys_lang::{Diagnostic, MapScope, Scope, Seed, gofmt};
-use tiphys_model::{Parameter, Path, RunId, RunSpec, TemplateId, Time, labels};
+use tiphys_model::{Parameter, Path, RunId, RunSpec, TemplateId, Text, Time, labels};
 
 use crate::gc::PodGc;
 
@@ -18,7 +18,7 @@ pub struct Program {
     pub spec: RunSpec,
     pub plan: Plan,
     /// The `workflow.*` variables that never change, by flat name.
-    pub(crate) globals: BTreeMap<String, String>,
+    pub(crate) globals: BTreeMap<String, Text>,
     pub(crate) created_at: Time,
     pub(crate) pod_gc: Option<PodGc>,
     /// Some Steps or DAG is retried on other hosts.
@@ -120,14 +120,14 @@ fn seed_of(spec: &RunSpec) -> Seed {
     Seed::new(&spec.settings.secret).at(spec.source.metadata("uid"))
 }
 
-fn scope_of(spec: &RunSpec, vars: &BTreeMap<String, String>, now: Time) -> MapScope {
+fn scope_of(spec: &RunSpec, vars: &BTreeMap<String, Text>, now: Time) -> MapScope {
     let scope: MapScope = vars.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
     MapScope { now, seed: seed_of(spec), ..scope }
 }
 
-fn globals(spec: &RunSpec, plan: &Plan, created_at: Time) -> BTreeMap<String, String> {
+fn globals(spec: &RunSpec, plan: &Plan, created_at: Time) -> BTreeMap<String, Text> {
     let mut vars = BTreeMap::new();
-    let mut set = |name: &str, value: &str| vars.insert(format!("workflow.{name}"), value.to_owned());
+    let mut set = |name: &str, value: &str| vars.insert(format!("workflow.{name}"), Text::from(value));
     for field in ["name", "namespace", "uid"] {
         set(field, spec.source.metadata(field));
     }
@@ -165,14 +165,14 @@ fn globals(spec: &RunSpec, plan: &Plan, created_at: Time) -> BTreeMap<String, St
         let name = format!("workflow.parameters.{name}");
         let rendered = tags::render(value, &raw.at(&name), Unresolved::Defer);
         if let Ok(Cow::Owned(value)) = rendered {
-            vars.insert(name, value);
+            vars.insert(name, value.into());
         }
     }
     let shown = |written: &Parameter| {
         let value = written.value.as_ref().and(vars.get(&format!("workflow.parameters.{}", written.name)));
         json!(Parameter { value: value.cloned(), ..written.clone() })
     };
-    let list = gofmt::parameters_json(&plan.arguments.iter().map(shown).collect::<Vec<_>>());
+    let list = Text::from(gofmt::parameters_json(&plan.arguments.iter().map(shown).collect::<Vec<_>>()));
     vars.entry("workflow.parameters.json".into()).or_insert_with(|| list.clone());
     vars.insert("workflow.parameters".into(), list);
     vars

@@ -19,7 +19,7 @@ pub async fn collect(pod: &Pod, values: &mut Values) -> Result<()> {
     let mut results = Vec::new();
     if pod.task.result {
         let result = read(&pod.dir.join(RESULT_FILE), &mut room).context("outputs.result");
-        results.push(result.map(|result| values.result = Some(result)));
+        results.push(result.map(|result| values.result = Some(result.into())));
     }
     for output in &pod.task.parameters {
         let value =

@@ -50,7 +50,7 @@ pub async fn call(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcome> {
     let mut report = Report { exchange, ..Report::default() };
     report.message = failed.then(|| format!("received non-2xx response code: {}", status.as_u16()));
     report.outputs.result =
-        Some(String::from_utf8_lossy(&net::body(response, exec::MAX_OUTPUT_BYTES).await?).into());
+        Some(String::from_utf8_lossy(&net::body(response, exec::MAX_OUTPUT_BYTES).await?).as_ref().into());
     Ok(Outcome { code: failed.into(), report: Some(report) })
 }
 

@@ -9,7 +9,7 @@ use std::ops::Index;
 
 use serde_json::Value;
 pub use tiphys_model::Parameter;
-use tiphys_model::{Artifact, Phase, SiteId, TemplateId};
+use tiphys_model::{Artifact, OutputsRead, Phase, SiteId, TemplateId};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -209,8 +209,8 @@ pub struct Site {
     pub reads: Vec<String>,
     /// Something in the owner mentions its `outputs.result`, so standard output is captured.
     pub result_read: bool,
-    /// Something in the owner mentions any of its outputs, so a fan-out aggregates them.
-    pub outputs_read: bool,
+    /// Those of its outputs that something in the owner mentions, and that a fan-out therefore gathers.
+    pub outputs_read: Option<OutputsRead>,
     /// The estimated pods of one call, hooks included. At least 1.
     pub weight: u32,
     /// Its items cannot go to another shard: they are daemons, or they or their hooks use `globalName`.

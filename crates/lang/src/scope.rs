@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 use tiphys_model::Time;
@@ -12,6 +13,8 @@ use crate::seed::Seed;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Lookup<'a> {
     Text(Cow<'a, str>),
+    /// A large text. What an expression parses from it is kept for the next that reads the same one.
+    Shared(&'a Arc<str>),
     /// A typed value: a map or number `item`, `response.statusCode`, an artifact.
     Json(Value),
     /// The variable exists but has no value, like the output of a Skipped node. It is nil in an

@@ -66,11 +66,34 @@ pub struct Inbound {
     pub children: Vec<(OpenShard, Report)>,
 }
 
+/// One read of the coordinator's mailbox.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Post {
+    pub letters: Vec<Inbound>,
+    /// The later letters of their senders are left out.
+    pub unreadable: Vec<Unreadable>,
+    /// The read has left some for the next.
+    pub more: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unreadable {
+    pub from: ShardId,
+    pub cause: String,
+    /// Leaders have died of it, so no other release is waited for.
+    pub is_condemned: bool,
+}
+
 /// The writes of one step. They land together or not at all, in the order of the fields, and only while
 /// the leader's epoch is current.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
     pub consumed: Vec<LetterId>,
+    /// Why a letter from each of these shards cannot be handled, for `tiphys why`.
+    pub troubles: Vec<(ShardId, String)>,
+    /// These shards lose their letters to the coordinator. They are marked as condemned, their versions
+    /// are raised, and their workers then end them.
+    pub condemned: Vec<ShardId>,
     pub created: Vec<(OpenShard, Head)>,
     /// Marked unsealed, with their versions raised and their old mail deleted: a grant from before the
     /// seal is void.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Lock, Phase, Time, is_default};
+use crate::{Lock, Phase, Text, Time, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -21,10 +21,8 @@ pub struct NodeData {
     pub items: Option<Items>,
     /// Variables by flat name: `lastRetry.*` on an attempt, `workflow.status` on the root, and on the
     /// top of a child shard whatever its items read from the parent.
-    /// `null`, `false` and `[]` are outputs that have no value: their node was skipped, did not write
-    /// them, or is a loop of which no item did.
     #[serde(skip_serializing_if = "is_default")]
-    pub vars: BTreeMap<String, Value>,
+    pub vars: BTreeMap<String, Var>,
     #[serde(skip_serializing_if = "is_default")]
     pub locks: Vec<Lock>,
     #[serde(skip_serializing_if = "is_default")]
@@ -52,6 +50,25 @@ pub struct NodeData {
     pub call_error: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Var {
+    Text(Text),
+    /// An artifact, or the workflow's volumes. `null`, `false` and `[]` are outputs that have no value:
+    /// their node was skipped, did not write them, or is a loop of which no item did.
+    Json(Value),
+}
+
+impl Var {
+    pub fn text(text: impl Into<Text>) -> Self {
+        Self::Text(text.into())
+    }
+
+    pub fn as_text(&self) -> Option<&Text> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
 /// Inputs, outputs or arguments, in the form of Argo's status.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -61,7 +78,7 @@ pub struct Values {
     #[serde(skip_serializing_if = "is_default")]
     pub artifacts: Vec<Artifact>,
     #[serde(skip_serializing_if = "is_default")]
-    pub result: Option<String>,
+    pub result: Option<Text>,
     #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<String>,
 }
@@ -86,7 +103,7 @@ pub struct Parameter {
     pub name: String,
     /// `None` until it is supplied, or while its ConfigMap is being read.
     #[serde(skip_serializing_if = "is_default")]
-    pub value: Option<String>,
+    pub value: Option<Text>,
     /// As Argo writes it: `path`, `supplied`, `configMapKeyRef` and so on.
     #[serde(skip_serializing_if = "is_default")]
     pub value_from: Option<Value>,
@@ -101,7 +118,7 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
+    pub fn new(name: impl Into<String>, value: impl Into<Text>) -> Self {
         Self { name: name.into(), value: Some(value.into()), ..Self::default() }
     }
 }
@@ -135,14 +152,22 @@ impl Artifact {
 /// What a fan-out loops over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Items {
-    /// Each item's JSON, as it was written. `texts[0]` is the item with index `first`.
-    Texts { first: u32, texts: Vec<String> },
-    /// The same, parsed, as 0.1.0 stored it. It is read and never written.
+    /// The first page begins with the item at index `first`.
+    Pages { first: u32, pages: Vec<Page> },
+    /// Parsed items from index `first` on, as 0.1.0 stored them. No new loop has these.
     List { first: u32, values: Vec<Value> },
     /// Item `i` is `start + i * step`, printed with Go's `format`.
     Sequence { start: i64, step: i64, format: Option<String> },
     /// A single step that was offered for the size of its subtree. Its one item has the plain name.
     Single,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Page {
+    /// The index after that of its last item.
+    pub end: u32,
+    /// Each item's JSON as it was written, on one line.
+    pub lines: Text,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -369,7 +369,7 @@ pub fn simulated_message(pod: &Value, download: Option<&[u8]>, scripted: &Values
     let task = Task::of_pod(pod).or_else(|| serde_json::from_slice(download?).ok())?;
     let parameter = |output: Output| {
         let value = scripted.parameter(&output.name).and_then(|parameter| parameter.value.clone());
-        Parameter::new(output.name, value.or(output.default).unwrap_or_default())
+        Parameter::new(output.name, value.or(output.default.map(Into::into)).unwrap_or_default())
     };
     let outputs = Values {
         parameters: task.parameters.into_iter().map(parameter).collect(),

@@ -7,8 +7,10 @@
 //! Whatever derives `Serialize` here is stored, so a later release must still read it.
 
 pub mod control;
+pub mod crash;
 mod data;
 pub mod exec;
+mod holders;
 mod ids;
 pub mod labels;
 pub mod mail;
@@ -22,9 +24,11 @@ mod record;
 mod run;
 mod shard;
 mod summary;
+mod text;
 mod time;
 
-pub use data::{Artifact, Items, Member, Memo, NodeData, Parameter, Values};
+pub use data::{Artifact, Items, Member, Memo, NodeData, Page, Parameter, Values, Var};
+pub use holders::HoldsTexts;
 pub use ids::{Epoch, RunId, ShardId, SiteId, Slot, TemplateId};
 pub use node::{
     Boundary, Fanout, Halt, Holds, Lineage, Node, PodState, Retry, Role, RootStage, Signs, Stage, State,
@@ -32,11 +36,12 @@ pub use node::{
 pub use path::{BadPath, Path};
 pub use permit::{Account, Key, Lock, PermitChange};
 pub use phase::{Phase, Tally};
-pub use query::{Answer, CacheEntry, OwedLog, Query};
+pub use query::{Answer, CacheEntry, OutputsRead, OwedLog, Query};
 pub use record::{Command, CommandId, LockStanding, Outcome, Picture, Run};
 pub use run::{ObjectKind, ObjectRef, RunSpec, Settings, Source};
 pub use shard::{Commit, Discard, Due, Head, NodeWrite, ShardRow};
 pub use summary::{FailureGroup, LockUse, Summary, Wait, Waiting};
+pub use text::{Text, TextRef, WeakText};
 pub use time::Time;
 
 /// Keeps default values out of rows, of which a run may have millions.

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, Time, is_default};
+use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, Time, Var, is_default};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LetterId(pub i64);
@@ -30,6 +30,8 @@ pub enum ToShard {
     },
     /// For the whole shard. Users' commands go to the root shard, which passes them down.
     Halt(Halt),
+    /// To a root shard: the run has passed a limit. It ends in Error, with this message.
+    Fail(String),
     /// `spec.suspend`. The coordinator sends it to every unsealed shard, and to new ones.
     Pause(bool),
     /// From the child shard that has a range of the fan-out at `fanout`.
@@ -59,18 +61,22 @@ pub enum ToCoordinator {
         fanout: Path,
         order: Reopen,
     },
+    /// The sender has been given up, so nobody else will end its child shards.
+    Wrecked,
     /// The sender has sealed. Its accounts are void, grants still under way included. For the root
     /// shard this asks for the barrier, and its accounts go in that transaction.
     Sealed,
 }
 
-/// A fan-out that is too large for the shard where it began.
+/// Some items of a fan-out that is too large for the shard where it began.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     /// The top node of each child shard, but for its range.
     pub top: Node,
     pub data: NodeData,
-    /// The number of items.
+    /// The index of the first of these items, and their number.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first: u32,
     pub len: u32,
     /// The estimated pods of one item. At least 1.
     pub weight: u32,
@@ -138,7 +144,7 @@ pub struct Reopen {
     /// Nodes to run again, whatever their phase.
     pub restart: Vec<Path>,
     /// For a child shard: the variables that its items read, as they are after the retry.
-    pub vars: BTreeMap<String, serde_json::Value>,
+    pub vars: BTreeMap<String, Var>,
     /// For a child shard: when the workflow began to run again.
     pub started_at: Time,
 }

@@ -167,7 +167,7 @@ pub struct Fanout {
     pub digest: u64,
     /// The indices that this node answers for.
     pub range: Range<u32>,
-    /// The indices that have no node yet, in order. Empty once offered.
+    /// The indices that have no node yet, or have yet to be offered, in order.
     pub todo: Vec<Range<u32>>,
     /// The items that have finished: here, or in child shards that have sealed.
     pub done: Report,

@@ -67,6 +67,10 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn of_unstarted(unstarted: u32) -> Self {
+        Self { unstarted, ..Self::default() }
+    }
+
     pub fn get(&self, phase: Phase) -> u32 {
         self.by_phase[phase as usize]
     }
@@ -77,6 +81,12 @@ impl Tally {
 
     pub fn remove(&mut self, phase: Phase) {
         self.by_phase[phase as usize] = self.get(phase).saturating_sub(1);
+    }
+
+    /// Counts those that have not ended as Error.
+    pub fn fail_active(&mut self) {
+        self.by_phase[Phase::Error as usize] += self.active();
+        (self.by_phase[Phase::Pending as usize], self.by_phase[Phase::Running as usize]) = (0, 0);
     }
 
     pub fn merge(&mut self, other: &Self) {

@@ -1,20 +1,25 @@
 //! What an engine asks of the world. A query is not stored: a reloaded engine asks again.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::pod::{Attempt, PodRef};
-use crate::{Artifact, Node, Path, Time, Values};
+use crate::{Artifact, Node, Path, Text, Time, Values};
 
 /// The worker keeps trying until it has an answer. Trouble with the database or the API server is none.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Query {
     /// A page of a fan-out's items from index `first` on, in any shard of the run, in order, with their
-    /// data. It is empty only if there are no more.
-    Items { fanout: Path, first: u32 },
-    /// Every row of this shard, with its data.
+    /// data. It is empty only if there are no more. Of their large texts, those of `outputs` are read.
+    Items { fanout: Path, first: u32, outputs: OutputsRead },
+    /// Every row of this shard, with its data. Their large texts are unread.
     Shard,
-    /// Every Failed or Error node of the run, in any order. Their data is not needed.
-    Failures,
+    /// These unread texts, in the same order.
+    Texts(Vec<Text>),
+    /// A page of the run's Failed and Error nodes, by depth and then by path, without their data. It is
+    /// empty only if there are no more.
+    Failures { after: Option<Path> },
     /// A key of a ConfigMap that is labelled as a source of parameters.
     Parameter { namespace: String, name: String, key: String },
     /// An entry of a memoization cache.
@@ -25,6 +30,31 @@ pub enum Query {
     Upload(Attempt),
     /// Copies logs of an ended pod from its node to where they outlast it.
     KeepLogs { pod: PodRef, logs: Vec<OwedLog> },
+}
+
+/// Which outputs of a step something may read.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct OutputsRead {
+    pub result: bool,
+    /// `outputs.parameters` as a whole.
+    pub all_parameters: bool,
+    pub parameters: BTreeSet<String>,
+}
+
+impl OutputsRead {
+    pub const ALL: Self = Self { result: true, all_parameters: true, parameters: BTreeSet::new() };
+
+    pub fn has_parameter(&self, name: &str) -> bool {
+        self.all_parameters || self.parameters.contains(name)
+    }
+
+    /// Those of `outputs`.
+    pub fn among<'a>(&self, outputs: &'a mut Values) -> impl Iterator<Item = &'a mut Text> {
+        let parameters =
+            outputs.parameters.iter_mut().filter(|parameter| self.has_parameter(&parameter.name));
+        let result = outputs.result.as_mut().filter(|_| self.result);
+        parameters.filter_map(|parameter| parameter.value.as_mut()).chain(result)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +69,7 @@ pub struct OwedLog {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Nodes(Vec<Node>),
+    Texts(Vec<Text>),
     /// `None` if the ConfigMap or its key is missing.
     Parameter(Option<String>),
     Recalled(Option<CacheEntry>),

@@ -55,6 +55,10 @@ pub struct Settings {
     /// The estimated pods above which a fan-out is offered.
     pub shard_size: u32,
     pub unscheduled_cap: u32,
+    /// A loop offers no more items while this many of them are under way.
+    pub window: u32,
+    /// A run with more nodes than this ends in Error.
+    pub max_nodes: u32,
     /// How often a pod that a node turned away is replaced. 0 turns that off.
     pub replacements: u32,
     /// More messages that `OnTransientError` retries, as a regular expression.
@@ -86,6 +90,9 @@ impl Default for Settings {
         Self {
             shard_size: 500,
             unscheduled_cap: 5000,
+            // As many as the pods that the largest cluster runs at once.
+            window: 150_000,
+            max_nodes: 20_000_000,
             replacements: 3,
             transient_pattern: None,
             executor_image: format!("tiphys-executor:{}", env!("CARGO_PKG_VERSION")),
@@ -99,6 +106,13 @@ impl Default for Settings {
             shared_caches: false,
             secret: String::new(),
         }
+    }
+}
+
+impl Settings {
+    /// Why a run with this many nodes has to end, if it does.
+    pub fn past_node_limit(&self, nodes: u32) -> Option<String> {
+        (nodes > self.max_nodes).then(|| format!("the run has passed the limit of {} nodes", self.max_nodes))
     }
 }
 

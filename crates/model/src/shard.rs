@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mail::{LetterId, Reopen, ToCoordinator, ToShard};
 use crate::pod::PodRef;
-use crate::{Account, Key, Node, NodeData, Path, RunId, ShardId, Slot, Summary, Time, is_default};
+use crate::{Account, Key, Node, NodeData, Path, RunId, ShardId, Slot, Summary, Text, Time, is_default};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ShardRow {
@@ -85,6 +85,18 @@ pub struct Commit {
     pub to_coordinator: Vec<ToCoordinator>,
     pub to_shards: Vec<(ShardId, ToShard)>,
     pub discards: Vec<Discard>,
+    /// The large texts that its records refer to, and that the database may lack. They are written first.
+    pub texts: Vec<Text>,
+}
+
+impl Commit {
+    /// About how much users' text it writes.
+    pub fn bytes(&self) -> usize {
+        let data = self.nodes.iter().filter_map(NodeWrite::changed_data).flat_map(|data| data.texts());
+        let inline = data.map(Text::size).filter(|size| *size <= Text::INLINE_BYTES);
+        let names = self.nodes.iter().map(|write| write.node.name.len() + write.node.message.len());
+        self.texts.iter().map(Text::size).chain(inline).chain(names).sum()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tiphys_engine::Program;
-use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Snapshot, Standing};
+use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Post, Snapshot, Standing, Unreadable};
+use tiphys_model::crash::{self, CONDEMNED, SUSPECT, Wreck};
 use tiphys_model::mail::{LetterId, ToCoordinator, ToShard};
 use tiphys_model::{
-    Commit, Discard, Due, Head, Key, Node, Path, Phase, RunId, ShardId, ShardRow, SiteId, Slot, Summary,
-    Tally, Time,
+    Commit, Discard, Due, Head, HoldsTexts, Key, Node, NodeWrite, Path, Phase, RunId, ShardId, ShardRow,
+    SiteId, Slot, Summary, Tally, Text, TextRef, Time,
 };
-use tiphys_store::{Error, Loaded, Mailbox, SlotLease, SlotOwner};
+use tiphys_store::{Error, Found, Loaded, Mailbox, Reading, SlotLease, SlotOwner};
 
 pub const SLOTS: u16 = 6;
 
@@ -30,11 +31,32 @@ pub struct ShardEntry {
     pub version: i64,
     pub sealed: bool,
     pub busy: bool,
+    pub crashes: u32,
+    pub trouble: Option<String>,
     head: Vec<u8>,
     data: Vec<u8>,
     steps: BTreeMap<SiteId, Tally>,
     pub mail: BTreeMap<LetterId, Vec<u8>>,
 }
+
+struct Letter {
+    from: ShardId,
+    letter: ToCoordinator,
+    crashes: u32,
+}
+
+/// What is wrong with a shard's rows, or with its letters to the coordinator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Damage {
+    UnreadableShard,
+    UnreadableLetters,
+    /// Whoever reads it dies.
+    DeadlyShard,
+    DeadlyLetters,
+}
+
+/// The reader is dead.
+pub struct Killed;
 
 struct NodeRow {
     shard: ShardId,
@@ -48,7 +70,8 @@ pub struct Db {
     pub runs: BTreeMap<RunId, RunRow>,
     pub shards: BTreeMap<ShardId, ShardEntry>,
     nodes: BTreeMap<(RunId, Path), NodeRow>,
-    inbox: BTreeMap<LetterId, (ShardId, ToCoordinator)>,
+    texts: BTreeMap<(RunId, TextRef), Text>,
+    inbox: BTreeMap<LetterId, Letter>,
     pub slots: Vec<SlotOwner>,
     pub accounts: BTreeMap<(RunId, ShardId), Vec<Standing>>,
     closed: BTreeSet<(RunId, Key)>,
@@ -56,10 +79,14 @@ pub struct Db {
     pub discards: BTreeMap<String, (RunId, Slot, Discard, Option<Time>)>,
     /// Its commits are refused as bad data, until it has given itself up as broken.
     pub unstorable: Option<ShardId>,
+    /// It lasts until the shard is condemned.
+    pub damaged: Option<(ShardId, Damage)>,
     last_letter: i64,
     last_shard: ShardId,
     /// Rows written, to show what an event costs.
     pub writes: u64,
+    /// Of the records and texts written.
+    pub bytes: usize,
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -104,8 +131,21 @@ impl Db {
         rows.map(|((_, path), row)| (path, row))
     }
 
+    /// With their large texts read.
     pub fn nodes(&self, run: RunId) -> Vec<Node> {
-        self.rows(run).map(|(_, row)| row.read()).collect()
+        let mut nodes: Vec<_> = self.rows(run).map(|(_, row)| row.read()).collect();
+        self.read_texts(run, nodes.texts_mut());
+        nodes
+    }
+
+    pub fn read_texts<'a>(&self, run: RunId, texts: impl Iterator<Item = &'a mut Text>) {
+        for text in texts.filter(|text| text.unread().is_some()) {
+            *text = self.texts[&(run, text.reference())].clone();
+        }
+    }
+
+    fn has(&self, shard: ShardId, damage: Damage) -> bool {
+        self.damaged == Some((shard, damage)) && self.shards[&shard].crashes < CONDEMNED
     }
 
     pub fn node(&self, run: RunId, path: &Path) -> Option<(ShardId, Node)> {
@@ -132,23 +172,86 @@ impl Db {
         summary
     }
 
-    pub fn load(&self, id: ShardId) -> Option<(Arc<Program>, Loaded)> {
-        let entry = self.shards.get(&id)?;
-        let (OpenShard { run, parent, slot, .. }, version, sealed) =
+    pub fn move_slot(&mut self, moved: SlotOwner) {
+        let held =
+            |shard: &&mut ShardEntry| shard.open.slot == moved.slot && (shard.busy || !shard.mail.is_empty());
+        for shard in self.shards.values_mut().filter(held).filter(|shard| shard.crashes < SUSPECT) {
+            shard.crashes += u32::from(moved.owner.is_some());
+        }
+        let index = usize::from(moved.slot.0);
+        self.slots[index] = moved;
+    }
+
+    pub fn acquit(&mut self, id: ShardId) {
+        self.shards
+            .get_mut(&id)
+            .filter(|shard| shard.crashes < CONDEMNED)
+            .into_iter()
+            .for_each(|it| it.crashes = 0);
+    }
+
+    pub fn load(&mut self, lease: SlotLease, id: ShardId, reading: Reading) -> Result<Found, Killed> {
+        let is_ours = self.holds(lease);
+        let Some(entry) = self.shards.get_mut(&id) else { return Ok(Found::Nothing) };
+        entry.crashes += u32::from(reading == Reading::FirstAlone && is_ours);
+        let entry = &self.shards[&id];
+        let (OpenShard { run, parent, slot, top, start, items, .. }, version, sealed) =
             (entry.open.clone(), entry.version, entry.sealed);
-        let row = ShardRow { id, run, parent, slot, version, sealed, head: entry.head() };
-        let program = self.runs[&run].program.clone();
-        let generation = program.spec.generation;
-        Some((
-            program,
-            Loaded {
-                row,
-                live: self.shard_nodes(id, true),
-                mail: entry.mailbox(),
-                generation,
-                had_trouble: false,
-            },
-        ))
+        let wreck = |cause, is_condemned| {
+            let halt = self.runs[&run].open.halt;
+            Ok(Found::Wreck(
+                Wreck { run, shard: id, parent, top, start, items, sealed, halt, cause, is_condemned }.into(),
+            ))
+        };
+        if entry.crashes >= CONDEMNED {
+            return wreck(entry.trouble.clone().unwrap_or_else(|| crash::cause("a shard")), true);
+        } else if entry.crashes >= SUSPECT && reading == Reading::Usual {
+            return Ok(Found::Suspect);
+        } else if self.has(id, Damage::DeadlyShard) {
+            return Err(Killed);
+        } else if self.has(id, Damage::UnreadableShard) {
+            return wreck("a row is garbled".into(), false);
+        }
+        let mut loaded = Loaded {
+            row: ShardRow { id, run, parent, slot, version, sealed, head: entry.head() },
+            live: self.shard_nodes(id, true),
+            mail: entry.mailbox(),
+            generation: self.runs[&run].program.spec.generation,
+            had_trouble: false,
+            is_marked: entry.crashes > 0,
+        };
+        self.read_texts(run, loaded.texts_mut());
+        Ok(Found::Shard(loaded.into()))
+    }
+
+    pub fn seal_wreck(&mut self, now: Time, lease: SlotLease, wreck: &Wreck) -> Result<(), Error> {
+        let entry =
+            self.shards.get(&wreck.shard).filter(|it| it.sealed == wreck.sealed).ok_or(Error::Conflict)?;
+        let end = |mut node| {
+            wreck.end(&mut node, now);
+            NodeWrite { node, live: false, data_changed: false }
+        };
+        let commit = Commit {
+            run: wreck.run,
+            shard: wreck.shard,
+            version: entry.version,
+            head: if wreck.sealed { entry.head() } else { wreck.head(entry.head(), now) },
+            sealed: true,
+            nodes: self
+                .shard_nodes(wreck.shard, true)
+                .into_iter()
+                .filter(|_| !wreck.sealed)
+                .map(end)
+                .collect(),
+            consumed: entry.mail.keys().copied().collect(),
+            to_coordinator: wreck.to_coordinator().into(),
+            to_shards: Vec::from_iter(wreck.to_parent()),
+            ..Commit::default()
+        };
+        self.commit(now, lease, &commit, true)?;
+        let shard = self.shard(wreck.shard);
+        (shard.crashes, shard.trouble) = (CONDEMNED, Some(wreck.cause.clone()));
+        Ok(())
     }
 
     fn post(&mut self, to: ShardId, letter: &ToShard) {
@@ -183,6 +286,11 @@ impl Db {
         shard.mail.retain(|id, _| !commit.consumed.contains(id));
 
         let run = commit.run;
+        for text in &commit.texts {
+            text.mark_stored();
+            self.bytes += text.len();
+            self.texts.insert((run, text.reference()), text.clone());
+        }
         for path in &commit.removed {
             self.nodes.remove(&(run, path.clone()));
         }
@@ -193,15 +301,17 @@ impl Db {
         for write in &commit.nodes {
             let key = (run, write.node.path.clone());
             let data = write.changed_data().map(encode).or_else(|| self.nodes.remove(&key)?.data);
-            self.nodes.insert(
-                key,
-                NodeRow { shard: commit.shard, live: write.live, node: encode(&write.node), data },
-            );
+            let node = encode(&write.node);
+            self.bytes += node.len() + data.as_ref().filter(|_| write.data_changed).map_or(0, Vec::len);
+            self.nodes.insert(key, NodeRow { shard: commit.shard, live: write.live, node, data });
             self.writes += 1;
         }
         for letter in &commit.to_coordinator {
             self.last_letter += 1;
-            self.inbox.insert(LetterId(self.last_letter), (commit.shard, decode(&encode(letter))));
+            let bytes = encode(letter);
+            self.bytes += bytes.len();
+            let letter = Letter { from: commit.shard, letter: decode(&bytes), crashes: 0 };
+            self.inbox.insert(LetterId(self.last_letter), letter);
         }
         commit.to_shards.iter().for_each(|(to, letter)| self.post(*to, letter));
         for discard in &commit.discards {
@@ -212,8 +322,7 @@ impl Db {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let unread =
-            |id| self.inbox.values().any(|(from, letter)| *from == id && *letter == ToCoordinator::Sealed);
+        let unread = |id| self.inbox.values().any(|it| it.from == id && it.letter == ToCoordinator::Sealed);
         let open = self.shards.values().filter(|shard| !shard.sealed || unread(shard.open.id));
         Snapshot {
             runs: self
@@ -233,7 +342,58 @@ impl Db {
         }
     }
 
-    pub fn inbound(&self) -> Vec<Inbound> {
+    pub fn mark_letters(&mut self) {
+        self.inbox
+            .values_mut()
+            .filter(|letter| letter.crashes < SUSPECT)
+            .for_each(|letter| letter.crashes += 1);
+    }
+
+    pub fn acquit_letters(&mut self) {
+        self.inbox
+            .values_mut()
+            .filter(|letter| letter.crashes < CONDEMNED)
+            .for_each(|letter| letter.crashes = 0);
+    }
+
+    pub fn inbound(&mut self, held: &[ShardId]) -> Result<Post, Killed> {
+        let mut post = Post::default();
+        let letters = self.inbox.iter().filter(|(_, letter)| !held.contains(&letter.from));
+        for (id, from, is_alone) in
+            letters.map(|(id, it)| (*id, it.from, it.crashes >= SUSPECT)).collect::<Vec<_>>()
+        {
+            post.more |= is_alone;
+            if is_alone && !post.letters.is_empty() {
+                break;
+            } else if post.unreadable.iter().any(|earlier| earlier.from == from) {
+                continue;
+            }
+            self.inbox.entry(id).and_modify(|letter| letter.crashes += u32::from(is_alone));
+            if self.inbox[&id].crashes >= CONDEMNED {
+                post.unreadable.push(Unreadable {
+                    from,
+                    cause: crash::cause("a letter"),
+                    is_condemned: true,
+                });
+            } else if self.has(from, Damage::DeadlyLetters) {
+                return Err(Killed);
+            } else if self.has(from, Damage::UnreadableLetters) {
+                post.unreadable.push(Unreadable {
+                    from,
+                    cause: "a letter is garbled".into(),
+                    is_condemned: false,
+                });
+            } else {
+                post.letters.push(self.letter(id));
+            }
+            if is_alone {
+                break;
+            }
+        }
+        Ok(post)
+    }
+
+    fn letter(&self, id: LetterId) -> Inbound {
         let children = |from: ShardId, letter: &ToCoordinator| {
             let ToCoordinator::Reopen { fanout, .. } = letter else { return Vec::new() };
             let under = self
@@ -244,29 +404,45 @@ impl Db {
                 .filter_map(|shard| Some((shard.open.clone(), shard.head().top.fanout()?.done.clone())))
                 .collect()
         };
-        let inbound = |(id, (from, letter)): (&LetterId, &(ShardId, ToCoordinator))| Inbound {
-            id: *id,
-            from: *from,
-            letter: letter.clone(),
-            children: children(*from, letter),
-        };
-        self.inbox.iter().map(inbound).collect()
+        let Letter { from, letter, .. } = &self.inbox[&id];
+        Inbound { id, from: *from, letter: letter.clone(), children: children(*from, letter) }
     }
 
     pub fn apply(&mut self, batch: &Batch) {
         self.inbox.retain(|id, _| !batch.consumed.contains(id));
+        for (id, cause) in &batch.troubles {
+            self.shard(*id).trouble = Some(cause.clone());
+        }
+        for id in &batch.condemned {
+            let shard = self.shard(*id);
+            (shard.crashes, shard.version) = (CONDEMNED, shard.version + 1);
+            self.inbox.retain(|_, letter| letter.from != *id);
+            self.post(*id, &ToShard::Start);
+        }
         for (open, head) in &batch.created {
             let steps = head.summary.steps.clone().split_off(&Summary::FIRST_STEP_APART);
             let (head, data, open) = (encode(head), encode(&head.top.data), open.clone());
             self.last_shard = self.last_shard.max(open.id);
-            let mail = BTreeMap::new();
+            self.bytes += head.len() + data.len();
+            let (mail, crashes, trouble) = Default::default();
             self.shards.insert(
                 open.id,
-                ShardEntry { open, version: 0, sealed: false, busy: false, head, data, steps, mail },
+                ShardEntry {
+                    open,
+                    version: 0,
+                    sealed: false,
+                    busy: false,
+                    crashes,
+                    trouble,
+                    head,
+                    data,
+                    steps,
+                    mail,
+                },
             );
         }
         for id in &batch.unsealed {
-            let shard = self.shards.get_mut(id).expect("only stored shards are unsealed");
+            let shard = self.shard(*id);
             (shard.sealed, shard.version, shard.mail) = (false, shard.version + 1, BTreeMap::new());
         }
         for (id, root, _) in &batch.started {
@@ -284,6 +460,10 @@ impl Db {
         self.closed.extend(batch.closed.iter().cloned());
         batch.letters.iter().for_each(|(to, letter)| self.post(*to, letter));
         batch.finished.iter().for_each(|(run, time)| self.finish(*run, *time));
+    }
+
+    fn shard(&mut self, id: ShardId) -> &mut ShardEntry {
+        self.shards.get_mut(&id).expect("only stored shards are changed")
     }
 
     fn run(&mut self, id: RunId) -> &mut RunRow {

@@ -18,6 +18,7 @@ pub struct Leader {
 
 impl Sim {
     pub(crate) fn elect_leader(&mut self) {
+        self.db.mark_letters();
         let placement = Placement::new(self.now, LEASE, self.db.slots.clone());
         self.leader = Some(Leader { mailbox: Mailbox::load(self.db.snapshot(), SLOTS), placement });
     }
@@ -38,7 +39,7 @@ impl Sim {
         placement.moved(&plan.moves);
         for moved in plan.moves {
             let index = usize::from(moved.slot.0);
-            self.db.slots[index] = moved;
+            self.db.move_slot(moved);
             self.tell_owner(index, Self::poll_store);
         }
         for recalled in plan.recalls {
@@ -66,7 +67,15 @@ impl Sim {
                 None => Some(Order::Deny { lock: lock.clone(), message: format!("{lock} does not exist") }),
             });
         let orders = self.orders.iter().cloned().chain(sizes).collect();
-        let batch = mailbox.step(now, &placement.layout(now), self.db.inbound(), orders);
+        let Ok(post) = self.db.inbound(&mailbox.held().collect::<Vec<_>>()) else {
+            (self.leader, self.killed) = (None, self.killed + 1);
+            return self.after(LEASE, Self::elect_leader);
+        };
+        let (read, more) = (post.letters.len(), post.more);
+        let batch = mailbox.step(now, &placement.layout(now), post, orders);
+        if more || batch.consumed.len() < read {
+            self.hint_leader();
+        }
         let (lands, is_known) = self.fate_of_write();
         if lands {
             self.orders.clear();
@@ -75,7 +84,10 @@ impl Sim {
             batch.finished.iter().for_each(|(run, _)| self.checker.passed_barrier(&self.db, *run));
         }
         match &mut self.leader {
-            Some(leader) if !is_known => leader.mailbox = Mailbox::load(self.db.snapshot(), SLOTS),
+            Some(leader) if !is_known => {
+                self.db.acquit_letters();
+                leader.mailbox = Mailbox::load(self.db.snapshot(), SLOTS);
+            }
             _ => batch.letters.iter().for_each(|(shard, _)| self.hint_shard(*shard)),
         }
     }

@@ -16,4 +16,5 @@ pub mod scenario;
 mod sim;
 mod worker;
 
+pub use db::Damage;
 pub use sim::{Options, Sabotage, Sim, Tree};

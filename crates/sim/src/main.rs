@@ -7,6 +7,13 @@ use std::sync::Mutex;
 
 use tiphys_sim::{play, scenario};
 
+fn play_seed(seed: u64) {
+    scenario::faults_change_nothing(seed, None);
+    if seed.is_multiple_of(4) {
+        scenario::damage_stays_in_its_run(seed);
+    }
+}
+
 fn main() -> ExitCode {
     if std::env::args().skip(1).eq(["play"]) {
         play::serve();
@@ -30,7 +37,7 @@ fn main() -> ExitCode {
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    if catch_unwind(|| scenario::faults_change_nothing(seed, None)).is_err() {
+                    if catch_unwind(|| play_seed(seed)).is_err() {
                         eprintln!("seed {seed} failed");
                         failed.lock().into_iter().for_each(|mut failed| failed.push(seed));
                     }

@@ -7,7 +7,7 @@ use tiphys_model::{Halt, Phase, RunId};
 
 use crate::generate::{self, SEMAPHORE};
 use crate::rng::Rng;
-use crate::{Options, Sabotage, Sim, Tree};
+use crate::{Damage, Options, Sabotage, Sim, Tree};
 
 fn start(specs: &[String], options: Options) -> (Sim, Vec<RunId>) {
     let mut sim = Sim::new(options);
@@ -88,7 +88,8 @@ pub fn faults_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> (Duration
         unscheduled_cap: rng.pick(&[1, 3, 5000]),
         chaos: Duration::from_secs(rng.pick(&[20, 120, 400])),
         sabotage,
-        reload_always: false,
+        window: [1, 3, 150_000][(seed / 3 % 3) as usize],
+        ..Options::default()
     };
     let (mut sim, runs) = start(&specs, options);
     // The run that it is compared with has none.
@@ -118,4 +119,38 @@ pub fn faults_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> (Duration
         }
     }
     (sim.elapsed(), sim.writes())
+}
+
+/// P9: one shard, or its letters, cannot be read or kill whoever reads them. Its run ends in Error, and
+/// the run beside it as it would have alone. Returns how many processes died of it.
+pub fn damage_stays_in_its_run(seed: u64) -> u32 {
+    let mut rng = Rng(seed);
+    let specs = [generate::spec(&mut rng), generate::spec(&mut rng)];
+    let chaos = Duration::from_secs(rng.pick(&[0, 0, 60]));
+    let options = Options {
+        seed,
+        shard_size: rng.pick(&[1, 7]),
+        workers: 1 + rng.below(3),
+        chaos,
+        ..Options::default()
+    };
+    let (mut sim, runs) = start(&specs, options);
+    let most = rng.pick(&[100, 2000, 20_000]);
+    sim.pass(rng.millis(most));
+    let damage = rng.pick(&[
+        Damage::DeadlyShard,
+        Damage::DeadlyLetters,
+        Damage::UnreadableShard,
+        Damage::UnreadableLetters,
+    ]);
+    sim.damage(runs[1], rng.below(8), damage);
+
+    let phase = sim.finish(runs[1]);
+    // A shard that had nothing left to do but seal has done its work.
+    let is_spared =
+        matches!(damage, Damage::DeadlyLetters | Damage::UnreadableLetters) || sim.db.damaged.is_none();
+    assert!(phase == Phase::Error || is_spared, "P9: a run with a damaged shard is {phase}");
+    assert_same(&reference(&specs[..1]), &trees(&mut sim, &runs[..1]), "P9");
+    assert!(sim.killed <= 4 || !chaos.is_zero(), "P9: {} processes have died of one shard", sim.killed);
+    sim.killed
 }

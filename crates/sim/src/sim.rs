@@ -13,7 +13,7 @@ use tiphys_model::{CacheEntry, Halt, Node, Phase, RunId, RunSpec, Settings, Shar
 use tiphys_worker::decide::Now;
 
 use crate::checker::Checker;
-use crate::db::{Db, RunRow};
+use crate::db::{Damage, Db, RunRow};
 use crate::kube::Kube;
 use crate::leader::Leader;
 use crate::rng::Rng;
@@ -30,6 +30,8 @@ pub struct Options {
     pub shard_size: u32,
     pub workers: usize,
     pub unscheduled_cap: u32,
+    pub window: u32,
+    pub max_nodes: u32,
     /// Drops every engine after each of its commits, so that it carries on from its rows alone.
     pub reload_always: bool,
     /// For how long faults are injected.
@@ -39,12 +41,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let Settings { shard_size, unscheduled_cap, .. } = Settings::default();
+        let Settings { shard_size, unscheduled_cap, window, max_nodes, .. } = Settings::default();
         Self {
             seed: 0,
             shard_size,
             workers: 2,
             unscheduled_cap,
+            window,
+            max_nodes,
             reload_always: false,
             chaos: Duration::ZERO,
             sabotage: None,
@@ -95,6 +99,8 @@ pub struct Sim {
     pub config_maps: BTreeMap<String, String>,
     /// Every load of a shard so far.
     pub loads: Vec<ShardId>,
+    /// How many processes have died of [`Self::damage`].
+    pub killed: u32,
 }
 
 impl Sim {
@@ -118,6 +124,7 @@ impl Sim {
             semaphores: BTreeMap::new(),
             config_maps: BTreeMap::new(),
             loads: Vec::new(),
+            killed: 0,
             options,
         };
         sim.elect_leader();
@@ -175,8 +182,8 @@ impl Sim {
         let name = if id.0 == 1 { "wf".to_owned() } else { format!("wf-{id}") };
         let metadata = json!({"name": name, "namespace": "default", "uid": format!("uid-of-{name}")});
         let workflow = json!({"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": metadata, "spec": spec});
-        let Options { shard_size, unscheduled_cap, .. } = self.options;
-        let settings = Settings { shard_size, unscheduled_cap, ..Settings::default() };
+        let Options { shard_size, unscheduled_cap, window, max_nodes, .. } = self.options;
+        let settings = Settings { shard_size, unscheduled_cap, window, max_nodes, ..Settings::default() };
         let program = compile(
             id,
             RunSpec { generation: 0, source: Source { workflow, ..Source::default() }, settings },
@@ -216,6 +223,16 @@ impl Sim {
     /// As `spoil_root`, for the shard that has the node with this display name.
     pub fn spoil_shard_of(&mut self, run: RunId, name: &str) {
         self.db.unstorable = self.db.node(run, &self.node(run, name).path).map(|(shard, _)| shard);
+    }
+
+    /// Damages one of the run's unsealed shards, the `which`th if they are counted round, and has its worker
+    /// load it again. False if there is none.
+    pub fn damage(&mut self, run: RunId, which: usize, damage: Damage) -> bool {
+        let open = self.db.shards.values().filter(|shard| shard.open.run == run && !shard.sealed);
+        let Some(shard) = open.cycle().nth(which).map(|shard| shard.open.id) else { return false };
+        self.db.damaged = Some((shard, damage));
+        self.db.shards.entry(shard).and_modify(|shard| shard.version += 1);
+        true
     }
 
     pub fn pause(&mut self, run: RunId, paused: bool) {
@@ -309,6 +326,11 @@ impl Sim {
 
     pub fn shards(&self) -> usize {
         self.db.shards.len()
+    }
+
+    /// Of the records and the large texts written to the store.
+    pub fn bytes_written(&self) -> usize {
+        self.db.bytes
     }
 
     /// The rows written to the store, and the writes to the API server.

@@ -5,13 +5,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tiphys_cluster::Watched;
+use tiphys_model::crash::CONDEMNED;
 use tiphys_model::pod::{PodRef, PodView};
-use tiphys_model::{Answer, Query, ShardId, Slot, Time};
-use tiphys_store::{Error, SlotLease};
-use tiphys_worker::decide::{Ask, Batch, Change, Driver, Effect, Host, Mirror, Now, Owner};
+use tiphys_model::{Answer, Path, Query, ShardId, Slot, Time};
+use tiphys_store::{Error, Found, SlotLease};
+use tiphys_worker::decide::{Ask, Batch, Change, Driver, Effect, Host, Load, Mirror, Now, Owner, Resident};
 
 use crate::sim::{DATABASE, Sabotage, Sim};
 
@@ -30,7 +32,8 @@ pub struct Worker {
     /// How much of the API server's log the watch has delivered.
     watched: usize,
     watch_is_due: bool,
-    committing: bool,
+    /// A batch, and a large commit.
+    committing: [bool; 2],
     reading_mail: bool,
     alarm: Option<Time>,
 }
@@ -50,7 +53,7 @@ impl Worker {
             spent: BTreeSet::new(),
             watched: 0,
             watch_is_due: false,
-            committing: false,
+            committing: [false; 2],
             reading_mail: false,
             alarm: None,
         }
@@ -240,10 +243,15 @@ impl Sim {
     fn start_jobs(&mut self, worker: usize) {
         let now = self.clock();
         self.workers[worker].host.handle_time(now);
-        if !self.workers[worker].committing
+        if !self.workers[worker].committing[0]
             && let Some(batch) = self.workers[worker].host.poll_batch(|| now)
         {
-            self.start_commit(worker, batch);
+            self.start_commit(worker, 0, batch);
+        }
+        if !self.workers[worker].committing[1]
+            && let Some(batch) = self.workers[worker].host.poll_large()
+        {
+            self.start_commit(worker, 1, batch);
         }
         while let Some(request) = self.workers[worker].host.driver.poll_request(now.instant) {
             let request = Rc::new(request);
@@ -262,16 +270,43 @@ impl Sim {
                 Effect::Ask(ask) => self.start_ask(worker, *ask),
                 Effect::Fenced(lease) => self.give_up(worker, lease),
                 Effect::Trouble(..) => {}
+                Effect::Acquit(shards) => shards.into_iter().for_each(|shard| self.db.acquit(shard)),
+                Effect::Condemn(ticket, cause) => {
+                    let shard = self.db.shards.get_mut(&ticket.shard);
+                    shard
+                        .into_iter()
+                        .for_each(|it| (it.crashes, it.trouble) = (CONDEMNED, Some(cause.clone())));
+                }
+                Effect::SealWreck(ticket, wreck) => {
+                    let seal = move |sim: &mut Self| match sim.fate_of_write() {
+                        (true, is_known) => sim
+                            .db
+                            .seal_wreck(sim.now, ticket.lease, &wreck)
+                            .and(if is_known { Ok(()) } else { unavailable() }),
+                        (false, _) => unavailable(),
+                    };
+                    self.job(worker, seal, move |sim, worker, result| {
+                        let now = sim.clock();
+                        sim.workers[worker].host.handle_wreck_sealed(ticket, result, now);
+                    });
+                }
                 Effect::Discarded { uid, succeeded } => {
                     self.db.discards.retain(|of, _| !succeeded || *of != uid)
                 }
             }
         }
-        while let Some(ticket) = self.workers[worker].host.poll_load(now) {
-            let load = move |sim: &mut Self| {
-                if sim.is_database_down() { unavailable() } else { Ok(sim.db.load(ticket.shard)) }
+        while let Some((ticket, reading)) = self.workers[worker].host.poll_load(now) {
+            let load = move |sim: &mut Self| match sim.is_database_down() {
+                true => Ok(unavailable()),
+                false => {
+                    sim.db.load(ticket.lease, ticket.shard, reading).map(|found| sim.with_program(found))
+                }
             };
             self.job(worker, load, move |sim, worker, loaded| {
+                let Ok(loaded) = loaded else {
+                    sim.killed += 1;
+                    return sim.crash_worker(worker);
+                };
                 let now = sim.clock();
                 sim.loads.push(ticket.shard);
                 sim.workers[worker].host.handle_loaded(ticket, loaded, now);
@@ -281,9 +316,21 @@ impl Sim {
         self.set_alarm(worker, now);
     }
 
+    fn with_program(&self, found: Found) -> Result<Load, Error> {
+        Ok(match found {
+            Found::Nothing => Load::Nothing,
+            Found::Suspect => Load::Suspect,
+            Found::Wreck(wreck) => Load::Wreck(wreck),
+            Found::Shard(loaded) => {
+                let program = self.db.runs[&loaded.row.run].program.clone();
+                Load::Shard(Resident::load(program, *loaded).map_err(Error::Data)?)
+            }
+        })
+    }
+
     fn set_alarm(&mut self, worker: usize, now: Now) {
         let own = &mut self.workers[worker];
-        let turn = (!own.committing && own.host.has_turns()).then_some(now.instant);
+        let turn = (!own.committing[0] && own.host.has_turns()).then_some(now.instant);
         let Some(wake) = own.host.next_wake(now).into_iter().chain(turn).min() else { return };
         let delay = wake.saturating_duration_since(now.instant) + Duration::from_millis(1);
         if own.alarm.is_none_or(|alarm| alarm <= now.time || now.time + delay < alarm) {
@@ -293,8 +340,8 @@ impl Sim {
         }
     }
 
-    fn start_commit(&mut self, worker: usize, batch: Batch) {
-        self.workers[worker].committing = true;
+    fn start_commit(&mut self, worker: usize, lane: usize, batch: Batch) {
+        self.workers[worker].committing[lane] = true;
         let commit = move |sim: &mut Self| {
             let (lands, is_known) = sim.fate_of_write();
             let (now, fenced) = (sim.now, sim.options.sabotage != Some(Sabotage::Fencing));
@@ -304,10 +351,16 @@ impl Sim {
             let results: Vec<_> = batch.commits.iter().map(&mut write).collect();
             (batch, results, is_known && !sim.options.reload_always)
         };
-        self.job(worker, commit, |sim, worker, (batch, mut results, is_known)| {
+        self.job(worker, commit, move |sim, worker, (batch, mut results, is_known)| {
             for (_, commit) in &batch.commits {
-                let broken = commit.head.broken.as_ref().filter(|_| sim.db.unstorable.is_none());
-                let broken = broken.filter(|cause| !cause.starts_with("Maximum recursion depth"));
+                let broken = commit
+                    .head
+                    .broken
+                    .as_ref()
+                    .filter(|_| sim.db.unstorable.is_none() && sim.db.damaged.is_none());
+                let broken = broken.filter(|cause| {
+                    !cause.starts_with("Maximum recursion depth") && !cause.contains("passed the limit")
+                });
                 assert_eq!(broken, None, "an engine has panicked");
                 commit.to_shards.iter().for_each(|(shard, _)| sim.hint_shard(*shard));
                 if !commit.to_coordinator.is_empty() {
@@ -318,7 +371,7 @@ impl Sim {
                 results.fill_with(|| Err(Error::InDoubt("no answer".into())));
             }
             let now = sim.clock();
-            sim.workers[worker].committing = false;
+            sim.workers[worker].committing[lane] = false;
             sim.workers[worker].host.handle_landed(batch, results, now);
         });
     }
@@ -345,14 +398,31 @@ impl Sim {
     fn start_ask(&mut self, worker: usize, Ask { ticket, path, query, program, .. }: Ask) {
         let answer = move |sim: &mut Self| match query {
             // Short pages, so that small loops have several.
-            Query::Items { fanout, first } => {
+            Query::Items { fanout, first, outputs } => {
                 let items = sim.db.children(program.run, &fanout).into_iter();
-                Answer::Nodes(items.filter(|item| item.path.index() >= Some(first)).take(4).collect())
+                let mut items: Vec<_> =
+                    items.filter(|item| item.path.index() >= Some(first)).take(4).collect();
+                let texts = items
+                    .iter_mut()
+                    .flat_map(|item| outputs.among(&mut Arc::make_mut(&mut item.data).outputs));
+                sim.db.read_texts(program.run, texts);
+                Answer::Nodes(items)
             }
             Query::Shard => Answer::Nodes(sim.db.shard_nodes(ticket.shard, false)),
-            Query::Failures => Answer::Nodes(
-                sim.db.nodes(program.run).into_iter().filter(|n| n.phase.is_failure()).collect(),
-            ),
+            Query::Texts(mut texts) => {
+                sim.db.read_texts(program.run, texts.iter_mut());
+                Answer::Texts(texts)
+            }
+            Query::Failures { after } => {
+                let place = |path: &Path| (path.depth(), path.clone());
+                let mut failed = sim.db.nodes(program.run);
+                failed.retain(|node| {
+                    node.phase.is_failure() && Some(place(&node.path)) > after.as_ref().map(place)
+                });
+                failed.sort_by_key(|node| place(&node.path));
+                failed.truncate(4);
+                Answer::Nodes(failed)
+            }
             Query::Parameter { name, key, .. } => {
                 Answer::Parameter(sim.config_maps.get(&format!("{name}/{key}")).cloned())
             }
@@ -372,7 +442,7 @@ impl Sim {
             },
         };
         self.job(worker, answer, move |sim, worker, answer| {
-            sim.workers[worker].host.handle_answer(ticket, path, answer)
+            sim.workers[worker].host.handle_answer(ticket, path, answer, None)
         });
     }
 }

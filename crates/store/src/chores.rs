@@ -15,10 +15,11 @@ const CLEANED_UP: &str =
 const ESTIMATE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The tables that grow with a run, each with its key. `shard_mail` is reached through `shards`.
-const PURGED: [(&str, &str); 6] = [
+const PURGED: [(&str, &str); 7] = [
     ("nodes", "run, depth, path"),
     ("steps", "run, site, shard"),
     ("parcels", "run, attempt, direction"),
+    ("texts", "run, digest, part"),
     ("shards", "id"),
     ("samples", "run, period"),
     ("commands", "id"),
@@ -111,8 +112,8 @@ impl Store {
         let mail = sql("DELETE FROM shard_mail WHERE shard IN (SELECT id FROM shards WHERE run = $1)");
         mail.bind(run).run(self).await?;
         for (table, key) in PURGED {
-            // A parcel may hold 64 MiB.
-            let limit = if table == "parcels" { limit.div_ceil(100) } else { limit };
+            // Each of their rows may hold a megabyte.
+            let limit = if matches!(table, "parcels" | "texts") { limit.div_ceil(100) } else { limit };
             let delete = sql(format!(
                 "DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE run = $1 LIMIT $2)"
             ));

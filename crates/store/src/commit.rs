@@ -46,6 +46,12 @@ impl Store {
     }
 
     async fn commit_together(&self, commits: &[(SlotLease, Commit)]) -> Result<Landed> {
+        let texts = commits.iter().flat_map(|(_, it)| it.texts.iter().map(|text| (it.run, text)));
+        self.write_texts(texts.collect()).await.map_err(|error| match error {
+            // No commit has been tried.
+            Error::InDoubt(cause) => Error::Unavailable(cause),
+            other => other,
+        })?;
         let mut tx = self.begin().await?;
         let held = lock_slots(&mut tx, commits).await?;
         let raised =
@@ -70,7 +76,7 @@ impl Store {
 }
 
 /// A plain read would not fence: the leader could move the slot between it and our commit.
-async fn lock_slots(tx: &mut Tx, commits: &[(SlotLease, Commit)]) -> Result<BTreeSet<SlotLease>> {
+pub(crate) async fn lock_slots(tx: &mut Tx, commits: &[(SlotLease, Commit)]) -> Result<BTreeSet<SlotLease>> {
     let slots: BTreeSet<i64> = commits.iter().map(|(lease, _)| lease.slot.0.into()).collect();
     let locked = sql("SELECT slot, epoch FROM slots WHERE slot {in $1} ORDER BY slot {for share}");
     let rows = locked.ids(slots).all(tx).await?;
@@ -125,7 +131,7 @@ async fn remove(tx: &mut Tx, commit: &Commit) -> Result<()> {
         .map(drop)
 }
 
-async fn write_nodes(tx: &mut Tx, commits: &[&(SlotLease, Commit)]) -> Result<()> {
+pub(crate) async fn write_nodes(tx: &mut Tx, commits: &[&(SlotLease, Commit)]) -> Result<()> {
     const COLUMNS: &str = "run, depth, path, shard, live, failed, phase, kind, site, name, node, data";
     let (mut with_data, mut without_data) = (Vec::new(), Vec::new());
     for (_, commit) in commits {
@@ -207,7 +213,10 @@ async fn write_discards(tx: &mut Tx, commits: &[&(SlotLease, Commit)]) -> Result
     .map(drop)
 }
 
-async fn write_mail(tx: &mut Tx, commits: &[&(SlotLease, Commit)]) -> Result<BTreeMap<ShardId, Slot>> {
+pub(crate) async fn write_mail(
+    tx: &mut Tx,
+    commits: &[&(SlotLease, Commit)],
+) -> Result<BTreeMap<ShardId, Slot>> {
     let (mut consumed, mut to_coordinator, mut to_shards) = (Vec::new(), Vec::new(), Vec::new());
     for (_, commit) in commits {
         consumed.extend(commit.consumed.iter().map(|letter| letter.0));

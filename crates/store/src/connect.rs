@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::pool::{Pool, TIMEOUT, Target};
 use crate::sql::sql;
 use crate::target::target;
+use crate::texts::TextCache;
 use crate::{Error, Result, Tx, values};
 
 /// Enough to share out evenly among tens of workers, and few enough to name in one label selector.
@@ -48,6 +49,7 @@ pub struct Identity {
 #[derive(Clone)]
 pub struct Store {
     pub(crate) pool: Arc<Pool>,
+    pub(crate) texts: Arc<TextCache>,
     identity: Arc<Identity>,
 }
 
@@ -76,12 +78,12 @@ impl Store {
         let identity = Arc::new(migrate(&mut tx).await?);
         tx.commit().await?;
         pool.health.database.get_or_init(|| identity.database.clone());
-        Ok(Self { pool, identity })
+        Ok(Self { pool, texts: Arc::default(), identity })
     }
 
     /// The same database on connections of its own, for work that must never keep other work waiting.
     pub fn apart(&self) -> Self {
-        Self { pool: self.pool.sibling(), identity: self.identity.clone() }
+        Self { pool: self.pool.sibling(), ..self.clone() }
     }
 
     pub fn backend(&self) -> Backend {

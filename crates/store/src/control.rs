@@ -1,17 +1,18 @@
-//! The leader's mailbox: loading what it must know, reading its letters, and landing its batches.
+//! The leader's mailbox: loading what it must know, and landing its batches.
 
-use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Snapshot};
-use tiphys_model::mail::{Report, ToCoordinator};
-use tiphys_model::{Head, Key, Outcome, Path, Phase, RunId, ShardId, Slot, Time};
+use tiphys_model::control::{Batch, OpenRun, OpenShard, Snapshot};
+use tiphys_model::crash::CONDEMNED;
+use tiphys_model::mail::{ToCoordinator, ToShard};
+use tiphys_model::{Head, Key, Outcome, Phase, RunId, ShardId, Slot, Time};
 
 use crate::runs::{optional, priority};
 use crate::sql::{Row, json, sql};
 use crate::{Error, Leader, Result, Store, Tx, steps, values};
 
 /// What [`open_shard`] reads.
-const OPEN_SHARD_COLUMNS: &str = "id, run, parent, slot, top, start, items, load";
+pub(crate) const OPEN_SHARD_COLUMNS: &str = "id, run, parent, slot, top, start, items, load";
 
-fn open_shard(row: &Row) -> Result<OpenShard> {
+pub(crate) fn open_shard(row: &Row) -> Result<OpenShard> {
     Ok(OpenShard {
         id: row.get(0)?,
         run: row.get(1)?,
@@ -28,48 +29,6 @@ impl Store {
     pub async fn open_shard(&self, id: ShardId) -> Result<Option<OpenShard>> {
         let query = sql(format!("SELECT {OPEN_SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id);
         query.optional(self).await?.as_ref().map(open_shard).transpose()
-    }
-
-    /// The oldest letters to the coordinator. Ids can commit out of order, but never against their causes.
-    pub async fn inbound(&self, limit: usize) -> Result<Vec<Inbound>> {
-        let query =
-            sql("SELECT id, shard, letter, run FROM coordinator_mail ORDER BY id LIMIT $1").bind(limit);
-        let mut inbound = Vec::new();
-        for row in query.all(self).await? {
-            let (id, from, run): (_, _, RunId) = (row.get(0)?, row.get(1)?, row.get(3)?);
-            // It stays for a release that can read it, and holds up no other run.
-            let Ok(letter) =
-                row.json(2).inspect_err(|error| tracing::error!(%run, %error, "skipping a letter"))
-            else {
-                continue;
-            };
-            let children = match &letter {
-                ToCoordinator::Reopen { fanout, .. } => self.final_reports(run, from, fanout).await?,
-                _ => Vec::new(),
-            };
-            inbound.push(Inbound { id, from, letter, children });
-        }
-        Ok(inbound)
-    }
-
-    async fn final_reports(
-        &self,
-        run: RunId,
-        parent: ShardId,
-        top: &Path,
-    ) -> Result<Vec<(OpenShard, Report)>> {
-        let query = sql(format!(
-            "SELECT {OPEN_SHARD_COLUMNS}, head FROM shards WHERE run = $1 AND top = $2 AND parent = $3 ORDER BY start"
-        ));
-        let rows = query.bind(run).bind(top).bind(parent).all(self).await?;
-        rows.iter()
-            .map(|row| {
-                let (shard, head): (_, Head) = (open_shard(row)?, row.json(8)?);
-                let done = head.top.fanout().map(|fanout| fanout.done.clone()).unwrap_or_default();
-                let report = Report { start: shard.start, sealed: true, ..done };
-                Ok((shard, report))
-            })
-            .collect()
     }
 
     /// How many unsealed shards each slot has, by whether they are busy.
@@ -130,6 +89,7 @@ impl Leader {
             let consumed = consume.ids(batch.consumed.iter().map(|id| id.0)).run(&mut tx).await?;
             expect(consumed, batch.consumed.len())?;
         }
+        write_troubles(&mut tx, batch).await?;
         write_shards(&mut tx, batch).await?;
         write_runs(&mut tx, batch).await?;
         write_ledger(&mut tx, batch).await?;
@@ -142,6 +102,23 @@ impl Leader {
         tx.commit().await?;
         Ok(phases)
     }
+}
+
+async fn write_troubles(tx: &mut Tx, batch: &Batch) -> Result<()> {
+    for (shard, cause) in &batch.troubles {
+        sql("UPDATE shards SET trouble = $2 WHERE id = $1")
+            .bind(*shard)
+            .bind(json(cause)?)
+            .run(&mut *tx)
+            .await?;
+    }
+    for &shard in &batch.condemned {
+        let condemn = sql("UPDATE shards SET crashes = $2, version = version + 1 WHERE id = $1");
+        condemn.bind(shard).bind(CONDEMNED).run(&mut *tx).await?;
+        sql("DELETE FROM coordinator_mail WHERE shard = $1").bind(shard).run(&mut *tx).await?;
+        tx.post(&[(shard, ToShard::Start)]).await?;
+    }
+    Ok(())
 }
 
 async fn write_shards(tx: &mut Tx, batch: &Batch) -> Result<()> {

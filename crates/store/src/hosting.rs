@@ -2,18 +2,38 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tiphys_model::crash::{CONDEMNED, SUSPECT, Wreck};
 use tiphys_model::mail::{LetterId, ToShard};
 use tiphys_model::pod::PodRef;
-use tiphys_model::{Epoch, Head, Node, Path, RunId, ShardId, ShardRow, Slot};
+use tiphys_model::{Epoch, Head, HoldsTexts, Node, Path, RunId, ShardId, ShardRow, Slot, Text};
 
-use crate::records::{self, SHARD_COLUMNS};
+use crate::records::{self, PAGE_BYTES};
 use crate::sql::{json, sql};
 use crate::{Error, Result, SlotLease, Store, Tx, steps, values};
 
 /// In the order of their ids.
 pub type Mailbox = Vec<(LetterId, ToShard)>;
 
-/// A shard as it was at one moment.
+/// Whether a load may read a shard that is under suspicion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    Usual,
+    /// It may, and first leaves the mark of this try.
+    FirstAlone,
+    Alone,
+}
+
+#[derive(Debug)]
+pub enum Found {
+    /// The shard or its run no longer exists.
+    Nothing,
+    Shard(Box<Loaded>),
+    /// It was not read, and has to be loaded alone.
+    Suspect,
+    Wreck(Box<Wreck>),
+}
+
+/// A shard as it was at one moment, with its large texts read.
 #[derive(Debug)]
 pub struct Loaded {
     pub row: ShardRow,
@@ -24,6 +44,15 @@ pub struct Loaded {
     pub generation: u32,
     /// An earlier load has left word that it failed.
     pub had_trouble: bool,
+    /// A process may have died while it held the shard.
+    pub is_marked: bool,
+}
+
+impl HoldsTexts for Loaded {
+    fn texts_mut(&mut self) -> impl Iterator<Item = &mut Text> {
+        let mail = self.mail.iter_mut().flat_map(|(_, letter)| letter.texts_mut());
+        self.row.head.texts_mut().chain(self.live.texts_mut()).chain(mail)
+    }
 }
 
 /// A released pod whose time to be deleted has come.
@@ -61,32 +90,47 @@ impl Store {
         rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
     }
 
-    /// `None` if the shard or its run no longer exists.
-    pub async fn load_shard(&self, lease: SlotLease, shard: ShardId) -> Result<Option<Loaded>> {
+    pub async fn load_shard(&self, lease: SlotLease, shard: ShardId, reading: Reading) -> Result<Found> {
+        if reading == Reading::FirstAlone {
+            self.mark_shard(lease, shard).await?;
+        }
+        let too_many = if reading == Reading::Usual { SUSPECT } else { CONDEMNED };
         let mut tx = self.snapshot().await?;
-        let head = sql(format!(
-            "SELECT {SHARD_COLUMNS}, (SELECT epoch FROM slots WHERE slots.slot = shards.slot),
-                 (SELECT generation FROM runs WHERE runs.id = shards.run), trouble IS NOT NULL
-             FROM shards WHERE id = $1 AND slot = $2"
-        ));
-        let Some(head) = head.bind(shard).bind(lease.slot).optional(&mut tx).await? else { return Ok(None) };
+        let head = sql("SELECT id, run, parent, slot, version, sealed,
+                 CASE WHEN crashes < $3 THEN head END, CASE WHEN crashes < $3 THEN data END,
+                 (SELECT epoch FROM slots WHERE slots.slot = shards.slot),
+                 (SELECT generation FROM runs WHERE runs.id = shards.run), trouble IS NOT NULL, crashes
+             FROM shards WHERE id = $1 AND slot = $2");
+        let head = head.bind(shard).bind(lease.slot).bind(too_many).optional(&mut tx).await?;
+        let Some(head) = head else { return Ok(Found::Nothing) };
         if head.get::<Epoch>(8)? != lease.epoch {
             return Err(Error::Fenced);
         }
-        let Some(generation) = head.get(9)? else { return Ok(None) };
+        let Some(generation) = head.get(9)? else { return Ok(Found::Nothing) };
+        let crashes: u32 = head.get(11)?;
+        if crashes >= CONDEMNED {
+            drop(tx);
+            return self.wreck(shard, None).await;
+        } else if crashes >= too_many {
+            return Ok(Found::Suspect);
+        }
         let live =
             sql("SELECT node, data FROM nodes WHERE shard = $1 AND live").bind(shard).all(&mut tx).await?;
         let mail = sql("SELECT id, letter FROM shard_mail WHERE shard = $1 ORDER BY id");
         let mail = mail.bind(shard).all(&mut tx).await?;
         let mut row = records::shard(&head)?;
         row.head.summary.steps.extend(steps::of_shards(&mut tx, &[shard]).await?.into_values().flatten());
-        Ok(Some(Loaded {
+        drop(tx);
+        let mut loaded = Loaded {
             row,
-            live: sorted(live.iter().map(records::node).collect::<Result<_>>()?),
+            live: sorted(live.into_iter().map(|row| records::node(&row)).collect::<Result<_>>()?),
             mail: mail.iter().map(|row| Ok((row.get(0)?, row.json(1)?))).collect::<Result<_>>()?,
             generation,
             had_trouble: head.get(10)?,
-        }))
+            is_marked: crashes > 0,
+        };
+        self.read_texts(loaded.row.run, loaded.texts_mut().collect()).await?;
+        Ok(Found::Shard(Box::new(loaded)))
     }
 
     /// Records, for `tiphys why` alone, why the shard cannot be loaded, or that it can again.
@@ -111,20 +155,24 @@ impl Store {
         Ok(mailboxes)
     }
 
-    /// Every row of the shard with its data, in the order of their paths.
+    /// Every row of the shard with its data, in the order of their paths. Their large texts are unread.
     pub async fn shard_nodes(&self, shard: ShardId) -> Result<Vec<Node>> {
         let rows = sql("SELECT node, data FROM nodes WHERE shard = $1").bind(shard).all(self).await?;
         rows.iter().map(records::node).collect::<Result<_>>().map(sorted)
     }
 
-    /// Every Failed or Error node of the run, leaf or not, without its data.
-    pub async fn all_failures(&self, run: RunId) -> Result<Vec<Node>> {
-        let failures = sql("SELECT node, NULL FROM nodes WHERE run = $1 AND phase IN ('Failed', 'Error')");
-        failures.bind(run).all(self).await?.iter().map(records::node).collect::<Result<_>>().map(sorted)
+    /// A page of the run's Failed and Error nodes, leaf or not, by depth and then by path, without their data.
+    pub async fn failures(&self, run: RunId, after: Option<&Path>) -> Result<Vec<Node>> {
+        const ROWS: usize = 5000;
+        let query = sql("SELECT node, NULL FROM nodes WHERE run = $1 AND (run, depth, path) > ($1, $2, $3)
+             AND phase IN ('Failed', 'Error') ORDER BY run, depth, path LIMIT $4");
+        let after = after.cloned().unwrap_or_else(Path::root);
+        let query = query.bind(run).bind(after.depth()).bind(&after).bind(ROWS);
+        query.first(PAGE_BYTES, self).await?.0.iter().map(records::node).collect()
     }
 
     /// For the sweeper: a shard's head and the run's rows at `paths`, without data, as they
-    /// were at a moment when the lease held. `None` if the slot has no such shard.
+    /// were at a moment when the lease held. `None` if the slot has no such shard, or it has sealed.
     pub async fn nodes_under_lease(
         &self,
         lease: SlotLease,
@@ -133,9 +181,9 @@ impl Store {
     ) -> Result<Option<(Head, Vec<Node>)>> {
         let mut tx = self.snapshot().await?;
         check_epoch(&mut tx, lease).await?;
-        let head =
-            sql("SELECT run, head FROM shards WHERE id = $1 AND slot = $2").bind(shard).bind(lease.slot);
-        let Some(head) = head.optional(&mut tx).await? else { return Ok(None) };
+        let head = sql("SELECT run, head FROM shards WHERE id = $1 AND slot = $2 AND NOT sealed");
+        let head = head.bind(shard).bind(lease.slot).optional(&mut tx).await?;
+        let Some(head) = head else { return Ok(None) };
         let run: RunId = head.get(0)?;
         let nodes = sql("SELECT nodes.node, NULL FROM {each run, depth, path} JOIN nodes
              ON nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tiphys_model::{Epoch, Slot};
 
 use crate::sql::sql;
-use crate::{Backend, Error, Result, Store, Tx, values};
+use crate::{Backend, Error, Result, Store, Tx, crashes, values};
 
 /// Longer than a healthy commit holds its locks, and short beside a lease.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -129,6 +129,7 @@ impl Leader {
         if self.store.insisting("UPDATE slots", update.run(&mut tx)).await? != moves.len() as u64 {
             return Err(Error::Conflict);
         }
+        crashes::mark_slots(&mut tx, moves.iter().filter(|to| to.owner.is_some()).map(|to| to.slot)).await?;
         tx.commit().await
     }
 }

@@ -1,12 +1,13 @@
 //! Describing a run without reading all its nodes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use tiphys_model::control::Standing;
 use tiphys_model::{Key, Lock, LockStanding, Node, Path, Picture, RunId, ShardId, State, Summary, Wait};
 
-use crate::records::{NODE_COLUMNS, SHARD_COLUMNS, node, shard, subtree};
+use crate::records::{NODE_COLUMNS, SHARD_COLUMNS, shard, shown_node as node, shown_texts, subtree};
 use crate::runs::{RUN_COLUMNS, run};
 use crate::sql::{Row, sql};
 use crate::{Result, Store, Tx, steps, values};
@@ -18,6 +19,8 @@ const CHILDREN_SHOWN: usize = 50;
 const PARENTS_OPENED: usize = 32;
 const FAILURES_SHOWN: usize = 20;
 const HOLDERS_NAMED: usize = 16;
+/// Several times what a status can show. Large texts past it are read only as far as a status cuts them.
+const TEXT_BYTES: usize = 1 << 20;
 
 impl Store {
     /// A run with every row if it has at most `limit`, and otherwise with an excerpt of about that many.
@@ -47,10 +50,15 @@ impl Store {
         for standing in &mut picture.contended {
             standing.holders.retain(|holder| holder.starts_with(&ours));
         }
+        drop(tx);
+        let globals = picture.root.iter_mut().map(|root| &mut root.top);
+        let texts =
+            globals.chain(&mut picture.rows).flat_map(|row| shown_texts(Arc::make_mut(&mut row.data)));
+        self.read_excerpts(id, texts.collect(), TEXT_BYTES).await?;
         Ok(Some(picture))
     }
 
-    /// A node's row, and the shard that has it.
+    /// A node's row, and the shard that has it. Its large texts are unread.
     pub async fn locate(&self, run: RunId, path: &Path) -> Result<Option<(ShardId, Node)>> {
         let query = sql(format!(
             "SELECT {NODE_COLUMNS}, shard FROM nodes WHERE run = $1 AND depth = $2 AND path = $3"
@@ -62,7 +70,11 @@ impl Store {
     /// The first Suspend nodes that have not ended, with their shards.
     pub async fn suspended(&self, run: RunId, limit: usize) -> Result<Vec<(ShardId, Node)>> {
         let rows = sql(SUSPENDED).bind(run).bind(limit).all(self).await?;
-        rows.iter().map(|row| Ok((row.get(2)?, node(row)?))).collect()
+        let mut found =
+            rows.iter().map(|row| Ok((row.get(2)?, node(row)?))).collect::<Result<Vec<(_, Node)>>>()?;
+        let texts = found.iter_mut().flat_map(|(_, row)| shown_texts(Arc::make_mut(&mut row.data)));
+        self.read_excerpts(run, texts.collect(), TEXT_BYTES).await?;
+        Ok(found)
     }
 }
 
@@ -89,7 +101,10 @@ async fn add_shards(tx: &mut Tx, picture: &mut Picture, root: ShardId) -> Result
     let others =
         sql("SELECT head, sealed FROM shards WHERE run = $1 AND parent IS NOT NULL ORDER BY top, id");
     for row in others.bind(picture.run.id).all(tx).await? {
-        picture.summary.merge(&row.json::<Summarised>(0)?.summary);
+        // Its worker will name one that cannot be read.
+        if let Ok(Summarised { summary }) = row.json(0) {
+            picture.summary.merge(&summary);
+        }
         picture.shards += 1;
         picture.unsealed_shards += u32::from(!row.get::<bool>(1)?);
     }

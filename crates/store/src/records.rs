@@ -2,10 +2,16 @@
 
 use std::sync::Arc;
 
-use tiphys_model::{Head, Node, Path, RunId, RunSpec, ShardId, ShardRow, Slot};
+use tiphys_model::{
+    Head, HoldsTexts, Node, NodeData, OutputsRead, Path, RunId, RunSpec, ShardId, ShardRow, Slot, Text,
+    Values,
+};
 
 use crate::sql::{Row, json, sql};
 use crate::{Result, Store, Tx};
+
+/// Of nodes, and again of their large texts. Taking in one page holds up a server's other work.
+pub(crate) const PAGE_BYTES: usize = 4 << 20;
 
 /// What [`shard`] reads.
 pub(crate) const SHARD_COLUMNS: &str = "id, run, parent, slot, version, sealed, head, data";
@@ -38,6 +44,20 @@ pub(crate) fn node(row: &Row) -> Result<Node> {
     Ok(node)
 }
 
+/// The texts of a node that users are shown.
+pub(crate) fn shown_texts(data: &mut NodeData) -> Vec<&mut Text> {
+    data.inputs.texts_mut().chain(data.outputs.texts_mut()).collect()
+}
+
+/// Reads a row that starts with [`NODE_COLUMNS`]. A fan-out's outputs are its aggregates, which nothing shows.
+pub(crate) fn shown_node(row: &Row) -> Result<Node> {
+    let mut node = node(row)?;
+    if node.fanout().is_some() {
+        Arc::make_mut(&mut node.data).outputs = Values::default();
+    }
+    Ok(node)
+}
+
 /// The keys of `path` and all that is under it lie from the first of these up to, but not at, the second.
 pub(crate) fn subtree(path: &Path) -> (Vec<u8>, Vec<u8>) {
     let key = path.to_key();
@@ -51,7 +71,7 @@ impl Store {
         row.map(|row| row.json(0)).transpose()
     }
 
-    /// For tests. Its summary lacks the steps that are stored apart, which [`Self::load_shard`] adds.
+    /// Its large texts are unread, and its summary lacks the steps that are stored apart.
     pub async fn shard(&self, id: ShardId) -> Result<Option<ShardRow>> {
         let row =
             sql(format!("SELECT {SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id).optional(self).await?;
@@ -59,26 +79,54 @@ impl Store {
     }
 
     /// The next few children of a node from index `first` on, hooks aside, in order and with their data:
-    /// about `bytes` of that, and at least one row if there is any.
-    pub async fn items(&self, run: RunId, parent: &Path, first: u32, bytes: usize) -> Result<Vec<Node>> {
-        const ROWS: usize = 5000;
-        let (start, mut end) = (parent.child(first).to_key(), parent.hook(0).to_key());
-        let read = |columns: &str, end: &[u8]| {
-            let query = sql(format!(
-                "SELECT {columns} FROM nodes WHERE run = $1 AND depth = $2 AND path >= $3 AND path < $4 ORDER BY path LIMIT $5"
-            ));
-            query.bind(run).bind(parent.depth() + 1).bind(start.as_slice()).bind(end).bind(ROWS)
-        };
-        // Both databases know a value's length without reading it.
-        let mut total = 0;
-        for row in read("path, CAST(length(data) AS BIGINT)", &end).all(self).await? {
-            if total >= bytes {
-                end = row.get(0)?;
+    /// about [`PAGE_BYTES`] of that, and at least one row if there is any. Of their large texts, those of
+    /// `outputs` are read.
+    pub async fn items(
+        &self,
+        run: RunId,
+        parent: &Path,
+        first: u32,
+        outputs: &OutputsRead,
+    ) -> Result<Vec<Node>> {
+        const ROWS: usize = 2000;
+        let query = sql("SELECT node, data FROM nodes
+             WHERE run = $1 AND depth = $2 AND path >= $3 AND path < $4 ORDER BY path LIMIT $5");
+        let query = query.bind(run).bind(parent.depth() + 1).bind(&parent.child(first)).bind(&parent.hook(0));
+        let (rows, _) = query.bind(ROWS).first(PAGE_BYTES, self).await?;
+        let mut items = rows.iter().map(node).collect::<Result<Vec<_>>>()?;
+        self.read_page(run, &mut items, |data| outputs.among(&mut data.outputs).collect()).await?;
+        Ok(items)
+    }
+
+    /// Reads the `wanted` texts of as many of the nodes as fit in a page, and drops the others. True if
+    /// there were any.
+    pub(crate) async fn read_page(
+        &self,
+        run: RunId,
+        nodes: &mut Vec<Node>,
+        wanted: impl Fn(&mut NodeData) -> Vec<&mut Text>,
+    ) -> Result<bool> {
+        let (mut texts, mut bytes, mut kept, all) = (Vec::new(), 0, 0, nodes.len());
+        for node in nodes.iter_mut() {
+            if bytes > PAGE_BYTES {
                 break;
             }
-            total += usize::try_from(row.get::<i64>(1)?).unwrap_or(bytes);
+            let own = wanted(Arc::make_mut(&mut node.data));
+            bytes += own.iter().map(|text| text.size()).sum::<usize>();
+            texts.extend(own);
+            kept += 1;
         }
-        read("node, data", &end).all(self).await?.iter().map(node).collect()
+        self.read_texts(run, texts).await?;
+        nodes.truncate(kept);
+        Ok(kept < all)
+    }
+
+    /// The `globalName` outputs that a run's root shard has, whole.
+    pub async fn workflow_outputs(&self, root: ShardId) -> Result<Option<Values>> {
+        let Some(ShardRow { run, head, .. }) = self.shard(root).await? else { return Ok(None) };
+        let mut outputs = Arc::unwrap_or_clone(head.top.data).outputs;
+        self.read_texts(run, outputs.texts_mut().collect()).await?;
+        Ok(Some(outputs))
     }
 }
 

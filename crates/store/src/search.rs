@@ -3,7 +3,7 @@
 use tiphys_model::{Node, Path, Phase, RunId, SiteId};
 
 use crate::conditions::Conditions;
-use crate::records::{NODE_COLUMNS, node, subtree};
+use crate::records::{NODE_COLUMNS, PAGE_BYTES, shown_node, shown_texts, subtree};
 use crate::sql::sql;
 use crate::{Result, Store, values};
 
@@ -42,6 +42,8 @@ pub struct NodeScan {
     pub kind: Option<NodeKind>,
     /// Texts that the name contains.
     pub name_parts: Vec<String>,
+    /// Whether large inputs and outputs are read.
+    pub with_values: bool,
 }
 
 impl NodeScan {
@@ -57,6 +59,7 @@ impl NodeScan {
             sites: None,
             kind: None,
             name_parts,
+            with_values: true,
         }
     }
 
@@ -109,9 +112,17 @@ pub struct NodeBatch {
 impl Store {
     /// At most `limit` nodes, with their data. It may be fewer, or none, although more follow.
     pub async fn scan_nodes(&self, scan: &NodeScan, limit: usize) -> Result<NodeBatch> {
+        let mut batch = self.scan_rows(scan, limit).await?;
+        if scan.with_values && self.read_page(scan.run, &mut batch.nodes, shown_texts).await? {
+            batch.next = batch.nodes.last().map(|node| node.path.clone());
+        }
+        Ok(batch)
+    }
+
+    async fn scan_rows(&self, scan: &NodeScan, limit: usize) -> Result<NodeBatch> {
         let (mut nodes, mut after) = (Vec::new(), scan.after.as_ref());
         let mut depth = after.map_or(scan.within.depth().max(1), Path::depth);
-        let mut window = WINDOW;
+        let (mut window, mut bytes) = (WINDOW, 0);
         while scan.among != Among::All || scan.max_depth.is_none_or(|max| depth <= max) {
             let mut only = scan.filters();
             let range = scan.range(depth, after, &mut only);
@@ -119,10 +130,12 @@ impl Store {
             let query = only.within(|only| {
                 format!("SELECT {NODE_COLUMNS} FROM (SELECT * {range} LIMIT {most}) AS seen WHERE {only} ORDER BY path LIMIT {room}")
             });
-            for row in query.all(self).await? {
-                nodes.push(node(&row)?);
+            let (rows, is_full) = query.first(PAGE_BYTES - bytes, self).await?;
+            for row in rows {
+                bytes += row.bytes();
+                nodes.push(shown_node(&row)?);
             }
-            if nodes.len() >= limit {
+            if nodes.len() >= limit || is_full {
                 return Ok(NodeBatch { next: nodes.last().map(|node| node.path.clone()), nodes });
             }
 
@@ -147,13 +160,13 @@ impl Store {
         Ok(self.nodes_at(run, [path]).await?.pop())
     }
 
-    /// Those of the nodes that exist, with their data, in any order.
+    /// Those of the nodes that exist, with their data, in any order. Their large texts are unread.
     pub async fn nodes_at(&self, run: RunId, paths: impl IntoIterator<Item = &Path>) -> Result<Vec<Node>> {
         let query = sql(format!(
             "SELECT {NODE_COLUMNS} FROM {{each run, depth, path}}
              CROSS JOIN nodes WHERE nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path"
         ));
         let query = query.each(paths.into_iter().map(|path| values![run, path.depth(), path]));
-        query.all(self).await?.iter().map(node).collect()
+        query.all(self).await?.iter().map(shown_node).collect()
     }
 }

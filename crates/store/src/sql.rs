@@ -39,9 +39,12 @@ use crate::pool::TIMEOUT;
 pub use crate::value::{Cell, Column, Param, Row, Value};
 use crate::{Backend, Error, Result, Store, Tx};
 
+/// About the most that one statement carries either way. PostgreSQL's backend needs several times that.
+pub(crate) const STATEMENT_BYTES: usize = 4 << 20;
+
 /// The text may be put together at run time, but never from what a user wrote: bind that.
 pub fn sql(text: impl Into<Cow<'static, str>>) -> Sql {
-    Sql { text: text.into(), params: Params::One(Vec::new()), timeout: TIMEOUT }
+    Sql { text: text.into(), params: Params::One(Vec::new()), timeout: TIMEOUT, room: usize::MAX }
 }
 
 /// A record as it is stored. [`Row::json`] reads it.
@@ -60,6 +63,8 @@ pub struct Sql {
     text: Cow<'static, str>,
     params: Params,
     pub(crate) timeout: Duration,
+    /// For the rows that come back, in bytes.
+    room: usize,
 }
 
 enum Params {
@@ -89,6 +94,14 @@ impl<'a> From<&'a mut Tx> for Db<'a> {
 pub(crate) struct Outcome {
     rows: Vec<Row>,
     changed: u64,
+    bytes: usize,
+}
+
+impl Outcome {
+    fn push(&mut self, row: Row) {
+        self.bytes += row.bytes();
+        self.rows.push(row);
+    }
 }
 
 impl Sql {
@@ -110,9 +123,14 @@ impl Sql {
     }
 
     /// The rows of `{each ..}`, which are the statement's only parameters. With none, nothing is sent.
-    /// SQLite takes them in several statements, so write inside a transaction.
+    /// They may go in several statements, so write inside a transaction.
     pub fn each(self, rows: impl IntoIterator<Item = Vec<Value>>) -> Self {
         Self { params: Params::Each(rows.into_iter().collect()), ..self }
+    }
+
+    /// The first rows, up to the one that takes them past `bytes`, and whether there was such a row.
+    pub fn first<'a>(self, bytes: usize, db: impl Into<Db<'a>>) -> BoxFuture<'a, Result<(Vec<Row>, bool)>> {
+        Self { room: bytes, ..self }.send(db.into(), move |outcome| Ok((outcome.rows, outcome.bytes > bytes)))
     }
 
     /// Replaces the default of 30 seconds.
@@ -157,25 +175,37 @@ impl Sql {
     }
 
     pub(crate) async fn on_postgres(self, connection: &mut PgConnection) -> sqlx::Result<Outcome> {
-        let mut arguments = PgArguments::default();
-        match self.params {
-            Params::One(values) => values.into_iter().try_for_each(|value| match value {
-                Value::Int(value) => arguments.add(value),
-                Value::Bool(value) => arguments.add(value),
-                Value::Text(value) => arguments.add(value),
-                Value::Bytes(value) => arguments.add(value),
-                Value::Ints(values) => arguments.add(values),
-            }),
-            Params::Each(rows) => add_arrays(&mut arguments, rows),
-        }
-        .map_err(sqlx::Error::Encode)?;
-        let query = sqlx::query_with(AssertSqlSafe(expand(&self.text, Backend::Postgres, 0)), arguments);
-        let mut outcome = Outcome::default();
-        let mut results = connection.fetch_many(query);
-        while let Some(result) = results.try_next().await? {
-            match result {
-                Either::Left(done) => outcome.changed += done.rows_affected(),
-                Either::Right(row) => outcome.rows.push(Row::from_postgres(&row)?),
+        let (mut outcome, mut params) = (Outcome::default(), Some(self.params));
+        while let Some(unsent) = params.take() {
+            let mut arguments = PgArguments::default();
+            match unsent {
+                Params::One(values) => values.into_iter().try_for_each(|value| match value {
+                    Value::Int(value) => arguments.add(value),
+                    Value::Bool(value) => arguments.add(value),
+                    Value::Text(value) => arguments.add(value),
+                    Value::Bytes(value) => arguments.add(value),
+                    Value::Ints(values) => arguments.add(values),
+                }),
+                Params::Each(mut rows) => {
+                    let mut bytes = 0;
+                    let is_past = |row: &Vec<Value>| {
+                        let was_full = bytes >= STATEMENT_BYTES;
+                        bytes += row.iter().map(Value::bytes).sum::<usize>();
+                        was_full
+                    };
+                    params = rows.iter().position(is_past).map(|first| Params::Each(rows.split_off(first)));
+                    add_arrays(&mut arguments, rows)
+                }
+            }
+            .map_err(sqlx::Error::Encode)?;
+            let query = sqlx::query_with(AssertSqlSafe(expand(&self.text, Backend::Postgres, 0)), arguments);
+            let mut results = connection.fetch_many(query);
+            while let Some(result) = results.try_next().await? {
+                match result {
+                    Either::Left(done) => outcome.changed += done.rows_affected(),
+                    Either::Right(_) if outcome.bytes > self.room => {}
+                    Either::Right(row) => outcome.push(Row::from_postgres(&row)?),
+                }
             }
         }
         Ok(outcome)
@@ -206,7 +236,8 @@ impl Sql {
             while let Some(result) = results.try_next().await? {
                 match result {
                     Either::Left(done) => outcome.changed += done.rows_affected(),
-                    Either::Right(row) => outcome.rows.push(Row::from_sqlite(&row)?),
+                    Either::Right(_) if outcome.bytes > self.room => {}
+                    Either::Right(row) => outcome.push(Row::from_sqlite(&row)?),
                 }
             }
         }

@@ -19,6 +19,16 @@ pub enum Value {
     Ints(Vec<i64>),
 }
 
+impl Value {
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Text(Some(text)) => text.len(),
+            Self::Bytes(Some(bytes)) => bytes.len(),
+            _ => size_of::<i64>(),
+        }
+    }
+}
+
 /// What can be bound. `Option`s of these can too.
 pub trait Param {
     const NULL: Value;
@@ -129,6 +139,15 @@ impl Row {
         };
         serde_json::from_slice(bytes)
             .map_err(|cause| Error::Data(format!("unreadable {}: {cause}", std::any::type_name::<T>())))
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let size = |cell: &Cell| match cell {
+            Cell::Text(text) => text.len(),
+            Cell::Bytes(bytes) => bytes.len(),
+            Cell::Null | Cell::Int(_) => size_of::<i64>(),
+        };
+        self.0.iter().map(size).sum()
     }
 
     pub fn is_null(&self, column: usize) -> bool {

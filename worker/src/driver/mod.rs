@@ -12,10 +12,11 @@ mod queue;
 mod tests;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use tiphys_cluster::{DeletePod, Error};
+use tiphys_engine::pod::Manifest;
 use tiphys_engine::{Input, PodEvent, Want};
 use tiphys_model::pod::{Attempt, PodRef, PodView};
 use tiphys_model::{RunId, ShardId, Slot};
@@ -24,6 +25,9 @@ pub use self::order::{Call, Reply};
 use self::order::{Goal, Next, Order, UNSEEN_PATIENCE, Write, is_of};
 use self::queue::{Class, Place, Queue, Signal};
 use crate::cache::{Cache, Change};
+
+/// The cap on a run's unscheduled pods is enough to bound smaller ones.
+const LARGE_MANIFEST: usize = 16 << 10;
 
 /// On whose behalf an order is carried out.
 #[derive(Clone, Debug)]
@@ -107,6 +111,8 @@ pub struct Driver {
     following: HashMap<String, OrderId>,
     by_shard: BTreeSet<(Option<ShardId>, OrderId)>,
     timers: BTreeSet<(Instant, OrderId)>,
+    /// The large manifests, and their bytes, for as long as an order or a request holds them.
+    manifests: Vec<(RunId, Weak<Manifest>, usize)>,
     outputs: VecDeque<Output>,
     last_id: OrderId,
 }
@@ -122,6 +128,7 @@ impl Driver {
             following: HashMap::new(),
             by_shard: BTreeSet::new(),
             timers: BTreeSet::new(),
+            manifests: Vec::new(),
             outputs: VecDeque::new(),
             last_id: 0,
         }
@@ -135,7 +142,10 @@ impl Driver {
     pub fn want(&mut self, owner: &Owner, attempt: Attempt, name: String, want: Want, now: Instant) {
         match want {
             Want::Created { manifest, maybe_exists } => {
-                let goal = Goal::Create { manifest: Arc::from(manifest), evict: None };
+                let (bytes, manifest) = (manifest.bytes(), Arc::from(manifest));
+                self.manifests
+                    .extend((bytes > LARGE_MANIFEST).then(|| (owner.run, Arc::downgrade(&manifest), bytes)));
+                let goal = Goal::Create { manifest, evict: None };
                 self.make(owner, attempt, name, goal, maybe_exists, now);
             }
             Want::Killed { uid: None } => self.make(owner, attempt, name, Goal::Cancel, false, now),
@@ -149,16 +159,7 @@ impl Driver {
                 self.pursue(owner, attempt, PodRef { name, uid }, Some(Write::Expire), now);
             }
             // The release that follows joins this order, so that it cannot overtake the delete.
-            Want::Abandoned { uid } => {
-                let at_once = DeletePod { grace_seconds: Some(0), ..DeletePod::default() };
-                self.remove(
-                    Key::Release(attempt.shard, uid.clone()),
-                    owner,
-                    PodRef { name, uid },
-                    Some(at_once),
-                    now,
-                );
-            }
+            Want::Abandoned { uid } => self.abandon(owner, attempt.shard, PodRef { name, uid }, now),
         }
     }
 
@@ -180,6 +181,30 @@ impl Driver {
             DeletePod { resource_version: Some(pod.resource_version.clone()), grace_seconds: None };
         let target = PodRef { name: pod.name.clone(), uid: pod.uid.clone() };
         self.remove(Key::Sweep(pod.uid.clone()), &owner, target, Some(unchanged), now);
+    }
+
+    /// For a shard that has no engine: deletes its pods, and releases each once it can no longer run, or at
+    /// once if they are `abandoned`. Says whether none is left. Call it again until then.
+    pub fn clear_away(&mut self, run: RunId, shard: ShardId, abandoned: bool, now: Instant) -> bool {
+        let pods = self.cache.of_shard(shard);
+        for pod in &pods {
+            let owner =
+                Owner { run, slot: pod.slot.unwrap_or_default(), namespace: pod.namespace.as_str().into() };
+            let target = PodRef { name: pod.name.clone(), uid: pod.uid.clone() };
+            if pod.has_ended() || pod.deletion.is_some() && pod.node_name.is_none() {
+                self.release(&owner, shard, target, now);
+            } else if abandoned {
+                self.abandon(&owner, shard, target, now);
+            } else if pod.deletion.is_none() {
+                self.discard(&owner, target, now);
+            }
+        }
+        pods.is_empty()
+    }
+
+    fn abandon(&mut self, owner: &Owner, shard: ShardId, pod: PodRef, now: Instant) {
+        let at_once = DeletePod { grace_seconds: Some(0), ..DeletePod::default() };
+        self.remove(Key::Release(shard, pod.uid.clone()), owner, pod, Some(at_once), now);
     }
 
     /// Drops the orders of an engine that is gone, and the answers that it has not taken.
@@ -296,6 +321,12 @@ impl Driver {
 
     pub fn has_backlog(&self, run: RunId) -> bool {
         self.queue.has_backlog(run)
+    }
+
+    /// Of the run's large manifests whose pods are yet to be created.
+    pub fn bytes_to_create(&mut self, run: RunId) -> usize {
+        self.manifests.retain(|(_, manifest, _)| manifest.strong_count() > 0);
+        self.manifests.iter().filter(|(of, ..)| *of == run).map(|(.., bytes)| bytes).sum()
     }
 
     pub fn in_flight(&self) -> usize {

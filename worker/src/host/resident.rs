@@ -6,19 +6,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiphys_engine::{Input, Program, Shard, Turn};
+use tiphys_engine::{Fuel, Input, Program, Shard, Turn};
 use tiphys_model::Time;
 use tiphys_model::mail::{LetterId, ToShard};
 use tiphys_model::pod::{Attempt, PodRef};
 use tiphys_store::{Loaded, Mailbox};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use crate::driver::Owner;
 
-/// The nodes that one turn may step: a few tens of milliseconds.
-const FUEL: u32 = 2000;
 /// An engine whose timer stayed due would otherwise keep the whole worker spinning.
 const SHORTEST_TIMER: Duration = Duration::from_millis(10);
+
+/// An answer's share of a budget in bytes. It is given back when the commit that took the answer in has landed.
+pub type Room = OwnedSemaphorePermit;
 
 pub struct Resident {
     engine: Shard,
@@ -26,7 +28,17 @@ pub struct Resident {
     pub owner: Owner,
     /// Cancelled on drop, to end the queries that are under way.
     pub alive: CancellationToken,
+    /// The pods that were committed and unended at the load, until the driver follows them.
+    pub pods: Vec<(Attempt, PodRef)>,
     pub inbox: Vec<Input>,
+    /// Of the answers in `inbox`.
+    pub rooms: Vec<Room>,
+    /// How many of its queries have no answer yet.
+    pub asks: usize,
+    /// An earlier load has left word that it failed.
+    pub had_trouble: bool,
+    /// A process may have died while it held the shard.
+    pub is_marked: bool,
     /// The letters that the engine has had, of those in the latest read of its mailbox.
     given: BTreeSet<LetterId>,
     pub timer: Option<Time>,
@@ -37,21 +49,23 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// Also returns the committed, unended pods.
-    pub fn load(program: Arc<Program>, loaded: Loaded) -> Result<(Self, Vec<(Attempt, PodRef)>), String> {
-        let Loaded { row, live, mail, .. } = loaded;
+    pub fn load(program: Arc<Program>, loaded: Loaded) -> Result<Box<Self>, String> {
+        let Loaded { row, live, mail, had_trouble, is_marked, .. } = loaded;
         let owner = Owner { run: row.run, slot: row.slot, namespace: program.namespace().into() };
-        let (engine, pods) = contain(|| {
-            let engine = Shard::load(program.clone(), row, live).map_err(|corrupt| corrupt.to_string())?;
-            let pods = engine.pods().collect();
-            Ok::<_, String>((engine, pods))
-        })??;
+        let engine =
+            contain(|| Shard::load(program.clone(), row, live))?.map_err(|corrupt| corrupt.to_string())?;
+        let pods = contain(|| engine.pods().collect())?;
         let mut resident = Self {
             engine,
             program,
             owner,
             alive: CancellationToken::new(),
+            pods,
             inbox: Vec::new(),
+            rooms: Vec::new(),
+            asks: 0,
+            had_trouble,
+            is_marked,
             given: BTreeSet::new(),
             timer: None,
             busy: true,
@@ -60,7 +74,7 @@ impl Resident {
             reading_mail: false,
         };
         resident.deliver(mail);
-        Ok((resident, pods))
+        Ok(Box::new(resident))
     }
 
     /// A retry replaces the run's spec, so its letter needs an engine with the new plan.
@@ -77,11 +91,11 @@ impl Resident {
     }
 
     /// After an error, which is a panic's message, the engine must not be used again.
-    pub fn take_turn(&mut self, now: Time) -> Result<Turn, String> {
+    pub fn take_turn(&mut self, now: Time, fuel: Fuel) -> Result<Turn, String> {
         let (engine, inbox) = (&mut self.engine, std::mem::take(&mut self.inbox));
         let (turn, busy, timer) = contain(|| {
             inbox.into_iter().for_each(|input| engine.apply(now, input));
-            (engine.advance(now, FUEL), engine.is_busy(), engine.next_timer())
+            (engine.advance(now, fuel), engine.is_busy(), engine.next_timer())
         })?;
         (self.busy, self.timer) = (busy, timer.map(|at| at.max(now + SHORTEST_TIMER)));
         Ok(turn)

@@ -67,3 +67,21 @@ async fn a_cache_is_made_on_first_use_and_keeps_each_key() {
     }
     rig.assert_each_ran_once(2);
 }
+
+#[tokio::test]
+async fn a_full_configmap_takes_no_more_keys_and_deleting_it_still_clears_the_cache() {
+    let full = json!({"old": "x".repeat(20_000)});
+    let rig = rig_with("Cache", full.clone()).await;
+    let run = async |name| {
+        assert_eq!(rig.ending(rig.submit(name, memoized("given", "k")).await).await.phase, Phase::Succeeded)
+    };
+    run("miss").await;
+    run("hit").await;
+    rig.assert_each_ran_once(1);
+    assert_eq!(rig.objects.get(Kind::ConfigMap, "default", "given").await.unwrap()["data"], full);
+
+    rig.objects.delete(Kind::ConfigMap, "default", "given", &Default::default()).await.unwrap();
+    run("cleared").await;
+    run("hit-again").await;
+    rig.assert_each_ran_once(2);
+}

@@ -68,7 +68,7 @@ impl Bench {
         }
         let sealed = letters.iter().filter(|it| it.letter == ToCoordinator::Sealed).map(|it| it.from);
         let sealed: Vec<_> = sealed.collect();
-        let batch = self.mailbox.step(Time(7), &self.layout, letters, orders);
+        let batch = self.mailbox.step(Time(7), &self.layout, Post { letters, ..Post::default() }, orders);
         let stored = &mut self.stored;
         stored.shards.retain(|shard| !sealed.contains(&shard.id));
         stored.shards.extend(batch.created.iter().map(|(shard, _)| shard.clone()));
@@ -111,8 +111,17 @@ impl Bench {
     fn offer(&mut self, from: ShardId, len: u32, gate: (Key, u32)) -> Batch {
         let top = Node { path: fanout(), state: State::Fanout(Box::default()), ..Node::default() };
         let data = NodeData::default();
-        let offer =
-            Offer { top, data, len, weight: 1, slots: None, generation: 0, started_at: Time(0), gate };
+        let offer = Offer {
+            top,
+            data,
+            first: 0,
+            len,
+            weight: 1,
+            slots: None,
+            generation: 0,
+            started_at: Time(0),
+            gate,
+        };
         self.send(from, ToCoordinator::Offer(Box::new(offer)))
     }
 

@@ -46,8 +46,9 @@ pub async fn page(call: Call) -> Result<Response> {
     })
 }
 
-/// Visits every node of a scan.
+/// Visits every node of a scan. Their large texts are unread.
 pub async fn each(store: &Store, mut scan: NodeScan, mut visit: impl FnMut(Node)) -> Result<()> {
+    scan.with_values = false;
     loop {
         let batch = store.scan_nodes(&scan, BATCH).await?;
         batch.nodes.into_iter().for_each(&mut visit);

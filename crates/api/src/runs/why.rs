@@ -125,9 +125,10 @@ fn unowned(shards: &[ShardView]) -> Option<Reason> {
 
 fn unreadable(shards: &[(ShardId, String)]) -> Option<Reason> {
     let count = shards.len() as u32;
-    let message = format!("{} cannot be loaded, so the run cannot end.", counted(count, "shard", "shards"));
+    let message =
+        format!("{} cannot be loaded, and the run waits for that.", counted(count, "shard", "shards"));
     let reason = Reason::new(Cause::Unreadable, message)
-        .hint("Go back to the release that wrote it, or restore its rows. Workers keep trying.");
+        .hint("Go back to the release that wrote it, or restore its rows. After five minutes, or a terminate, the run ends in Error.");
     let details =
         shards.iter().take(SHARDS_NAMED).map(|(id, cause)| format!("Shard {id}: {cause}")).collect();
     (count > 0).then_some(Reason { count, details, ..reason })

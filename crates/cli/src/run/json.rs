@@ -21,7 +21,11 @@ pub async fn write(
     picture: Picture,
     object: Value,
 ) -> Result<()> {
-    let picture = Picture { rows: Vec::new(), ..picture };
+    let mut picture = Picture { rows: Vec::new(), ..picture };
+    if let Some((root, head)) = picture.run.root.zip(picture.root.as_mut()) {
+        std::sync::Arc::make_mut(&mut head.top.data).outputs =
+            store.workflow_outputs(root).await?.unwrap_or_default();
+    }
     let mut workflow = finished(object, view::full_status(program, &picture));
     // A node names those that follow it, so the shape of the whole tree is read first.
     let mut skeleton = Vec::with_capacity(picture.summary.nodes as usize);

@@ -73,6 +73,9 @@ struct RunFlags {
     /// How many of a workflow's pods may wait for a node
     #[arg(long, value_name = "N", default_value_t = Settings::default().unscheduled_cap, value_parser = value_parser!(u32).range(1..))]
     unscheduled_cap: u32,
+    /// End a run in Error once it has more nodes than this
+    #[arg(long, value_name = "N", default_value_t = Settings::default().max_nodes, value_parser = value_parser!(u32).range(1..))]
+    max_nodes: u32,
     /// How often a pod that its node turned away is replaced. 0 turns that off
     #[arg(long, value_name = "N", default_value_t = Settings::default().replacements)]
     replacements: u32,
@@ -205,6 +208,7 @@ impl Flags {
         let settings = Settings {
             shard_size: runs.shard_size,
             unscheduled_cap: runs.unscheduled_cap,
+            max_nodes: runs.max_nodes,
             replacements: runs.replacements,
             transient_pattern: given(&runs.transient_pattern.as_ref().map(ToString::to_string)),
             executor_image: runs.executor_image.clone(),

@@ -10,6 +10,7 @@ mod deploy;
 mod examples;
 mod faults;
 mod hazards;
+mod large;
 mod local;
 mod neighbours;
 mod node;

@@ -66,6 +66,21 @@ pub struct Manifest {
     pub download: Option<Vec<u8>>,
 }
 
+impl Manifest {
+    /// Of its texts.
+    pub fn bytes(&self) -> usize {
+        fn bytes(value: &Value) -> usize {
+            match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(bytes).sum(),
+                Value::Object(fields) => fields.values().map(bytes).sum(),
+                _ => 0,
+            }
+        }
+        bytes(&self.pod) + self.download.as_ref().map_or(0, Vec::len)
+    }
+}
+
 /// What a sighting of a pod means for its node.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {

@@ -16,7 +16,9 @@ pub fn read_upload(bytes: &[u8]) -> Result<(Values, Option<String>), String> {
 
 /// Finishes an `http` or `data` step. An error is the reason that the step has failed.
 pub(super) fn settle(report: &mut Report) -> Result<(), String> {
-    let Some(result) = &mut report.outputs.result else { return Ok(()) };
+    let Some(result) = report.outputs.result.as_mut().filter(|result| result.unread().is_none()) else {
+        return Ok(());
+    };
     if let Some(Exchange { condition, vars }) = report.exchange.take() {
         let scope: MapScope =
             vars.into_iter().chain([("response.body".to_owned(), result.as_str().into())]).collect();
@@ -34,7 +36,7 @@ pub(super) fn settle(report: &mut Report) -> Result<(), String> {
             let transformed = Expr::parse(source).and_then(|expression| expression.eval(&scope));
             data = transformed.map_err(|error| format!("data.transformation[{index}]: {error}"))?;
         }
-        *result = gofmt::to_json(&data);
+        *result = gofmt::to_json(&data).into();
     }
     Ok(())
 }

@@ -97,7 +97,8 @@ impl Shard {
     /// Puts a node in the tree and takes it as far as it goes, so that the tree grows depth first.
     pub(super) fn spawn(&mut self, node: Node) {
         let path = node.path.clone();
-        self.fuel = self.fuel.saturating_sub(1);
+        self.fuel.nodes = self.fuel.nodes.saturating_sub(1);
+        self.fuel.spend(node.name.len());
         self.tree.insert(node);
         self.step(&path);
     }

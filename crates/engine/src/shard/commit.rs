@@ -2,7 +2,7 @@
 
 use tiphys_model::mail::{ToCoordinator, ToShard};
 use tiphys_model::pod::PodRef;
-use tiphys_model::{Commit, Head, Holds, Stage, State, Summary, Wait, Waiting};
+use tiphys_model::{Commit, Head, Holds, HoldsTexts, Stage, State, Summary, Text, Wait, Waiting};
 
 use super::Shard;
 use crate::Turn;
@@ -20,6 +20,7 @@ const IDLE: [Wait; 7] = [
 
 /// A shard with more nodes than this stays in memory while it waits, since each load reads them all.
 const DEAR_TO_LOAD: usize = 1000;
+const DEAR_BYTES: usize = 1 << 20;
 
 impl Shard {
     pub(super) fn end_turn(&mut self) -> Turn {
@@ -33,7 +34,8 @@ impl Shard {
         self.busy = more
             || !self.timers.is_empty()
             || self.tree.len() > DEAR_TO_LOAD
-            || head.summary.waits.keys().any(|wait| !IDLE.contains(wait));
+            || head.summary.waits.keys().any(|wait| !IDLE.contains(wait))
+            || head.summary.waits.contains_key(&Wait::Shards) && self.holds_large_texts();
 
         let writes = self.tree.take_writes();
         let mail = &self.commit;
@@ -48,16 +50,25 @@ impl Shard {
             let next = Commit { run, shard, version: version + 1, ..Commit::default() };
             self.stored = head.clone();
             head.summary.steps.extend(writes.steps);
-            Commit {
+            let mut commit = Commit {
                 head: Head { top: self.tree.top().clone(), ..head },
                 top_data_changed: writes.top_data,
                 sealed: self.sealed,
                 busy: self.busy,
                 nodes: writes.nodes,
                 ..std::mem::replace(&mut self.commit, next)
-            }
+            };
+            commit.texts = commit.texts_mut().filter_map(Text::set_apart).collect();
+            commit.texts.sort_by_key(Text::reference);
+            commit.texts.dedup_by_key(|text| text.reference());
+            commit
         });
         Turn { commit, actions: std::mem::take(&mut self.actions), more }
+    }
+
+    /// Each report of a child shard would have them read again.
+    fn holds_large_texts(&self) -> bool {
+        self.tree.nodes().flat_map(|node| node.data.texts()).map(Text::size).sum::<usize>() > DEAR_BYTES
     }
 
     fn settle_permits(&mut self) {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use tiphys_lang::plan::Budget;
 use tiphys_model::mail::Report;
-use tiphys_model::{Fanout, Halt, Items, Node, NodeData, Path, Phase, Query, Role, Stage, State, Wait};
+use tiphys_model::{
+    Fanout, Halt, Items, Node, NodeData, OutputsRead, Path, Phase, Query, Role, Stage, State, Var, Wait,
+};
 
 use super::call::{is_call_error, skips_all_items};
 use super::census::is_single;
@@ -66,17 +68,12 @@ impl Shard {
 
     fn start_fanout(&mut self, node: Node, items: Items, len: u32) {
         let offered = items == Items::Single || self.should_offer(&node, len);
-        let todo = if offered { Vec::new() } else { std::iter::once(0..len).collect() };
+        let todo = std::iter::once(0..len).collect();
         let fanout =
             Fanout { len, digest: items::digest(&items), range: 0..len, todo, offered, ..Fanout::default() };
         let mut node =
             Node { state: State::Fanout(fanout.into()), stage: Stage::Body, phase: Phase::Running, ..node };
-        let kept =
-            if offered { (items == Items::Single).then_some(Items::Single) } else { Some(items.clone()) };
-        node.data = Arc::new(NodeData { items: kept, ..NodeData::default() });
-        if offered {
-            self.offer(&node, items, len);
-        }
+        node.data = Arc::new(NodeData { items: Some(items), ..NodeData::default() });
         self.spawn(node);
     }
 
@@ -93,15 +90,22 @@ impl Shard {
         }
         let node = &self.tree[path];
         let single = is_single(node);
-        let is_read = single || self.program.site_of(node).outputs_read && node.halt < Some(Halt::Terminate);
-        if is_read && node.fanout().is_some_and(|fanout| fanout.done.broken.is_none()) {
+        let read = match single {
+            true => Some(OutputsRead::ALL),
+            false => {
+                self.program.site_of(node).outputs_read.clone().filter(|_| node.halt < Some(Halt::Terminate))
+            }
+        };
+        if let Some(read) = read
+            && node.fanout().is_some_and(|fanout| fanout.done.broken.is_none())
+        {
             let first = self.tree.scratch(path).gathered.as_ref().map_or(0, |gathered| gathered.next);
-            let query = || Query::Items { fanout: path.clone(), first };
+            let query = || Query::Items { fanout: path.clone(), first, outputs: read.clone() };
             let Some(mut page) = self.ask_for_nodes(path, query)? else { return Ok(Flow::Blocked) };
             if let Some(step) = page.pop_if(|_| single) {
                 return self.stand_for(path, step);
             }
-            if !gather::take_in(&mut self.tree, path, page)? {
+            if !gather::take_in(&mut self.tree, path, page, &read)? {
                 return Ok(Flow::Moved);
             }
         }
@@ -266,7 +270,7 @@ impl Shard {
         let NodeData { outputs, vars, .. } = Arc::unwrap_or_clone(step.data);
         self.tree.update_data(path, |data| {
             (data.outputs, data.vars) = (outputs, vars);
-            data.vars.extend(host.map(|host| ("hostNodeName".to_owned(), host.into())));
+            data.vars.extend(host.map(|host| ("hostNodeName".to_owned(), Var::text(host))));
         });
         self.tree.update(path, |node| {
             (node.template, node.started_at, node.finished_at) =

@@ -1,17 +1,18 @@
 //! A loop's aggregates: the outputs of its Succeeded items, in their order, read a page at a time.
+//! Only those that something reads are gathered.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tiphys_lang::gofmt;
-use tiphys_model::{Node, Parameter, Path, Phase, Values};
+use tiphys_model::{Node, OutputsRead, Parameter, Path, Phase, Text, Values, Var};
 
 use super::tree::Tree;
 use super::vars::ALL_PARAMETERS;
 
 /// Twice what one step may give, and well inside what both databases store in one value.
-const MAX_BYTES: usize = 128 << 20;
+pub(super) const MAX_BYTES: usize = 128 << 20;
 
 /// What the pages so far have given. It is not stored: after a load the reading starts again.
 #[derive(Debug, Default)]
@@ -21,7 +22,9 @@ pub(super) struct Gathered {
     results: List,
     /// One map for each item.
     parameters: List,
-    by_name: BTreeMap<String, Vec<String>>,
+    by_name: BTreeMap<String, Vec<Text>>,
+    /// Of all in `by_name`.
+    named_bytes: usize,
 }
 
 /// The text of a JSON list, less its closing bracket.
@@ -41,11 +44,16 @@ impl List {
 
 /// Takes in the next page of the items of the fan-out at `path`. With the last, it gives the fan-out
 /// its outputs and says so.
-pub(super) fn take_in(tree: &mut Tree, path: &Path, page: Vec<Node>) -> Result<bool, String> {
+pub(super) fn take_in(
+    tree: &mut Tree,
+    path: &Path,
+    page: Vec<Node>,
+    read: &OutputsRead,
+) -> Result<bool, String> {
     let mut gathered = tree.scratch(path).gathered.take().unwrap_or_default();
     let next = page.last().and_then(|item| item.path.index()).map(|last| last + 1);
     for item in page.into_iter().filter(|item| item.phase == Phase::Succeeded) {
-        gathered.add(&item.data.outputs)?;
+        gathered.add(&item.data.outputs, read)?;
     }
     if let Some(next) = next.filter(|next| tree[path].fanout().is_some_and(|fanout| *next < fanout.len)) {
         gathered.next = next;
@@ -53,28 +61,33 @@ pub(super) fn take_in(tree: &mut Tree, path: &Path, page: Vec<Node>) -> Result<b
         return Ok(false);
     }
     let Gathered { results, parameters, by_name, .. } = *gathered;
-    let lists = by_name.into_iter().map(|(name, values)| Parameter::new(name, list_of(&values))).collect();
+    let lists = by_name.into_iter().map(|(name, values)| Parameter::new(name, list_of(values))).collect();
     tree.update_data(path, |data| {
-        data.outputs = Values { parameters: lists, result: Some(results.finish()), ..Values::default() };
-        data.vars.insert(ALL_PARAMETERS.into(), parameters.finish().into());
+        data.outputs =
+            Values { parameters: lists, result: Some(results.finish().into()), ..Values::default() };
+        data.vars.insert(ALL_PARAMETERS.into(), Var::text(parameters.finish()));
     });
     Ok(true)
 }
 
 impl Gathered {
-    fn add(&mut self, outputs: &Values) -> Result<(), String> {
-        if let Some(result) = &outputs.result {
+    fn add(&mut self, outputs: &Values, read: &OutputsRead) -> Result<(), String> {
+        if let Some(result) = outputs.result.as_ref().filter(|_| read.result) {
             self.results.push(&as_item(result));
         }
-        let values =
-            outputs.parameters.iter().map(|p| (p.name.as_str(), p.value.as_deref().unwrap_or_default()));
-        for (name, value) in values.clone() {
-            self.by_name.entry(name.to_owned()).or_default().push(value.to_owned());
+        for parameter in outputs.parameters.iter().filter(|parameter| read.has_parameter(&parameter.name)) {
+            let value = parameter.value.clone().unwrap_or_default();
+            self.named_bytes += value.len() + r#""","#.len();
+            self.by_name.entry(parameter.name.clone()).or_default().push(value);
         }
-        if !outputs.parameters.is_empty() {
+        if read.all_parameters && !outputs.parameters.is_empty() {
+            let values = outputs
+                .parameters
+                .iter()
+                .map(|it| (it.name.as_str(), it.value.as_deref().unwrap_or_default()));
             self.parameters.push(&gofmt::to_json(&values.collect()));
         }
-        if self.results.0.len().max(self.parameters.0.len()) > MAX_BYTES {
+        if self.results.0.len().max(self.parameters.0.len()).max(self.named_bytes) > MAX_BYTES {
             return Err(format!(
                 "the items' outputs add up to more than the limit of {} MiB: use artifacts",
                 MAX_BYTES >> 20
@@ -94,10 +107,10 @@ fn as_item(result: &str) -> String {
 
 /// A JSON list of the values: as strings, unless all are JSON objects or lists. Argo parses those and
 /// writes them again, so their keys come out sorted.
-fn list_of(values: &[String]) -> String {
+fn list_of(values: Vec<Text>) -> String {
     let list = |read: fn(&str) -> Option<Value>| {
         let mut list = List::default();
-        for value in values {
+        for value in &values {
             list.push(&gofmt::to_json(&read(value)?));
         }
         Some(list.finish())

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::{Value, json};
 use tiphys_lang::plan::{Declared, Template};
 use tiphys_lang::tags;
-use tiphys_model::{Answer, Artifact, Parameter, Path, Query, Role, Values};
+use tiphys_model::{Answer, Artifact, Parameter, Path, Query, Role, Text, Values};
 
 use super::vars::{Absence, Vars};
 use super::{Shard, artifacts, refusal};
@@ -61,6 +61,7 @@ impl Shard {
                 from_arguments(declared, &program.site_of(node).arguments, &caller)?
             }
         };
+        self.fuel.spend(inputs.texts().filter(|text| !text.is_stored()).map(Text::size).sum());
         self.tree.update_data(path, |data| data.inputs = inputs);
         substitute_own_tags(self, path);
         Ok(())
@@ -81,7 +82,7 @@ impl Shard {
             format!("{place}: ConfigMap '{}' does not exist or has no key '{}'", field("name"), field("key"))
         };
         let value = value.ok_or_else(missing)?;
-        self.tree.update_data(path, |data| data.inputs.parameters[index].value = Some(value));
+        self.tree.update_data(path, |data| data.inputs.parameters[index].value = Some(value.into()));
         substitute_own_tags(self, path);
         Ok(true)
     }
@@ -108,7 +109,7 @@ fn from_arguments(declared: &Declared, arguments: &Declared, caller: &Vars) -> R
 }
 
 /// A `value`, or the `valueFrom` that names its ConfigMap.
-type Source = (Option<String>, Option<Value>);
+type Source = (Option<Text>, Option<Value>);
 
 fn from_config_map(parameter: &Parameter) -> Option<&Value> {
     parameter.value_from.as_ref().filter(|from| from["configMapKeyRef"].is_object())
@@ -118,12 +119,12 @@ fn from_config_map(parameter: &Parameter) -> Option<&Value> {
 fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Result<Option<Source>, String> {
     let place = format!("arguments.parameters.{}", input.name);
     let at_place = |cause| format!("{place}: {cause}");
-    if let Some(value) = argument.value.as_ref().or(argument.default.as_ref()) {
+    if let Some(value) = argument.value.as_deref().or(argument.default.as_deref()) {
         let absence = tags::sole_tag(value).and_then(|tag| caller.absence(tag));
         if absence.is_some_and(|absence| absence != Absence::NoItems) && own_value(input).is_some() {
             return Ok(None);
         }
-        return Ok(Some((Some(caller.render_at(&place, value).map_err(at_place)?), None)));
+        return Ok(Some((Some(caller.render_value(&place, value).map_err(at_place)?), None)));
     }
     let from = from_config_map(argument).map(|from| caller.render_json(&place, from.clone()));
     Ok(from.transpose().map_err(at_place)?.map(|from| (None, Some(from))))
@@ -132,9 +133,10 @@ fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Res
 fn own_value(input: &Parameter) -> Option<Source> {
     match from_config_map(input) {
         Some(from) => Some((None, Some(from.clone()))),
-        None => {
-            Some((Some(input.value.clone().or_else(|| input.default.clone())?), input.value_from.clone()))
-        }
+        None => Some((
+            Some(input.value.clone().or_else(|| input.default.as_ref().map(Text::from))?),
+            input.value_from.clone(),
+        )),
     }
 }
 
@@ -150,8 +152,8 @@ fn substitute_own_tags(shard: &mut Shard, path: &Path) {
         let new = new.and_then(|new| serde_json::from_value::<Parameter>(new).ok());
         if let Some(mut new) = new.filter(|new| new != old) {
             // Or a random default would be drawn twice.
-            if old.value.is_some() && old.value == old.default {
-                new.default.clone_from(&new.value);
+            if old.value.is_some() && old.value.as_deref() == old.default.as_deref() {
+                new.default = new.value.as_deref().map(str::to_owned);
             }
             shard.tree.update_data(path, |data| data.inputs.parameters[index] = new);
         }
@@ -174,7 +176,11 @@ fn substitute_own_tags(shard: &mut Shard, path: &Path) {
 fn reading_order(inputs: &[Parameter]) -> Vec<usize> {
     let reads = |input: &Parameter| {
         let from = input.value_from.as_ref().map(|from| Cow::Owned(from["configMapKeyRef"].to_string()));
-        let plain = [&input.value, &input.default, &input.description].into_iter().flatten().map(Cow::from);
+        let value = input.value.as_ref().filter(|value| value.has_tags()).map(Text::as_str);
+        let plain = [value, input.default.as_deref(), input.description.as_deref()]
+            .into_iter()
+            .flatten()
+            .map(Cow::from);
         let texts: Vec<_> = plain.chain(from).filter(|text| text.contains("{{")).collect();
         let references = texts.iter().flat_map(|text| tags::references(text).unwrap_or_default());
         let index = |name: &str| inputs.iter().position(|input| input.name == name);

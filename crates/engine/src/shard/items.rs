@@ -4,16 +4,23 @@
 //! long integers and sort keys, and Argo does none of that.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
+use serde::Deserializer;
+use serde::de::{SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tiphys_lang::plan::Loop;
 use tiphys_lang::{MAX_ITEMS, gofmt};
-use tiphys_model::Items;
+use tiphys_model::{Items, Page};
 
 use super::vars::Vars;
 use crate::names::fnv64;
+
+/// A page ends with the item that takes it past this. A shard reads only the pages of its range, and
+/// finding an item means searching one page.
+const PAGE_BYTES: usize = 16 << 10;
 
 /// What tags and node names show of one item.
 #[derive(Debug, PartialEq)]
@@ -82,15 +89,16 @@ pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String>
     let (items, len) = match source {
         Loop::Items(values) => {
             let values = vars.render_json("withItems", values.clone().into())?;
-            list(values.as_array().into_iter().flatten().map(gofmt::to_json).collect())
+            let mut pages = Pages::default();
+            values.as_array().into_iter().flatten().for_each(|value| pages.push(&gofmt::to_json(value)));
+            pages.finish()
         }
         Loop::Param(text) => {
-            let text = vars.render(text)?;
-            let values: Option<Vec<&RawValue>> = serde_json::from_str(&text).map_err(|error| {
+            let text = vars.render_value(text, text)?;
+            read_list(&text).map_err(|error| {
                 let start = &text[..text.floor_char_boundary(200)];
                 format!("withParam value could not be parsed as a JSON list: {}: {error}", start.trim())
-            })?;
-            list(values.into_iter().flatten().map(|value| value.get().to_owned()).collect())
+            })?
         }
         Loop::Sequence { count, start, end, format } => {
             let number =
@@ -113,9 +121,72 @@ pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String>
     }
 }
 
-fn list(texts: Vec<String>) -> (Items, u128) {
-    let len = texts.len() as u128;
-    (Items::Texts { first: 0, texts }, len)
+/// Puts a list's items in pages as they come.
+#[derive(Default)]
+struct Pages {
+    full: Vec<Page>,
+    lines: String,
+    len: u32,
+}
+
+impl Pages {
+    fn push(&mut self, json: &str) {
+        self.len += 1;
+        // The list will be refused, and is only counted.
+        if u64::from(self.len) > MAX_ITEMS {
+            return;
+        }
+        // In JSON a line break can only stand between tokens.
+        self.lines.extend(json.split('\n'));
+        self.lines.push('\n');
+        if self.lines.len() >= PAGE_BYTES {
+            self.turn();
+        }
+    }
+
+    fn turn(&mut self) {
+        self.full.push(Page { end: self.len, lines: self.lines.as_str().into() });
+        self.lines.clear();
+    }
+
+    fn finish(mut self) -> (Items, u128) {
+        if !self.lines.is_empty() {
+            self.turn();
+        }
+        (Items::Pages { first: 0, pages: self.full }, self.len.into())
+    }
+}
+
+impl<'de> Visitor<'de> for Pages {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    /// Go reads `null` as a list.
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(item) = list.next_element::<&RawValue>()? {
+            self.push(item.get());
+        }
+        Ok(self)
+    }
+}
+
+fn read_list(json: &str) -> serde_json::Result<(Items, u128)> {
+    let mut reader = serde_json::Deserializer::from_str(json);
+    let pages = reader.deserialize_any(Pages::default())?;
+    reader.end().map(|()| pages.finish())
+}
+
+/// The position of the page that has the item at `index`, and the index of that page's first item.
+fn page_of(first: u32, pages: &[Page], index: u32) -> (usize, u32) {
+    let position = pages.partition_point(|page| page.end <= index);
+    (position, pages[..position].last().map_or(first, |before| before.end))
 }
 
 /// `None` for a single step, which has no `item`.
@@ -125,7 +196,10 @@ pub(super) fn get(items: &Items, index: u32) -> Option<Item> {
 
 fn json_at(items: &Items, index: u32) -> Option<String> {
     match items {
-        Items::Texts { first, texts } => texts.get(index.checked_sub(*first)? as usize).cloned(),
+        Items::Pages { first, pages } => {
+            let (position, start) = page_of(*first, pages, index);
+            pages.get(position)?.lines.split('\n').nth(index.checked_sub(start)? as usize).map(str::to_owned)
+        }
         Items::List { first, values } => values.get(index.checked_sub(*first)? as usize).map(gofmt::to_json),
         Items::Sequence { start, step, format } => {
             let number = start.saturating_add(i64::from(index) * step);
@@ -138,25 +212,39 @@ fn json_at(items: &Items, index: u32) -> Option<String> {
 }
 
 pub(super) fn digest(items: &Items) -> u64 {
-    fnv64(serde_json::to_vec(items).unwrap_or_default().into_iter())
+    match items {
+        Items::Pages { pages, .. } => {
+            fnv64(pages.iter().flat_map(|page| page.lines.reference().digest).flat_map(u64::to_be_bytes))
+        }
+        _ => fnv64(serde_json::to_vec(items).unwrap_or_default().into_iter()),
+    }
 }
 
 /// Whether these are the items that gave `stored`, which may be the digest of an [`Items::List`].
 pub(super) fn has_digest(items: &Items, stored: u64) -> bool {
-    let parsed = || {
-        let Items::Texts { first, texts } = items else { return None };
-        let values = texts.iter().map(|text| serde_json::from_str(text).ok()).collect::<Option<_>>()?;
-        Some(Items::List { first: *first, values })
+    let as_list = |pages: &[Page]| {
+        let lines = pages.iter().flat_map(|page| page.lines.split_terminator('\n'));
+        let values = lines.enumerate().map(|(index, line)| {
+            let value: Value = serde_json::from_str(line).unwrap_or_default();
+            format!("{}{value}", if index == 0 { "" } else { "," })
+        });
+        fnv64(r#"{"List":{"first":0,"values":["#.bytes().chain(values.flat_map(String::into_bytes)).chain(*b"]}}"))
     };
-    digest(items) == stored || parsed().is_some_and(|items| digest(&items) == stored)
+    digest(items) == stored || matches!(items, Items::Pages { pages, .. } if as_list(pages) == stored)
 }
 
+/// The items of `range`, and perhaps some beside them. It reads no page.
 pub(super) fn slice(items: &Items, range: &Range<u32>) -> Items {
     match items {
-        Items::Texts { .. } | Items::List { .. } => Items::Texts {
-            first: range.start,
-            texts: range.clone().filter_map(|index| json_at(items, index)).collect(),
-        },
+        Items::Pages { first, pages } => {
+            let (from, start) = page_of(*first, pages, range.start);
+            let (last, _) = page_of(*first, pages, range.end - 1);
+            Items::Pages { first: start, pages: pages.iter().take(last + 1).skip(from).cloned().collect() }
+        }
+        Items::List { first, values } => {
+            let values = values.iter().skip(range.start.saturating_sub(*first) as usize).take(range.len());
+            Items::List { first: range.start, values: values.cloned().collect() }
+        }
         other => other.clone(),
     }
 }
@@ -190,7 +278,22 @@ mod tests {
     fn a_list_of_parsed_values_still_reads_and_keeps_its_digest() {
         let stored: Items = serde_json::from_str(r#"{"List":{"first":0,"values":["a",{"n":1}]}}"#).unwrap();
         assert_eq!(get(&slice(&stored, &(1..2)), 1).unwrap().member("n"), Some("1"));
-        assert!(has_digest(&list(vec![r#""a""#.into(), r#"{"n": 1}"#.into()]).0, digest(&stored)));
-        assert!(!has_digest(&list(vec![r#""a""#.into(), r#"{"n": 2}"#.into()]).0, digest(&stored)));
+        assert!(has_digest(&read_list(r#"["a", {"n": 1}]"#).unwrap().0, digest(&stored)));
+        assert!(!has_digest(&read_list(r#"["a", {"n": 2}]"#).unwrap().0, digest(&stored)));
+    }
+
+    #[test]
+    fn a_slice_has_its_items_and_only_their_pages() {
+        let list: Vec<_> =
+            (0..5000).map(|index| format!("{{\n\"n\":\r\n{index}, \"s\": \"a\\nb\"}}")).collect();
+        let (items, len) = read_list(&format!("[{}]", list.join(",\n"))).unwrap();
+        assert_eq!(len, 5000);
+        for range in [0..1, 700..800, 4999..5000] {
+            let part = slice(&slice(&items, &(range.start / 2..5000)), &range);
+            assert!(matches!(&part, Items::Pages { pages, .. } if pages.len() <= 2));
+            for index in range {
+                assert_eq!(get(&part, index).unwrap().text(), format!(r#"{{"n":{index},"s":"a\nb"}}"#));
+            }
+        }
     }
 }

@@ -37,11 +37,11 @@ impl Shard {
         let named = outputs
             .parameters
             .iter()
-            .map(|output| (format!("outputs.parameters.{}", output.name), &output.value));
-        for (name, value) in
-            named.chain([("exitCode".into(), &outputs.exit_code), ("outputs.result".into(), &outputs.result)])
-        {
-            vars = vars.with(name, value.clone().unwrap_or_default());
+            .map(|output| (format!("outputs.parameters.{}", output.name), output.value.as_deref()));
+        let others =
+            [("exitCode", outputs.exit_code.as_deref()), ("outputs.result", outputs.result.as_deref())];
+        for (name, value) in named.chain(others.map(|(name, value)| (name.to_owned(), value))) {
+            vars = vars.with(name, value.unwrap_or_default());
         }
         for (resource, seconds) in node.pod().iter().flat_map(|pod| &pod.resources) {
             vars = vars.with(format!("resourcesDuration.{resource}"), seconds.to_string());

@@ -9,6 +9,7 @@ mod call;
 pub(crate) mod census;
 mod commit;
 pub(crate) mod dag;
+mod failures;
 mod fanout;
 mod gather;
 mod halt;
@@ -46,10 +47,14 @@ use self::permits::Permits;
 pub use self::pods::expects_pod;
 pub use self::root::root_head;
 use self::tree::Tree;
-use crate::{Action, Input, Program, Turn};
+use crate::{Action, Fuel, Input, Program, Turn};
 
 /// How often what follows the clock is looked at. Argo's own pass comes every ten seconds.
 const CLOCK_TICK: Duration = Duration::from_secs(5);
+
+/// Each takes about a kilobyte of a worker's memory. Only recursion, or a loop that cannot leave its
+/// shard, comes near it.
+const MAX_LIVE_NODES: usize = 500_000;
 
 /// Rows that no engine can have written for this plan.
 #[derive(Debug, thiserror::Error)]
@@ -90,8 +95,8 @@ pub struct Shard {
     starved: Vec<Path>,
     timers: BTreeSet<(Time, Path)>,
     now: Time,
-    /// How many more nodes this turn may make.
-    fuel: u32,
+    /// What is left for this turn.
+    fuel: Fuel,
     commit: Commit,
     actions: Vec<Action>,
 }
@@ -129,7 +134,7 @@ impl Shard {
             starved: Vec::new(),
             timers: BTreeSet::new(),
             now: Time::default(),
-            fuel: 0,
+            fuel: Fuel::default(),
             commit: Commit { run: row.run, shard: row.id, version: row.version, ..Commit::default() },
             actions: head.unreleased.iter().cloned().map(Action::Release).collect(),
             stored: head.clone(),
@@ -178,11 +183,15 @@ impl Shard {
                     self.shorten_backlog(&path);
                 }
             }
-            Input::Broken(cause) if !self.sealed => {
-                self.head.broken.get_or_insert(cause);
-                self.halt(&self.tree.top.clone(), Halt::Terminate);
-            }
-            Input::Broken(_) => {}
+            Input::Broken(cause) => self.give_up(cause),
+        }
+    }
+
+    /// Kills the shard's pods, and has the run end in Error.
+    fn give_up(&mut self, cause: String) {
+        if !self.sealed {
+            self.head.broken.get_or_insert(cause);
+            self.halt(&self.tree.top.clone(), Halt::Terminate);
         }
     }
 
@@ -202,14 +211,25 @@ impl Shard {
                 self.denied.insert(key, message);
             }
             ToShard::Halt(halt) => self.halt(&self.tree.top.clone(), halt),
+            ToShard::Fail(cause) => self.give_up(cause),
             ToShard::Report { fanout, report } => self.on_report(&fanout, report),
             ToShard::Edit(edit) => self.on_edit(edit),
         }
     }
 
-    /// Steps what the inputs and the timers have woken, making at most about `fuel` nodes.
-    pub fn advance(&mut self, now: Time, fuel: u32) -> Turn {
+    /// Steps what the inputs and the timers have woken.
+    pub fn advance(&mut self, now: Time, fuel: Fuel) -> Turn {
         (self.now, self.fuel) = (now, fuel);
+        let too_wide = || {
+            let limit =
+                format!("the run has passed the limit of {MAX_LIVE_NODES} unfinished nodes in one shard");
+            (self.tree.len() > MAX_LIVE_NODES).then_some(limit)
+        };
+        if let Some(cause) =
+            self.program.spec.settings.past_node_limit(self.tree.summary.nodes).or_else(too_wide)
+        {
+            self.give_up(cause);
+        }
         let due = self.timers.iter().take_while(|(time, _)| *time <= now).map(|(_, path)| path.clone());
         for path in due.chain(std::mem::take(&mut self.starved)).collect::<Vec<_>>() {
             self.wake(&path);
@@ -335,10 +355,10 @@ impl Shard {
         if self.is_held_back(path) {
             return false;
         }
-        if self.fuel == 0 {
+        if self.fuel.is_spent() {
             self.starved.push(path.clone());
         }
-        self.fuel > 0
+        !self.fuel.is_spent()
     }
 
     /// Whether `spec.suspend` holds the node back. If so, that is what it waits for.

@@ -7,14 +7,28 @@ use std::sync::Arc;
 use tiphys_lang::plan::Body;
 use tiphys_model::mail::{Offer, Reopen, Report, ToCoordinator};
 use tiphys_model::{
-    Account, Halt, Head, Items, Key, Node, NodeData, Path, Role, Stage, Summary, Tally, Wait,
+    Account, Fanout, Halt, Head, Key, Node, NodeData, Path, Role, Settings, Stage, Summary, Tally, Text, Var,
+    Wait,
 };
 
-use super::census::waiting;
+use super::census::{is_single, waiting};
 use super::fanout::{fanout_mut, merge, remaining};
 use super::limits::{Hold, boundary_path};
 use super::permits::Limit;
 use super::{Shard, items, retry};
+
+/// The most shards that one offer makes: tens of milliseconds for the coordinator.
+const OFFER_SHARDS: usize = 300;
+/// For the copies that each of them gets of the small variables that its items read.
+const OFFER_BYTES: usize = 16 << 20;
+
+fn inline_bytes(vars: &BTreeMap<String, Var>) -> usize {
+    let size = |var: &Var| match var {
+        Var::Text(text) => text.size().min(Text::INLINE_BYTES),
+        Var::Json(json) => json.to_string().len(),
+    };
+    vars.iter().map(|(name, var)| name.len() + size(var)).sum()
+}
 
 /// The head of the child shard that runs `range` of an offer's items.
 pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
@@ -32,11 +46,6 @@ pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
     fanout.done.start = range.start;
 
     let count = range.end - range.start;
-    let unstarted = |unstarted| {
-        let mut tally = Tally::default();
-        tally.unstarted = unstarted;
-        tally
-    };
     let wish = offer.wish(&range);
     let wait = Limit { key: wish.key.clone(), size: wish.limit }.wait();
     let slots = offer.slots.and(boundary_path(&top)).map(Key::Template);
@@ -47,8 +56,8 @@ pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
         shared: slots.into_iter().chain([Key::Parallelism, Key::Unscheduled]).collect::<BTreeSet<_>>(),
         accounts: vec![(wish.key, Account { wanted: wish.wanted, held: 0 })],
         summary: Summary {
-            pods: unstarted(count.saturating_mul(offer.weight)),
-            steps: top.site.map(|site| (site, unstarted(count))).into_iter().collect(),
+            pods: Tally::of_unstarted(count.saturating_mul(offer.weight)),
+            steps: top.site.map(|site| (site, Tally::of_unstarted(count))).into_iter().collect(),
             waits: BTreeMap::from([(wait, waiting(&top, count))]),
             ..Summary::default()
         },
@@ -99,20 +108,39 @@ impl Shard {
         }
     }
 
-    pub(super) fn offer(&mut self, node: &Node, items: Items, len: u32) {
-        let site = self.program.site_of(node);
+    /// Offers the next of a loop's items, unless a whole window of them is under way.
+    fn offer_more(&mut self, path: &Path) {
+        let (program, node) = (self.program.clone(), &self.tree[path].clone());
+        let (site, Settings { window, shard_size, .. }) = (program.site_of(node), &program.spec.settings);
+        let weight = site.weight.max(1);
+        let Some((fanout, todo)) = node.fanout().and_then(|fanout| Some((fanout, fanout.todo.first()?)))
+        else {
+            return;
+        };
+        if todo.start.saturating_sub(fanout.done.tally.total()) >= *window {
+            return;
+        }
+        let vars = self.caller_vars(node).capture(site);
+        let shards = (OFFER_BYTES / inline_bytes(&vars).max(1)).clamp(1, OFFER_SHARDS) as u32;
+        let most = (*window).min(shards.saturating_mul((shard_size / weight).max(1)));
+        let range = todo.start..todo.end.min(todo.start.saturating_add(most));
+
+        let mut top = Node { data: Arc::default(), ..node.clone() };
+        let Fanout { len, digest, .. } = *fanout;
+        *fanout_mut(&mut top) = Fanout { len, digest, ..Fanout::default() };
         let boundary = boundary_path(node).and_then(|boundary| self.tree.get(&boundary));
         let gate = self.item_gate(node);
         let offer = Offer {
-            top: node.clone(),
+            top,
             data: NodeData {
-                items: Some(items),
-                vars: self.caller_vars(node).capture(site),
+                items: node.data.items.as_ref().map(|items| items::slice(items, &range)),
+                vars,
                 avoid_hosts: boundary.map(|boundary| boundary.data.avoid_hosts.clone()).unwrap_or_default(),
                 ..NodeData::default()
             },
-            len,
-            weight: site.weight.max(1),
+            first: range.start,
+            len: range.end - range.start,
+            weight,
             slots: self.limit(node, Hold::Slot).and_then(|slots| slots.size),
             generation: self.head.generation,
             started_at: self.head.started_at,
@@ -120,6 +148,14 @@ impl Shard {
         };
         self.share_limits(node);
         self.commit.to_coordinator.push(ToCoordinator::Offer(Box::new(offer)));
+        let rest = Some(range.end..todo.end).filter(|rest| !rest.is_empty());
+        if rest.is_some() {
+            // In the next turn, so that no commit has more than one offer of this loop.
+            self.starved.push(path.clone());
+        } else if !is_single(node) {
+            self.tree.update_data(path, |data| data.items = None);
+        }
+        self.tree.update(path, |node| fanout_mut(node).todo = Vec::from_iter(rest));
     }
 
     /// Passes on what the child shards must know, and says whether they have all sealed.
@@ -138,8 +174,14 @@ impl Shard {
             self.tree.update(path, |node| fanout_mut(node).reopen = None);
             self.commit.to_coordinator.push(ToCoordinator::Reopen { fanout: path.clone(), order });
         }
-        let left = fanout.len.saturating_sub(fanout.done.tally.total());
+        if node.halt.is_none() {
+            self.offer_more(path);
+        }
+        let unoffered = self.tree[path].fanout().map_or(0, remaining);
+        let left = fanout.len.saturating_sub(fanout.done.tally.total() + unoffered);
         if left == 0 {
+            let uncounted = fanout.len.saturating_sub(fanout.done.tally.total());
+            self.tree.update(path, |node| fanout_mut(node).done.tally.unstarted += uncounted);
             return true;
         }
         if let Some(halt) = node.halt.filter(|_| node.halt > fanout.forwarded) {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tiphys_lang::plan::Body;
 use tiphys_lang::{Scope, expr, tags};
-use tiphys_model::{Artifact, Parameter, Path, Role, State, Values};
+use tiphys_model::{Artifact, Parameter, Path, Role, State, Text, Values};
 
 use super::vars::{Absence, Found, Vars};
 use super::{Shard, artifacts};
@@ -38,6 +38,10 @@ impl Shard {
 
     /// Stores a node's outputs with all that its template declares. One that a pod did not write has no value.
     pub(super) fn set_outputs(&mut self, path: &Path, mut outputs: Values) -> Result<(), String> {
+        // They may come from a pod or a ConfigMap, where only strings are values.
+        if outputs.texts().any(|text| text.unread().is_some()) {
+            return Err("an output's value is not a string".into());
+        }
         let template = self.program.template_of(&self.tree[path]);
         let vars = self.vars(path).before_steps();
         let optional = |text: Option<&str>| text.map(|text| vars.render(text)).transpose();
@@ -46,7 +50,7 @@ impl Shard {
             let (name, place) = (vars.render(&output.name)?, format!("outputs.parameters.{}", output.name));
             let found = given.iter().position(|given| given.name == name).map(|index| given.remove(index));
             let Parameter { value, value_from, .. } = found.unwrap_or_default();
-            let constant = || output.value.as_ref().map(|value| vars.render_at(&place, value)).transpose();
+            let constant = || output.value.as_ref().map(|value| vars.render_value(&place, value)).transpose();
             let from_pod = output.value_from.clone().filter(|_| template.body.is_pod());
             outputs.parameters.push(Parameter {
                 name,
@@ -115,18 +119,19 @@ impl Shard {
 }
 
 /// `early` renders as [`Vars::before_steps`] does.
-fn output_value(place: &str, output: &Parameter, vars: &Vars, early: &Vars) -> Result<String, String> {
+fn output_value(place: &str, output: &Parameter, vars: &Vars, early: &Vars) -> Result<Text, String> {
     let field = |field| output.value_from.as_ref().and_then(|from| from[field].as_str());
     let value = match (field("expression"), field("parameter"), &output.value) {
         (Some(expression), ..) => vars
             .render_at(place, expression)
-            .and_then(|text| expr::eval_text(&text, &vars.at(place)).map_err(|error| error.to_string())),
+            .and_then(|text| expr::eval_text(&text, &vars.at(place)).map_err(|error| error.to_string()))
+            .map(Text::from),
         (None, Some(reference), _) => referenced(place, reference, field("default").is_some(), vars, early),
-        (None, None, Some(value)) => vars.render_at(place, value),
+        (None, None, Some(value)) => vars.render_value(place, value),
         (None, None, None) => Err("it has neither valueFrom.parameter nor valueFrom.expression".into()),
     };
     let value = if vars.default_is_due() { Err(String::new()) } else { value };
-    value.or_else(|cause| field("default").map_or(Err(cause), |default| early.render_at(place, default)))
+    value.or_else(|cause| field("default").map_or(Err(cause), |default| early.render_value(place, default)))
 }
 
 /// `valueFrom.parameter` is the name of a variable, with or without braces. Text around a tag is kept.
@@ -136,14 +141,14 @@ fn referenced(
     has_default: bool,
     vars: &Vars,
     early: &Vars,
-) -> Result<String, String> {
+) -> Result<Text, String> {
     let text = early.render_at(place, written)?;
     let name = tags::sole_tag(&text).unwrap_or(text.trim());
     match vars.find(name) {
         Some(Found::Text(value)) => Ok(value.into_owned()),
         Some(Found::Absent(_)) if has_default => Err("it is absent".into()),
-        Some(_) => vars.render(&format!("{{{{{name}}}}}")),
-        None if written.contains("{{") => vars.render_at(place, written),
+        Some(_) => vars.render(&format!("{{{{{name}}}}}")).map(Text::from),
+        None if written.contains("{{") => vars.render_value(place, written),
         None => Err(format!("Unable to resolve: {name:?}")),
     }
 }

@@ -157,10 +157,9 @@ impl Shard {
                 (Some(uid), false) => Want::Started { uid },
                 (None, false) => {
                     let maybe_exists = std::mem::take(&mut self.tree.scratch(path).order.maybe_exists);
-                    Want::Created {
-                        manifest: Box::new(self.with_request(path, template, pod::build)?),
-                        maybe_exists,
-                    }
+                    let manifest = Box::new(self.with_request(path, template, pod::build)?);
+                    self.fuel.spend(manifest.bytes());
+                    Want::Created { manifest, maybe_exists }
                 }
             };
             self.tree.scratch(path).order.sent = Some(sent);

@@ -10,12 +10,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tiphys_model::mail::{Reopen, Report};
-use tiphys_model::{Due, Node, NodeData, Path, Phase, Query, Retry, Role, RootStage, Stage, State, Values};
+use tiphys_model::{
+    Answer, Due, HoldsTexts, Node, NodeData, Path, Phase, Query, Retry, Role, RootStage, Stage, State, Text,
+    Values,
+};
 
 use super::census::is_single;
 use super::dag::{dag_of, leaves, visit};
 use super::fanout::{fanout_mut, items_of, merge};
-use super::{Flow, Shard, Step, items};
+use super::{Flow, Shard, Step, items, refusal};
 
 /// An order, with its paths ready for range queries.
 struct Redo {
@@ -90,6 +93,42 @@ fn restart_daemons(shard: &mut Shard, path: &Path, children: &[Path], redo: &Red
     first
 }
 
+/// Every row of the shard, with the large texts that the retry may need.
+fn read_rows(shard: &mut Shard, top: &Path) -> Result<Option<Vec<Node>>, String> {
+    let rows = match shard.tree.scratch(top).rows.take() {
+        None => shard.ask_for_nodes(top, || Query::Shard)?,
+        rows => rows.map(Vec::from),
+    };
+    let Some(mut rows) = rows else { return Ok(None) };
+    let restart = shard.head.reopening.as_ref().map_or(&[][..], |order| &order.restart);
+    let mut passed: Option<Path> = None;
+    // Nothing looks into an item that stays as it is, or at a pod's that runs again from nothing.
+    let is_needed = |row: &&mut Node| {
+        let stays = !row.phase.is_failure() && !restart.iter().any(|path| path.starts_with(&row.path));
+        if row.role == Role::Item
+            && row.data.hook_failure.is_none()
+            && (stays || row.pod().is_some())
+            && passed.as_ref().is_none_or(|passed| !row.path.starts_with(passed))
+        {
+            passed = Some(row.path.clone());
+        }
+        passed.as_ref().is_none_or(|passed| !row.path.starts_with(passed))
+    };
+    let texts = rows.iter_mut().filter(is_needed).flat_map(Node::texts_mut);
+    let unread: Vec<_> = texts.filter(|text| text.unread().is_some()).collect();
+    if !unread.is_empty() {
+        match shard.ask(top, || Query::Texts(unread.iter().map(|text| Text::clone(text)).collect())) {
+            Some(Answer::Texts(read)) => unread.into_iter().zip(read).for_each(|(text, read)| *text = read),
+            Some(other) => return Err(refusal(other)),
+            None => {
+                shard.tree.scratch(top).rows = Some(rows.into());
+                return Ok(None);
+            }
+        }
+    }
+    Ok(Some(rows))
+}
+
 /// For a node that has succeeded, while one of its hooks could not run.
 fn redo_hooks(shard: &mut Shard, path: &Path) {
     let below =
@@ -119,9 +158,7 @@ impl Shard {
     }
 
     pub(super) fn step_reopening(&mut self, top: &Path) -> Step {
-        let Some(rows) = self.ask_for_nodes(top, || Query::Shard).transpose() else {
-            return Ok(Flow::Blocked);
-        };
+        let Some(rows) = read_rows(self, top).transpose() else { return Ok(Flow::Blocked) };
         let order = self.head.reopening.take().unwrap_or_default();
         let rows = rows.map_err(|cause| {
             self.head.broken.insert(format!("the retry cannot read the run's nodes: {cause}")).clone()
@@ -335,10 +372,10 @@ fn coalesce(mut ranges: Vec<Range<u32>>) -> Vec<Range<u32>> {
 mod tests {
     use serde_json::json;
     use tiphys_model::mail::{LetterId, ToShard};
-    use tiphys_model::{Answer, RunId, RunSpec, ShardId, ShardRow, Slot, Source, Time};
+    use tiphys_model::{RunId, RunSpec, ShardId, ShardRow, Slot, Source, Time};
 
     use super::*;
-    use crate::{Input, Program, root_head};
+    use crate::{Fuel, Input, Program, root_head};
 
     #[test]
     fn a_retry_whose_rows_cannot_be_read_ends_in_error() {
@@ -348,16 +385,17 @@ mod tests {
         }});
         let spec = RunSpec { source: Source { workflow, ..Source::default() }, ..RunSpec::default() };
         let (program, now) = (Program::new(RunId(1), spec).unwrap(), Time(0));
+        let fuel = Fuel { nodes: 10, bytes: 1000 };
         let (id, run, head) = (ShardId(1), program.run, root_head(&program, now));
         let row = ShardRow { id, run, parent: None, slot: Slot::default(), version: 0, sealed: false, head };
         let mut shard = Shard::load(program.into(), row, Vec::new()).unwrap();
-        assert!(shard.advance(now, 10).commit.unwrap().sealed);
+        assert!(shard.advance(now, fuel).commit.unwrap().sealed);
 
         let order = Reopen { generation: 1, failed: true, ..Reopen::default() };
         shard.apply(now, Input::Letter(LetterId(1), ToShard::Reopen(order)));
-        assert!(!shard.advance(now, 10).commit.unwrap().sealed);
+        assert!(!shard.advance(now, fuel).commit.unwrap().sealed);
         shard.apply(now, Input::Answer(Path::root(), Answer::Refused("a row is not JSON".into())));
-        let commit = shard.advance(now, 10).commit.unwrap();
+        let commit = shard.advance(now, fuel).commit.unwrap();
         assert!(commit.sealed);
         let Node { phase, message, .. } = commit.head.top;
         assert_eq!(

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
 use tiphys_lang::plan::{Backoff, RetryStrategy};
 use tiphys_lang::{duration, expr, gofmt};
-use tiphys_model::{Halt, Node, NodeData, Path, Phase, Retry, Role, Stage, State, Time, Wait};
+use tiphys_model::{Halt, Node, NodeData, Path, Phase, Retry, Role, Stage, State, Time, Var, Wait};
 
 use super::call::is_call_error;
 use super::fanout::fanout_mut;
@@ -192,7 +191,7 @@ impl Shard {
         attempt.template = retry.template;
         let vars = last_retry(last, "0").into_iter().chain([("retries", index.to_string())]);
         attempt.data = Arc::new(NodeData {
-            vars: vars.map(|(name, value)| (name.to_owned(), value.into())).collect(),
+            vars: vars.map(|(name, value)| (name.to_owned(), Var::text(value))).collect(),
             avoid_hosts: last.filter(|_| strategy.avoid_hosts).map(failed_hosts).unwrap_or_default(),
             ..NodeData::default()
         });
@@ -213,7 +212,7 @@ impl Shard {
                 [id, started_at]
                     .into_iter()
                     .chain(host)
-                    .map(|(name, value)| (name.to_owned(), Value::from(value))),
+                    .map(|(name, value)| (name.to_owned(), Var::text(value))),
             );
         });
         self.conclude(path, phase, message);

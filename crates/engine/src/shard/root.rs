@@ -1,12 +1,10 @@
 //! The workflow itself: lock, main tree, drain, exit handler, drain. The barrier comes after.
 
-use serde_json::{Value, json};
-use tiphys_lang::gofmt;
-use tiphys_model::{Halt, Head, Node, Path, Phase, Query, Role, RootStage, Stage, State, Time};
+use tiphys_model::{Halt, Head, Node, Path, Phase, Query, Role, RootStage, Stage, State, Time, Var};
 
 use super::vars::{FAILURES, STATUS};
 use super::{Flow, Shard, Step, halt};
-use crate::{Program, names, view};
+use crate::Program;
 
 /// The head of a new run's root shard.
 pub fn root_head(program: &Program, now: Time) -> Head {
@@ -85,7 +83,7 @@ impl Shard {
         }
         let status = if entry.phase.is_failure() { entry.phase } else { Phase::Succeeded };
         let (status, _) = self.overrule(status, String::new());
-        self.tree.update_data(root, |data| data.vars.insert(STATUS.into(), status.as_str().into()));
+        self.tree.update_data(root, |data| data.vars.insert(STATUS.into(), Var::text(status.as_str())));
         true
     }
 
@@ -94,14 +92,21 @@ impl Shard {
         if !self.program.plan.reads_failures || self.tree.top().halt >= Some(Halt::Terminate) {
             return Ok(true);
         }
-        let Some(mut nodes) = self.ask_for_nodes(root, || Query::Failures)? else { return Ok(false) };
-        nodes.retain(view::is_visible);
-        nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let failures: Vec<_> = nodes.iter().map(|node| describe_failure(&self.program, node)).collect();
-        let list = if failures.is_empty() { "null".into() } else { format!("[{}]", failures.join(",")) };
-        // Argo quotes the list once more, and manifests rely on it.
-        let quoted = Value::from(list).to_string();
-        self.tree.update_data(root, |data| data.vars.insert(FAILURES.into(), quoted.into()));
+        let mut failures = self.tree.scratch(root).failures.take().unwrap_or_default();
+        loop {
+            let Some(page) =
+                self.ask_for_nodes(root, || Query::Failures { after: failures.after.clone() })?
+            else {
+                self.tree.scratch(root).failures = Some(failures);
+                return Ok(false);
+            };
+            if page.is_empty() {
+                break;
+            }
+            failures.add(&self.program, page)?;
+        }
+        self.tree
+            .update_data(root, |data| data.vars.insert(FAILURES.into(), Var::text(failures.into_text())));
         Ok(true)
     }
 
@@ -125,19 +130,4 @@ impl Shard {
             None => (phase, stopped.unwrap_or(message)),
         }
     }
-}
-
-/// One entry of `workflow.failures`, with Argo's order of fields.
-fn describe_failure(program: &Program, node: &Node) -> String {
-    let template = node.site.and(node.template).map_or("", |template| &program.plan[template].name);
-    let fields = [
-        ("displayName", json!(names::display_name(node))),
-        ("message", json!(node.message)),
-        ("templateName", json!(template)),
-        ("phase", json!(node.phase.as_str())),
-        ("podName", json!(names::would_be_pod_name(program, node))),
-        ("finishedAt", json!(node.finished_at.map(gofmt::rfc3339))),
-    ];
-    let fields = fields.map(|(name, value)| format!("\"{name}\":{}", gofmt::to_json(&value)));
-    format!("{{{}}}", fields.join(","))
 }

@@ -61,7 +61,7 @@ impl Shard {
             self.tree.update_data(path, |data| {
                 for output in &mut data.outputs.parameters {
                     if let Some(value) = edit.outputs.get(&output.name) {
-                        (output.value, output.value_from) = (Some(value.clone()), None);
+                        (output.value, output.value_from) = (Some(value.into()), None);
                     }
                 }
             });
@@ -81,8 +81,11 @@ impl Shard {
         let fill = |output: &Parameter| {
             let default = output.value_from.as_ref().and_then(|from| from["default"].as_str());
             let input = || data.inputs.parameter(&output.name).and_then(|input| input.value.clone());
-            let value =
-                output.value.clone().or(default.map(|text| vars.render(text)).transpose()?).or_else(input);
+            let value = output
+                .value
+                .clone()
+                .or(default.map(|text| vars.render_value(text, text)).transpose()?)
+                .or_else(input);
             let missing =
                 || format!("output parameter '{}' has not been set and has no default", output.name);
             Ok(Parameter { value: Some(value.ok_or_else(missing)?), value_from: None, ..output.clone() })

@@ -11,6 +11,7 @@ use tiphys_model::{Answer, Node, NodeData, NodeWrite, Path, SiteId, Stage, Summa
 
 use super::census::Mark;
 use super::dag::DagProgress;
+use super::failures::Failures;
 use super::gather::Gathered;
 use super::pods::Order;
 use crate::Program;
@@ -28,6 +29,9 @@ pub(super) struct Scratch {
     pub cursor: u32,
     pub dag: Option<Box<DagProgress>>,
     pub gathered: Option<Box<Gathered>>,
+    pub failures: Option<Box<Failures>>,
+    /// The rows of a shard that is being reopened, while their large texts are read.
+    pub rows: Option<Box<[Node]>>,
     pub order: Order,
 }
 

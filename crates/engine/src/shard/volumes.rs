@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use serde_json::Value;
-use tiphys_model::{Node, State};
+use tiphys_model::{Node, State, Var};
 
 use super::Shard;
 
@@ -14,8 +14,10 @@ const CAPTURED: &str = "{{volumes}}";
 /// The workflow's volumes for the pod of `node`. As in Argo, the outermost template goes first.
 pub(super) fn around<'a>(shard: &'a Shard, node: &Node) -> Cow<'a, Value> {
     let plan = &shard.program.plan;
-    let mut volumes =
-        Cow::Borrowed(shard.tree.top().data.vars.get(CAPTURED).unwrap_or(&plan.spec["volumes"]));
+    let mut volumes = Cow::Borrowed(match shard.tree.top().data.vars.get(CAPTURED) {
+        Some(Var::Json(captured)) => captured,
+        _ => &plan.spec["volumes"],
+    });
     if !plan.volumes_read_templates {
         return volumes;
     }
@@ -34,6 +36,10 @@ pub(super) fn around<'a>(shard: &'a Shard, node: &Node) -> Cow<'a, Value> {
 }
 
 /// What the child shards under the fan-out `node` need, if anything.
-pub(super) fn capture(shard: &Shard, node: &Node) -> Option<(String, Value)> {
-    shard.program.plan.volumes_read_templates.then(|| (CAPTURED.to_owned(), around(shard, node).into_owned()))
+pub(super) fn capture(shard: &Shard, node: &Node) -> Option<(String, Var)> {
+    shard
+        .program
+        .plan
+        .volumes_read_templates
+        .then(|| (CAPTURED.to_owned(), Var::Json(around(shard, node).into_owned())))
 }

@@ -1,7 +1,5 @@
 //! Argo's `--node-field-selector`.
 
-use std::borrow::Cow;
-
 use tiphys_model::Node;
 
 use super::node::{is_visible, template_name, template_ref};
@@ -50,8 +48,7 @@ impl Selector {
     }
 
     pub fn matches(&self, program: &Program, node: &Node) -> bool {
-        is_visible(node)
-            && self.0.iter().all(|term| (term.field.of(program, node) == term.value) == term.equal)
+        is_visible(node) && self.0.iter().all(|term| term.field.is(&term.value, program, node) == term.equal)
     }
 }
 
@@ -86,9 +83,9 @@ impl Term {
 }
 
 impl Field {
-    fn of<'a>(&self, program: &'a Program, node: &'a Node) -> Cow<'a, str> {
+    fn is(&self, value: &str, program: &Program, node: &Node) -> bool {
         let text = match self {
-            Self::Id => return names::node_id(program.name(), node).into(),
+            Self::Id => return names::node_id(program.name(), node) == value,
             Self::Name => Some(node.name.as_str()),
             Self::DisplayName => Some(names::display_name(node)),
             Self::Phase => Some(node.phase.as_str()),
@@ -96,8 +93,14 @@ impl Field {
             Self::TemplateRef(part) => {
                 template_ref(program, node).and_then(|reference| reference[part].as_str())
             }
-            Self::Input(name) => node.data.inputs.parameter(name).and_then(|input| input.value.as_deref()),
+            // A large one is compared without being read.
+            Self::Input(name) => {
+                match node.data.inputs.parameter(name).and_then(|input| input.value.as_ref()) {
+                    Some(input) => return *input == value,
+                    None => None,
+                }
+            }
         };
-        text.unwrap_or_default().into()
+        text.unwrap_or_default() == value
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 use tiphys_lang::gofmt;
-use tiphys_model::{Halt, Lock, LockStanding, Node, Path, Phase, Picture, State, Wait};
+use tiphys_model::{Halt, Lock, LockStanding, Node, Path, Phase, Picture, State, Text, Wait};
 
 use super::nodes;
 use crate::Program;
@@ -15,8 +15,7 @@ use crate::Program;
 /// The rows to ask the store for. About this many ordinary nodes fit [`BODY_BYTES`].
 pub const STATUS_ROWS: usize = 300;
 
-/// Ends a text that was shortened, so that it is never taken for a user's edit.
-pub const CUT_MARK: &str = "... (cut)";
+pub const CUT_MARK: &str = Text::CUT_MARK;
 
 /// For the workflow's outputs, its nodes and its templates, in that order. With the header's share this
 /// stays under 200 KiB, which leaves room for the spec within 256 KiB.

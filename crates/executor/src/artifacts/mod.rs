@@ -169,6 +169,6 @@ pub async fn list_paths(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcom
         "the paths take more than {} MiB",
         exec::MAX_OUTPUT_BYTES >> 20
     );
-    report.outputs.result = Some(result);
+    report.outputs.result = Some(result.into());
     Ok(Outcome::success(report))
 }

@@ -78,7 +78,7 @@ pub async fn perform(
         report.outputs.parameters.push(Parameter::new(&output.name, value));
     }
     report.outputs.result =
-        pod.task.result.then(|| object.map(|object| object.to_string()).unwrap_or_default());
+        pod.task.result.then(|| object.map(|object| object.to_string()).unwrap_or_default().into());
     Ok(Outcome::success(report))
 }
 

@@ -95,7 +95,7 @@ impl Case {
         keys.sort_unstable();
         assert_eq!(
             self.data("theirs").step().succeeded().report.outputs.result,
-            Some(json!(keys).to_string())
+            Some(json!(keys).to_string().into())
         );
 
         let inputs = [self.input("theirs/", "in"), self.input(keys[1], "one")];

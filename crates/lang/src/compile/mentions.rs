@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use serde_json::Value;
+use tiphys_model::OutputsRead;
 
 use crate::expr::Expr;
 use crate::tags;
@@ -93,6 +94,25 @@ impl Mentions {
         }
     }
 
+    /// Which outputs of a step the `readers` mention. `None` if they mention none.
+    pub fn outputs_read(readers: &[&Self], kind: &str, name: &str) -> Option<OutputsRead> {
+        let is_touched = |name: &str| readers.iter().any(|reader| reader.touches(name));
+        // A name with tags may turn out to be any that is mentioned.
+        if name.contains("{{") {
+            return is_touched(kind).then_some(OutputsRead::ALL);
+        }
+        let outputs = format!("{kind}.{name}.outputs");
+        let (all, each) = (format!("{outputs}.parameters"), format!("{outputs}.parameters."));
+        let sets = || readers.iter().flat_map(|reader| [&reader.names, &reader.guessed]);
+        let named =
+            sets().flat_map(|names| names.range(each.clone()..).map_while(|name| name.strip_prefix(&each)));
+        is_touched(&outputs).then(|| OutputsRead {
+            result: is_touched(&format!("{outputs}.result")),
+            all_parameters: sets().any(|names| covers(names, &all)),
+            parameters: named.flat_map(around).map(str::to_owned).collect(),
+        })
+    }
+
     fn add_text(&mut self, text: &str) {
         self.add_results(text);
         if !text.contains("{{") {
@@ -144,9 +164,17 @@ impl Mentions {
     }
 }
 
+/// The name, and each namespace that it is in.
+fn around(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(end, _)| &name[..end]).chain([name])
+}
+
+fn covers(names: &BTreeSet<String>, name: &str) -> bool {
+    around(name).any(|name| names.contains(name))
+}
+
 fn touches(names: &BTreeSet<String>, name: &str) -> bool {
-    let mut around = name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]);
     let under = format!("{name}.");
     let next = names.range::<str, _>((Bound::Included(under.as_str()), Bound::Unbounded)).next();
-    around.any(|name| names.contains(name)) || next.is_some_and(|next| next.starts_with(&under))
+    covers(names, name) || next.is_some_and(|next| next.starts_with(&under))
 }

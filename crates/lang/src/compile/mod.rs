@@ -115,7 +115,7 @@ impl<'w> Compiler<'w> {
         for parameter in
             arguments.parameters.iter_mut().filter(|one| world.parameters.contains_key(&one.name))
         {
-            parameter.value = Some(format!("{{{{workflow.parameters.{}}}}}", parameter.name));
+            parameter.value = Some(format!("{{{{workflow.parameters.{}}}}}", parameter.name).into());
             parameter.value_from = None;
         }
         arguments
@@ -190,9 +190,6 @@ impl<'w> Compiler<'w> {
     /// A step or a task. `mentions` are those of its whole template.
     fn step(&mut self, at: &At<'w>, prefix: &str, owner: Owner<'w>, mentions: &Mentions) -> SiteId {
         let name = &self.graph.fill(at.text("name"));
-        // A name with tags may turn out to be any that is mentioned.
-        let outputs =
-            if name.contains("{{") { prefix.to_owned() } else { format!("{prefix}.{name}.outputs") };
         let readers = [mentions, &self.volumes_read];
         let mut site = Site {
             when: scalar(&at.value["when"]),
@@ -200,7 +197,7 @@ impl<'w> Compiler<'w> {
             continue_on_failed: at.value["continueOn"]["failed"] == true,
             continue_on_error: at.value["continueOn"]["error"] == true,
             result_read: readers.iter().any(|reader| reader.reads_result(prefix, name)),
-            outputs_read: readers.iter().any(|reader| reader.touches(&outputs)),
+            outputs_read: Mentions::outputs_read(&readers, prefix, name),
             ..self.site(name, at, owner)
         };
         self.attach_hooks(&mut site, calls::site_hooks(at), owner);

@@ -17,7 +17,7 @@ pub(super) fn text(value: &Value) -> String {
 pub(super) fn declared(value: &Value) -> Declared {
     let parameter = |one: &Value| Parameter {
         name: text(&one["name"]),
-        value: scalar(&one["value"]),
+        value: scalar(&one["value"]).map(Into::into),
         default: scalar(&one["default"]),
         value_from: one.get("valueFrom").cloned(),
         global_name: scalar(&one["globalName"]),

@@ -6,7 +6,7 @@ use jiff::Zoned;
 
 use super::context::Context;
 use super::value::{Fields, Value};
-use super::{ExprError, Result, fail};
+use super::{ExprError, Result, fail, parsed};
 
 /// As the end of an arity: any number of arguments.
 pub(super) const MANY: usize = usize::MAX;
@@ -50,12 +50,19 @@ impl Function {
     pub fn call(&self, cx: &mut Context<'_>, arguments: &[Value]) -> Result<Value> {
         let peeks = self.peeks && arguments.first().is_some_and(|first| first.depth() > 0);
         arguments[usize::from(peeks)..].iter().try_for_each(|argument| cx.spend(argument.bytes()))?;
-        match (self.body)(cx, Args { all: arguments, takes_nil: self.is_sprig }) {
+        match self.apply(cx, arguments) {
             Ok(value) if peeks => Ok(value),
             Ok(value) => cx.keep(value),
             Err(ExprError::Eval(message)) => fail(format!("{}: {message}", self.name)),
             Err(other) => Err(other),
         }
+    }
+
+    /// Pays for nothing, and leaves its name out of an error.
+    pub fn apply(&self, cx: &mut Context<'_>, arguments: &[Value]) -> Result<Value> {
+        parsed::or_call(self, arguments, || {
+            (self.body)(cx, Args { all: arguments, takes_nil: self.is_sprig })
+        })
     }
 }
 

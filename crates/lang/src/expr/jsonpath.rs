@@ -7,9 +7,9 @@
 use super::ast::Node;
 use super::context::Context;
 use super::eval::{Evaluator, Pointers};
-use super::function::{Function, accessor};
+use super::function::{Args, Function, accessor};
 use super::value::{Value, position};
-use super::{ExprError, Result, builtins, fail, operators, parser, strings};
+use super::{ExprError, Result, builtins, fail, operators, parser};
 use crate::gofmt::excerpt;
 
 /// The walk recurses once for each step.
@@ -38,9 +38,11 @@ enum Step {
     Filter(Node),
 }
 
-pub(super) fn query(cx: &mut Context<'_>, json: &str, path: &str) -> Result<Value> {
+pub(super) fn query(cx: &mut Context<'_>, arguments: Args<'_>) -> Result<Value> {
+    let path = arguments.text(0).and(arguments.text(1))?;
     let steps = parse(path).or_else(|reason| fail(format!("invalid path {:?}: {reason}", excerpt(path))))?;
-    let root = strings::from_json(cx, json).and_then(|root| cx.keep(root))?;
+    let from_json = builtins::find("fromJSON").expect("it is built in");
+    let root = from_json.apply(cx, &arguments.all[..1]).and_then(|root| cx.keep(root))?;
     let mut walker = Walker(Evaluator::new(cx));
     walker.0.locals.push(root.clone());
     walker.walk(root, &steps)?.map_or_else(|| fail(format!("nothing is at {}", excerpt(path))), Ok)

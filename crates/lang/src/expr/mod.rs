@@ -12,6 +12,7 @@ mod jsonpath;
 mod lexer;
 mod loops;
 mod operators;
+mod parsed;
 mod parser;
 mod quirks;
 mod sprig;
@@ -28,6 +29,7 @@ use ast::{Node, Use};
 pub(crate) use context::Budget;
 use context::{Context, Place};
 use eval::Evaluator;
+pub use parsed::forget_unused;
 use value::Value;
 pub(crate) use variables::exists;
 

@@ -98,8 +98,13 @@ pub(super) fn to_json(cx: &Context<'_>, value: &Value, style: JsonStyle) -> Resu
 }
 
 pub(super) fn from_json(cx: &Context<'_>, text: &str) -> Result<Value> {
-    // Every value but the first follows one of these.
-    cx.afford(text.bytes().filter(|byte| b",:[".contains(byte)).count(), 2 * VALUE_BYTES)?;
+    // Every value but the first follows one of these, and the smallest map has room for a dozen.
+    let values = text.bytes().map(|byte| match byte {
+        b',' | b':' | b'[' => 1,
+        b'{' => 10,
+        _ => 0,
+    });
+    cx.afford(values.sum(), 2 * VALUE_BYTES)?;
     match serde_json::from_str(text) {
         Ok(json) => Ok(Value::from_json(json, true)),
         Err(error) => fail(format!("the text is not valid JSON: {error}")),

@@ -95,6 +95,7 @@ fn stored(scope: &dyn Scope, name: &str) -> Option<Value> {
             layout::parse(&text, layout::RFC3339, &TimeZone::UTC).into()
         }
         Lookup::Text(text) => (*text).into(),
+        Lookup::Shared(text) => Value::Text(text.clone()),
         Lookup::Json(json) if name.contains(".artifacts.") => {
             Value::from_json(json, false).into_record("Artifact")
         }

@@ -280,6 +280,7 @@ impl<'s> Renderer<'s> {
     fn variable(&self, name: &str) -> Result<Option<Cow<'s, str>>, TagError> {
         match self.scope.get(name) {
             Lookup::Text(text) => Ok(Some(text)),
+            Lookup::Shared(text) => Ok(Some(Cow::Borrowed(text))),
             Lookup::Json(value) => Ok(Some(as_text(value).into())),
             Lookup::Absent => Err(TagError::Absent(name.to_owned())),
             Lookup::Unknown => match self.item_field(name) {

@@ -192,7 +192,7 @@ fn outputs_are_kept_only_where_something_may_read_them() {
             &format!("steps: [[{{name: a, template: pod}}], [{{name: b, template: pod, {reader}}}]]"),
             "",
         );
-        (site(&plan, "a").result_read, site(&plan, "a").outputs_read)
+        (site(&plan, "a").result_read, site(&plan, "a").outputs_read.is_some())
     };
     assert_eq!(read("when: '{{steps.a.status}} == Failed'"), (false, false));
     assert_eq!(read("when: '{{steps.a.outputs.parameters.o}} == 1'"), (false, true));

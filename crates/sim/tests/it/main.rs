@@ -5,6 +5,7 @@ mod argo;
 mod control;
 mod dags;
 mod halts;
+mod large;
 mod limits;
 mod loops;
 mod manual_retry;

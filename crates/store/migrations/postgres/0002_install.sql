@@ -11,3 +11,34 @@ ALTER TABLE meta ADD COLUMN refused_at BIGINT NOT NULL DEFAULT 0;
 
 -- Before there was an authority, workers sent this in plain text.
 UPDATE meta SET secret = replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
+
+-- Large values, each stored once for its run, in parts. Records refer to them by digest.
+CREATE TABLE texts (
+    run    BIGINT NOT NULL,
+    digest BYTEA NOT NULL,
+    part   BIGINT NOT NULL,
+    body   BYTEA NOT NULL,
+    PRIMARY KEY (run, digest, part)
+);
+-- Compressing would take longer than all the rest of a write.
+ALTER TABLE texts ALTER COLUMN body SET STORAGE EXTERNAL;
+
+-- The parts after the first are rows whose direction ends in a dot and their number.
+ALTER TABLE parcels ADD COLUMN parts BIGINT NOT NULL DEFAULT 1;
+
+-- How often a process may have died while it held this.
+ALTER TABLE shards ADD COLUMN crashes BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE coordinator_mail ADD COLUMN crashes BIGINT NOT NULL DEFAULT 0;
+
+-- The entries of memoization caches that have outgrown their ConfigMaps.
+CREATE TABLE memos (
+    cache TEXT NOT NULL, -- the UID of the ConfigMap
+    key   TEXT NOT NULL,
+    entry BYTEA NOT NULL,
+    PRIMARY KEY (cache, key)
+);
+CREATE TABLE caches (
+    uid       TEXT PRIMARY KEY,
+    namespace TEXT NOT NULL,
+    name      TEXT NOT NULL
+);

@@ -11,3 +11,32 @@ ALTER TABLE meta ADD COLUMN refused_at INTEGER NOT NULL DEFAULT 0;
 
 -- Before there was an authority, workers sent this in plain text.
 UPDATE meta SET secret = lower(hex(randomblob(32)));
+
+-- Large values, each stored once for its run, in parts. Records refer to them by digest.
+CREATE TABLE texts (
+    run    INTEGER NOT NULL,
+    digest BLOB NOT NULL,
+    part   INTEGER NOT NULL,
+    body   BLOB NOT NULL,
+    PRIMARY KEY (run, digest, part)
+);
+
+-- The parts after the first are rows whose direction ends in a dot and their number.
+ALTER TABLE parcels ADD COLUMN parts INTEGER NOT NULL DEFAULT 1;
+
+-- How often a process may have died while it held this.
+ALTER TABLE shards ADD COLUMN crashes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE coordinator_mail ADD COLUMN crashes INTEGER NOT NULL DEFAULT 0;
+
+-- The entries of memoization caches that have outgrown their ConfigMaps.
+CREATE TABLE memos (
+    cache TEXT NOT NULL, -- the UID of the ConfigMap
+    key   TEXT NOT NULL,
+    entry BLOB NOT NULL,
+    PRIMARY KEY (cache, key)
+);
+CREATE TABLE caches (
+    uid       TEXT PRIMARY KEY,
+    namespace TEXT NOT NULL,
+    name      TEXT NOT NULL
+);

@@ -8,11 +8,11 @@ use tiphys_model::exec::Direction;
 use tiphys_model::mail::{ToCoordinator, ToShard};
 use tiphys_model::pod::Attempt;
 use tiphys_model::{
-    Commit, Discard, Due, Epoch, Head, Node, NodeData, NodeWrite, Path, Phase, RunId, ShardId, SiteId, Slot,
-    Summary, Tally,
+    Commit, Discard, Due, Epoch, Head, HoldsTexts, Node, NodeData, NodeWrite, OutputsRead, Path, Phase,
+    RunId, ShardId, SiteId, Slot, Summary, Tally, Text, Time,
 };
 use tiphys_store::sql::sql;
-use tiphys_store::{Error, Loaded, SlotLease, Store};
+use tiphys_store::{Among, Error, Found, Loaded, NodeScan, Reading, SlotLease, SlotOwner, Store};
 
 on_both!(
     a_load_gives_back_what_was_committed,
@@ -24,6 +24,10 @@ on_both!(
     a_retry_removes_rows_and_the_shards_under_them,
     discards_wait_for_their_moment,
     parcels_are_kept_by_attempt_and_direction,
+    a_large_text_is_stored_once_and_a_page_ends_once_it_has_its_bytes,
+    failures_come_in_pages,
+    a_shard_that_keeps_changing_hands_is_suspected_and_then_condemned,
+    an_unreadable_letter_holds_back_only_its_senders,
 );
 
 struct Fixture {
@@ -74,11 +78,14 @@ impl Fixture {
     }
 
     async fn load(&self, slot: u16, shard: ShardId) -> Loaded {
-        self.store.load_shard(lease(slot), shard).await.unwrap().unwrap()
+        match self.store.load_shard(lease(slot), shard, Reading::Usual).await.unwrap() {
+            Found::Shard(loaded) => *loaded,
+            other => panic!("{other:?}"),
+        }
     }
 
     async fn written(&self) -> Vec<String> {
-        paths(&self.store.items(self.run, &Path::root(), 0, usize::MAX).await.unwrap())
+        paths(&self.store.items(self.run, &Path::root(), 0, &OutputsRead::ALL).await.unwrap())
     }
 }
 
@@ -99,7 +106,7 @@ async fn a_load_gives_back_what_was_committed(url: &str) {
     assert_eq!((loaded.row.version, &loaded.row.head), (2, &empty.head));
     assert_eq!(loaded.live, [write("0", Phase::Running).node, running.node]);
     assert_eq!(paths(&fixture.store.shard_nodes(empty.shard).await.unwrap()), ["0", "0.0", "0.1"]);
-    assert_eq!(paths(&fixture.store.all_failures(fixture.run).await.unwrap()), ["0.1"]);
+    assert_eq!(paths(&fixture.store.failures(fixture.run, None).await.unwrap()), ["0.1"]);
     assert_eq!(fixture.store.shards_to_wake(&[], &[Slot(3)]).await.unwrap(), [(empty.shard, Slot(3))]);
     assert_eq!(fixture.store.shards_to_wake(&[Slot(3)], &[Slot(4)]).await.unwrap(), []);
 
@@ -152,7 +159,7 @@ async fn a_stale_epoch_or_version_is_refused_and_the_rest_lands(url: &str) {
     assert_eq!(sql("SELECT id FROM coordinator_mail").all(&fixture.store).await.unwrap().len(), 1);
     let fenced = commits[0].1.shard;
     assert_eq!(fixture.store.shard(fenced).await.unwrap().unwrap().version, 0);
-    assert_eq!(fixture.store.load_shard(lease(0), fenced).await.unwrap_err(), Error::Fenced);
+    assert_eq!(fixture.store.load_shard(lease(0), fenced, Reading::Usual).await.unwrap_err(), Error::Fenced);
     assert_eq!(fixture.store.nodes_under_lease(lease(0), fenced, &[].into()).await, Err(Error::Fenced));
 }
 
@@ -228,9 +235,9 @@ async fn children_come_in_order_across_shards_and_pages(url: &str) {
         nodes.extend(["0.0", "2.0", "1", "1.0.0", "1.h0", "1.x"].map(|other| write(other, Phase::Succeeded)));
         fixture.land(0, Commit { nodes, ..fixture.shard(0, "1").await }).await;
     }
-    let page = async |first, bytes| fixture.store.items(fixture.run, &path("1"), first, bytes).await.unwrap();
-    assert_eq!(paths(&page(7, 1).await), [item(7)], "a page ends once it has its bytes");
-    let children = [page(0, usize::MAX).await, page(5000, usize::MAX).await].concat();
+    let page =
+        async |first| fixture.store.items(fixture.run, &path("1"), first, &OutputsRead::ALL).await.unwrap();
+    let children = [page(0).await, page(2000).await, page(4000).await].concat();
     assert_eq!(paths(&children), (0..5002).map(item).collect::<Vec<_>>());
     assert_eq!(children[5001].data, data("b\0"));
 }
@@ -249,7 +256,10 @@ async fn a_retry_removes_rows_and_the_shards_under_them(url: &str) {
         .await;
     assert_eq!(fixture.written().await, ["1", "3"]);
     assert!(fixture.store.shard(kept.shard).await.unwrap().is_some());
-    assert!(fixture.store.load_shard(lease(0), doomed.shard).await.unwrap().is_none());
+    assert!(matches!(
+        fixture.store.load_shard(lease(0), doomed.shard, Reading::Usual).await,
+        Ok(Found::Nothing)
+    ));
     assert_eq!(fixture.store.shard_nodes(doomed.shard).await.unwrap(), []);
     assert_eq!(fixture.store.mailboxes(&[doomed.shard]).await.unwrap(), [].into());
     assert!(fixture.shard(0, "2.4").await.shard > doomed.shard, "an id is never used again");
@@ -298,4 +308,133 @@ async fn parcels_are_kept_by_attempt_and_direction(url: &str) {
     assert_eq!(store.parcel(&attempt, Direction::Upload).await, Ok(Some(b"\0b".into())));
     assert_eq!(store.parcel(&attempt, Direction::Download).await, Ok(None));
     assert_eq!(store.parcel(&Attempt { incarnation: 1, ..attempt }, Direction::Upload).await, Ok(None));
+}
+
+async fn a_large_text_is_stored_once_and_a_page_ends_once_it_has_its_bytes(url: &str) {
+    let fixture = Fixture::new(url).await;
+    // Several statements' worth, with a character across the end of each part and of an excerpt.
+    let text = Text::from(format!("x{}", "é".repeat(3 << 20)));
+    let item = |index| {
+        let mut write = write(&format!("0.{index}"), Phase::Running);
+        Arc::make_mut(&mut write.node.data).outputs.result = Some(text.clone());
+        write
+    };
+    let mut commit = Commit { nodes: (0..3).map(item).collect(), ..fixture.shard(0, "0").await };
+    commit.texts = commit.texts_mut().filter_map(Text::set_apart).collect();
+    let shard = commit.shard;
+    fixture.land(0, commit).await;
+    let stored =
+        sql("SELECT CAST(SUM(length(body)) AS BIGINT) FROM texts").one(&fixture.store).await.unwrap();
+    assert_eq!(stored.get(0), Ok(text.len()));
+
+    // Another process, which has nothing in its cache.
+    let (run, store) = (fixture.run, Store::connect(url).await.unwrap());
+    let fixture = Fixture { store: store.clone(), run };
+    let results: Vec<_> =
+        fixture.load(0, shard).await.live.iter().filter_map(|it| it.data.outputs.result.clone()).collect();
+    assert!(
+        results[0].as_str() == text.as_str()
+            && Arc::ptr_eq(results[0].shared().unwrap(), results[2].shared().unwrap())
+    );
+    assert_eq!(paths(&store.items(run, &path("0"), 1, &OutputsRead::ALL).await.unwrap()), ["0.1"]);
+    assert_eq!(store.items(run, &path("0"), 0, &OutputsRead::default()).await.unwrap().len(), 3);
+    let scan = NodeScan { within: path("0.0"), ..NodeScan::all(run, Among::Live) };
+    assert_eq!(store.scan_nodes(&scan, 10).await.unwrap().nodes[0].data.outputs.result, Some(text.clone()));
+    let batch = store.scan_nodes(&NodeScan::all(run, Among::Live), 10).await.unwrap();
+    assert_eq!((batch.nodes.len(), batch.next), (1, Some(path("0.0"))));
+
+    sql("UPDATE runs SET root = $1, labels = $2, message = $3")
+        .bind(shard)
+        .bind(b"{}".as_slice())
+        .bind(b"\"\"".as_slice())
+        .run(&store)
+        .await
+        .unwrap();
+    sql("UPDATE runs SET uid = 'u'").run(&store).await.unwrap();
+    let picture = store.picture(run, 10).await.unwrap().unwrap();
+    assert_eq!(picture.rows[0].data.outputs.result.as_deref(), Some(&*format!("{}... (cut)", &text[..4095])));
+
+    sql("DELETE FROM texts WHERE part = 2").run(&store).await.unwrap();
+    let damaged = Store::connect(url).await.unwrap().load_shard(lease(0), shard, Reading::Usual).await;
+    assert!(matches!(damaged, Err(Error::Data(cause)) if cause.contains("missing or damaged")));
+}
+
+async fn failures_come_in_pages(url: &str) {
+    let fixture = Fixture::new(url).await;
+    let mut nodes: Vec<_> = (0..5001).map(|index| write(&format!("0.{index}"), Phase::Failed)).collect();
+    nodes.extend([write("1", Phase::Error), write("0", Phase::Succeeded), write("0.0.0", Phase::Failed)]);
+    fixture.land(0, Commit { nodes, ..fixture.shard(0, "0").await }).await;
+    let first = fixture.store.failures(fixture.run, None).await.unwrap();
+    let rest = fixture.store.failures(fixture.run, first.last().map(|node| &node.path)).await.unwrap();
+    assert_eq!(
+        (paths(&first[..2]), paths(&rest)),
+        (vec!["1".into(), "0.0".into()], ["0.4999", "0.5000", "0.0.0"].map(String::from).into())
+    );
+}
+
+async fn a_shard_that_keeps_changing_hands_is_suspected_and_then_condemned(url: &str) {
+    let fixture = Fixture::new(url).await;
+    let store = &fixture.store;
+    let nodes = vec![write("0", Phase::Running), write("1", Phase::Running), write("2", Phase::Succeeded)];
+    let commit = Commit { busy: true, nodes, ..fixture.shard(0, "").await };
+    let shard = commit.shard;
+    fixture.land(0, commit).await;
+    let leader = store.try_lead("a", "url", Duration::from_secs(60)).await.unwrap().unwrap();
+    let take_over = async |epoch| {
+        let (slot, epoch) = (Slot(0), Epoch(epoch));
+        leader.move_slots(&[SlotOwner { slot, owner: Some("w".into()), epoch }]).await.unwrap();
+        SlotLease { slot, epoch }
+    };
+    let load = async |lease, reading| store.load_shard(lease, shard, reading).await.unwrap();
+
+    assert!(matches!(load(take_over(1).await, Reading::Usual).await, Found::Shard(it) if it.is_marked));
+    store.acquit(&[shard]).await.unwrap();
+    assert!(matches!(load(take_over(2).await, Reading::Usual).await, Found::Shard(_)));
+    for epoch in [3, 4] {
+        let lease = take_over(epoch).await;
+        assert!(matches!(load(lease, Reading::Usual).await, Found::Suspect));
+        assert!(matches!(load(lease, Reading::FirstAlone).await, Found::Shard(_)));
+        assert!(matches!(load(lease, Reading::Alone).await, Found::Shard(_)));
+    }
+    let last = take_over(5).await;
+    let Found::Wreck(wreck) = load(last, Reading::FirstAlone).await else { panic!("it was read again") };
+
+    sql("UPDATE nodes SET node = $1 WHERE path = $2")
+        .bind(b"?".as_slice())
+        .bind(&path("1"))
+        .run(store)
+        .await
+        .unwrap();
+    assert_eq!(store.seal_wreck(lease(0), &wreck, Time(1)).await, Err(Error::Fenced));
+    store.seal_wreck(last, &wreck, Time(1)).await.unwrap();
+    let phases: Vec<_> = store.shard_nodes(shard).await.unwrap().iter().map(|node| node.phase).collect();
+    let row = store.shard(shard).await.unwrap().unwrap();
+    assert_eq!(
+        (phases, row.sealed, row.head.top.phase),
+        (vec![Phase::Error, Phase::Succeeded], true, Phase::Error)
+    );
+}
+
+async fn an_unreadable_letter_holds_back_only_its_senders(url: &str) {
+    let store = Store::connect(url).await.unwrap();
+    let sealed = br#""Sealed""#.as_slice();
+    let letters = (0..20).map(|_| (1, b"?".as_slice())).chain([(1, sealed), (2, sealed)]);
+    let mut tx = store.begin().await.unwrap();
+    let insert =
+        sql("INSERT INTO coordinator_mail (run, shard, letter) SELECT * FROM {each run, shard, letter}");
+    insert
+        .each(letters.map(|(shard, letter)| tiphys_store::values![1, shard, letter]))
+        .run(&mut tx)
+        .await
+        .unwrap();
+    tx.commit().await.unwrap();
+    let read = async |limit, held: &[i64]| {
+        let post = store.inbound(limit, held.iter().copied().map(ShardId)).await.unwrap();
+        (
+            Vec::from_iter(post.letters.iter().map(|it| it.from.0)),
+            Vec::from_iter(post.unreadable.iter().map(|it| it.from.0)),
+        )
+    };
+    assert_eq!(read(100, &[]).await, (vec![2], vec![1]));
+    assert_eq!(read(10, &[1]).await, (vec![2], vec![]));
 }

@@ -148,7 +148,15 @@ async fn a_load_gives_back_what_the_batches_left(url: &str) {
     );
     assert!(children.iter().all(|child| loaded.shards.contains(child)), "its Sealed letter is unread");
 
-    let consumed = fixture.store.inbound(10).await.unwrap().iter().map(|letter| letter.id).collect();
+    let consumed = fixture
+        .store
+        .inbound(10, std::iter::empty())
+        .await
+        .unwrap()
+        .letters
+        .iter()
+        .map(|letter| letter.id)
+        .collect();
     let batch = Batch { consumed, accounts: vec![(run, ShardId(2), Vec::new())], ..Batch::default() };
     fixture.leader.land(&batch).await.unwrap();
     assert_eq!(fixture.leader.land(&batch).await, Err(Error::Conflict), "a letter takes effect once");

@@ -167,7 +167,8 @@ fn a_worker_that_joins_mid_run_takes_work_under_way_without_waiting_for_a_lease(
 }
 
 #[test]
-fn a_shard_that_cannot_be_loaded_is_named_by_why_and_goes_on_once_it_is_mended() -> Result<()> {
+fn a_shard_that_cannot_be_loaded_is_named_by_why_and_goes_on_once_it_is_mended_or_ends_when_terminated()
+-> Result<()> {
     let Some(stack) = builder().script(|_| Script::hold()).start() else { return Ok(()) };
     let (head, spec) = (("head", "shards", "run"), ("spec", "runs", "id"));
     let damage = |change: &str| -> Result<()> {
@@ -179,10 +180,11 @@ fn a_shard_that_cannot_be_loaded_is_named_by_why_and_goes_on_once_it_is_mended()
         }
         stack.worker(0).restart()
     };
-    for name in ["head", "spec", "sound"] {
+    for name in ["head", "spec", "sound", "lost"] {
         stack.submit(&fan_out(name, 1, ""))?;
     }
-    wait_for_running_pods(&stack, 3)?;
+    wait_for_running_pods(&stack, 4)?;
+    stack.sql("UPDATE shards SET head = '!' WHERE run = (SELECT id FROM runs WHERE name = 'lost')")?;
 
     damage("'!'::bytea || COLUMN")?;
     stack.coordinator(0).terminate()?;
@@ -193,6 +195,8 @@ fn a_shard_that_cannot_be_loaded_is_named_by_why_and_goes_on_once_it_is_mended()
     }
     stack.kubelet().release(|pod| pod.workflow() == Some("sound"));
     stack.wait_for_phase("sound", "Succeeded")?;
+    stack.tiphys(&["terminate", "lost"])?;
+    assert!(stack.wait_for_phase("lost", "Error")?.status.message.contains("unreadable"));
 
     damage("substring(COLUMN FROM 2)")?;
     stack.wait_for("why says so no more", || {
@@ -202,6 +206,6 @@ fn a_shard_that_cannot_be_loaded_is_named_by_why_and_goes_on_once_it_is_mended()
     for name in ["head", "spec"] {
         stack.wait_for_phase(name, "Succeeded")?;
     }
-    wait_for_started_pods(&stack, 3)?;
-    ends_tidy(&stack, 3)
+    wait_for_started_pods(&stack, 4)?;
+    ends_tidy(&stack, 4)
 }

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 use tiphys_lang::Lookup;
-use tiphys_model::{Artifact, Values};
+use tiphys_model::{Artifact, Text, Values, Var};
 
 #[derive(Debug, PartialEq)]
 pub enum Found<'a> {
-    Text(Cow<'a, str>),
+    Text(Cow<'a, Text>),
     /// It has no location if it stands for the artifact of a step that was skipped.
     Artifact(Cow<'a, Artifact>),
     Absent(Absence),
@@ -26,34 +26,41 @@ pub enum Absence {
 }
 
 impl<'a> Found<'a> {
-    pub fn text(text: impl Into<Cow<'a, str>>) -> Self {
-        Self::Text(text.into())
+    pub fn text(text: impl Into<Text>) -> Self {
+        Self::Text(Cow::Owned(text.into()))
+    }
+
+    pub fn held(text: &'a Text) -> Self {
+        Self::Text(Cow::Borrowed(text))
     }
 
     /// Reads a value of `NodeData::vars`.
-    pub fn stored(value: &'a Value) -> Self {
+    pub fn stored(value: &'a Var) -> Self {
         match value {
-            Value::String(text) => Self::text(text),
-            Value::Bool(_) => Self::Absent(Absence::Unwritten),
-            Value::Array(_) => Self::Absent(Absence::NoItems),
-            other => serde_json::from_value(other.clone())
+            Var::Text(text) => Self::held(text),
+            Var::Json(Value::Bool(_)) => Self::Absent(Absence::Unwritten),
+            Var::Json(Value::Array(_)) => Self::Absent(Absence::NoItems),
+            Var::Json(other) => serde_json::from_value(other.clone())
                 .map_or(Self::Absent(Absence::Skipped), |artifact| Self::Artifact(Cow::Owned(artifact))),
         }
     }
 
-    pub fn into_stored(self) -> Value {
-        match self {
-            Self::Text(text) => text.into(),
+    pub fn into_stored(self) -> Var {
+        Var::Json(match self {
+            Self::Text(text) => return Var::Text(text.into_owned()),
             Self::Artifact(artifact) => json!(artifact),
             Self::Absent(Absence::Skipped) => Value::Null,
             Self::Absent(Absence::Unwritten) => false.into(),
             Self::Absent(Absence::NoItems) => json!([]),
-        }
+        })
     }
 
     pub fn into_lookup(self) -> Lookup<'a> {
         match self {
-            Self::Text(text) => Lookup::Text(text),
+            Self::Text(Cow::Borrowed(text)) => {
+                text.shared().map_or(Lookup::Text(text.as_str().into()), Lookup::Shared)
+            }
+            Self::Text(Cow::Owned(text)) => Lookup::Text(text.to_string().into()),
             Self::Artifact(artifact) if artifact.has_location() => Lookup::Json(json!(artifact)),
             Self::Artifact(_) | Self::Absent(_) => Lookup::Absent,
         }
@@ -63,7 +70,7 @@ impl<'a> Found<'a> {
 /// `parameters.<name>` or `artifacts.<name>` among some inputs or outputs.
 pub(super) fn value_in<'a>(values: &'a Values, name: &str) -> Option<Found<'a>> {
     match name.split_once('.')? {
-        ("parameters", name) => values.parameter(name)?.value.as_ref().map(Found::text),
+        ("parameters", name) => values.parameter(name)?.value.as_ref().map(Found::held),
         ("artifacts", name) => match values.artifact(name) {
             Some(artifact) => Some(Found::Artifact(Cow::Borrowed(artifact))),
             None => values.artifact(name.strip_suffix(".path")?)?.text("path").map(Found::text),

@@ -12,7 +12,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tiphys_lang::plan::{Body, Site};
 use tiphys_lang::{Lookup, Scope, Seed, gofmt, tags};
-use tiphys_model::{Node, Path, Phase, Role, Time};
+use tiphys_model::{Node, Path, Phase, Role, Text, Time, Var};
 
 pub(super) use self::found::{Absence, Found};
 use self::found::{names_in, value_in};
@@ -133,6 +133,17 @@ impl<'a> Vars<'a> {
         }
     }
 
+    /// The same for a value that is kept. A large one that is only passed on is not copied.
+    pub fn render_value(&self, place: &str, text: &str) -> Result<Text, String> {
+        let sees_all = matches!(self.passes, Passes::Step | Passes::Hook);
+        match tags::sole_tag(text).filter(|_| sees_all).and_then(|name| self.find(name)) {
+            Some(Found::Text(value)) if value.shared().is_some() && !value.has_tags() => {
+                Ok(value.into_owned())
+            }
+            _ => self.render_at(place, text).map(Text::from),
+        }
+    }
+
     pub fn render_json(&self, place: &str, value: Value) -> Result<Value, String> {
         self.passes.run(self, place, value).map_err(|error| error.to_string())
     }
@@ -154,7 +165,7 @@ impl<'a> Vars<'a> {
     }
 
     /// The variables that `site` reads, and that a child shard cannot work out for itself.
-    pub fn capture(&self, site: &Site) -> BTreeMap<String, Value> {
+    pub fn capture(&self, site: &Site) -> BTreeMap<String, Var> {
         let mut pending: Vec<_> = site.reads.iter().cloned().chain([STATUS.to_owned()]).collect();
         pending.extend(site.reads_failures.then(|| FAILURES.to_owned()));
         let (mut seen, mut vars) = (BTreeSet::new(), BTreeMap::new());
@@ -209,7 +220,7 @@ impl<'a> Vars<'a> {
     fn workflow(&self, name: &str) -> Option<Found<'a>> {
         let (shard, top) = (self.shard, self.shard.tree.top());
         if let Some(value) = shard.program.globals.get(name) {
-            return Some(Found::text(value));
+            return Some(Found::held(value));
         }
         match name {
             STATUS | FAILURES if top.data.vars.contains_key(name) => {
@@ -350,10 +361,10 @@ fn root_of(name: &str) -> &str {
 }
 
 /// The variables that a value may lead to: those in its tags, or itself if `from` may take it for a name.
-fn mentioned_in(value: &str) -> Vec<String> {
-    if !value.contains("{{") {
+fn mentioned_in(value: &Text) -> Vec<String> {
+    if !value.has_tags() {
         let is_name = value.len() < 1024 && matches!(root_of(value), "steps" | "tasks" | "inputs");
-        return is_name.then(|| value.to_owned()).into_iter().collect();
+        return is_name.then(|| value.to_string()).into_iter().collect();
     }
     tags::references(value).unwrap_or_default().into_iter().map(|reference| reference.name).collect()
 }

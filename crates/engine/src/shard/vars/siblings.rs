@@ -65,7 +65,7 @@ pub(super) fn field_of<'a>(shard: &'a Shard, node: &'a Node, field: &str) -> Opt
         "ip" => shown.pod().and_then(|pod| pod.ip.as_ref()).map(Found::text),
         "hostNodeName" => shown.pod().and_then(|pod| pod.host.as_ref()).map(Found::text),
         "exitCode" | "outputs.exitCode" => outputs.exit_code.as_ref().map(Found::text),
-        "outputs.result" => outputs.result.as_ref().map(Found::text),
+        "outputs.result" => outputs.result.as_ref().map(Found::held),
         _ => value_in(outputs, field.strip_prefix("outputs.")?),
     };
     // The fields of an artifact are no variables: an expression reads them from the whole.
