@@ -1,7 +1,7 @@
 # From the root of the checkout:
 #
-#   docker build -f deploy/Dockerfile --target server -t tiphys:0.1.0 .
-#   docker build -f deploy/Dockerfile --target executor -t tiphys-executor:0.1.0 .
+#   docker build -f deploy/Dockerfile --target server -t tiphys:0.2.0-dev .
+#   docker build -f deploy/Dockerfile --target executor -t tiphys-executor:0.2.0-dev .
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /src

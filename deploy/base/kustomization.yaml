@@ -17,7 +17,7 @@ configMapGenerator:
   - name: tiphys-coordinator
     literals:
       - TIPHYS_AUTHORITY_CONFIG_MAP=tiphys-authority
-      - TIPHYS_EXECUTOR_IMAGE=tiphys-executor:0.1.0
+      - TIPHYS_EXECUTOR_IMAGE=tiphys-executor:0.2.0-dev
       - TIPHYS_LOG_FORMAT=json
   - name: tiphys-worker
     literals:

@@ -30,7 +30,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: tiphys, app.kubernetes.io/component: worker}
       containers:
         - name: worker
-          image: tiphys:0.1.0
+          image: tiphys:0.2.0-dev
           command: [/usr/local/bin/tiphys, worker]
           envFrom:
             - configMapRef: {name: tiphys-worker}
