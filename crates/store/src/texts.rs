@@ -184,23 +184,17 @@ impl Store {
         let mut whole = Vec::new();
         // The length is from a record, which may be damaged too.
         whole.try_reserve_exact(reference.bytes).map_err(|_| damaged(reference))?;
-        while whole.len() < reference.bytes {
+        for first in (0..reference.bytes.div_ceil(PART_BYTES)).step_by(AT_ONCE) {
             let query = sql(
-                "SELECT body FROM texts WHERE run = $1 AND digest = $2 AND part >= $3 ORDER BY part LIMIT $4",
+                "SELECT body FROM texts WHERE run = $1 AND digest = $2 AND part >= $3 AND part < $4 ORDER BY part",
             );
-            let before = whole.len();
-            for row in query
-                .bind(run)
-                .bind(digest(reference))
-                .bind(before.div_ceil(PART_BYTES))
-                .bind(AT_ONCE)
-                .all(self)
-                .await?
-            {
-                whole.append(&mut row.get(0)?);
-            }
-            if whole.len() == before {
+            let rows =
+                query.bind(run).bind(digest(reference)).bind(first).bind(first + AT_ONCE).all(self).await?;
+            if rows.is_empty() {
                 break;
+            }
+            for row in rows {
+                whole.append(&mut row.get(0)?);
             }
         }
         Ok(whole)
