@@ -18,7 +18,7 @@ const WATCH_MEBIBYTES: u64 = 256;
 const LARGE_NODES: usize = 300;
 const CREATES_AT_ONCE: usize = 4;
 const PAGE: usize = 50;
-const SAMPLES: usize = 11;
+const SAMPLES: usize = 101;
 
 fn create_each(stack: &Stack, indices: Range<usize>, object: impl Fn(usize) -> Value + Sync) -> Result<()> {
     let create = |first: usize| {
@@ -65,7 +65,7 @@ pub fn catch_up(watch: Stalled, workflows: usize) -> Result<()> {
 
 pub(super) fn watch(trial: &Trial, share: usize) -> Result<()> {
     let (workflows, watches, lists) = (200 / share, 1000 / share, 100 / share);
-    create_finished(trial.stack()?, 0..workflows, LARGE_NODES)?;
+    trial.prepare(|| create_finished(trial.stack()?, 0..workflows, LARGE_NODES))?;
     let rest = trial.rest()?;
     let stall = |count, path: String| (0..count).map(|_| rest.stall(&path)).collect::<Result<Vec<_>>>();
     let (mut watching, _listing) = (stall(watches, rest.events())?, stall(lists, rest.workflows())?);
@@ -85,14 +85,17 @@ pub(super) fn crons(trial: &Trial, share: usize) -> Result<()> {
     let coordinator = || stack.coordinator(0).process_id().map_or(0.0, cpu_seconds);
     let spent = || super::api_server_seconds(stack) + coordinator();
     let cost = |count: usize| {
-        let due = Instant::now() + Duration::from_millis(1000 + 20 * count as u64);
-        create_crons(stack, &format!("of-{count}"), count, due)?;
-        ensure!(Instant::now() < due, "{count} crons took too long to create");
-        sleep(due.saturating_duration_since(Instant::now()));
+        let due = trial.prepare(|| {
+            let due = Instant::now() + Duration::from_millis(1000 + 20 * count as u64);
+            create_crons(stack, &format!("of-{count}"), count, due)?;
+            ensure!(Instant::now() < due, "{count} crons took too long to create");
+            sleep(due.saturating_duration_since(Instant::now()));
+            Ok(due)
+        })?;
         let (seconds, lists) = (spent(), requests(stack, "list")?);
         let finished = format!("SELECT count(*) FROM runs WHERE name LIKE 'of-{count}-%' AND settled");
         trial.wait_for("every cron has run", || Ok((trial.count(&finished)? >= count).then_some(())))?;
-        Ok((spent() - seconds, due.elapsed(), requests(stack, "list")? - lists))
+        anyhow::Ok((spent() - seconds, due.elapsed(), requests(stack, "list")? - lists))
     };
     let count = 1000 / share;
     let ((small, ..), (large, took, lists)) = (cost(count / 10)?, cost(count)?);
@@ -113,7 +116,7 @@ pub(super) fn list(trial: &Trial, share: usize) -> Result<()> {
         anyhow::Ok((began.elapsed(), list["items"].as_array().map_or(0, Vec::len)))
     };
     let page = |indices: Range<usize>| {
-        create_finished(trial.stack()?, indices, 3)?;
+        trial.prepare(|| create_finished(trial.stack()?, indices, 3))?;
         let times = (0..SAMPLES).map(|_| Ok(timed(&format!("listOptions.limit={}", PAGE / share))?.0));
         anyhow::Ok(spread(times.collect::<Result<_>>()?).0)
     };

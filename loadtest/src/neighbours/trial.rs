@@ -38,6 +38,8 @@ pub(super) struct Trial {
     servers: Servers,
     time_limit: Duration,
     neighbours: AtomicUsize,
+    /// Held by a neighbour while it runs, and by the row while it prepares its load.
+    floor: Mutex<()>,
     /// The row's own targets, and whether each was met.
     findings: Mutex<Vec<(String, bool)>>,
 }
@@ -65,7 +67,13 @@ impl Trial {
     }
 
     fn on(servers: Servers, time_limit: Duration) -> Self {
-        Self { servers, time_limit, neighbours: AtomicUsize::new(0), findings: Mutex::default() }
+        Self {
+            servers,
+            time_limit,
+            neighbours: AtomicUsize::new(0),
+            floor: Mutex::default(),
+            findings: Mutex::default(),
+        }
     }
 
     pub fn stack(&self) -> Result<&Stack> {
@@ -98,6 +106,12 @@ impl Trial {
             Servers::Cluster(stack) => (stack.coordinator(0).record(), stack.worker(0).record()),
         };
         [("coordinator", coordinator), ("worker", worker)]
+    }
+
+    /// No neighbour is timed meanwhile: creating thousands of objects is the API server's load, and not the row's.
+    pub fn prepare<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _floor = lock(&self.floor);
+        work()
     }
 
     pub fn judge(&self, met: bool, finding: String) {
@@ -176,6 +190,7 @@ impl Trial {
     }
 
     fn neighbour(&self) -> Result<Duration> {
+        let _floor = lock(&self.floor);
         let name = format!("neighbour-{}", self.neighbours.fetch_add(1, Ordering::Relaxed));
         let Ended { phase, took, .. } = self.run(&workloads::one_pod(&name))?;
         ensure!(phase == "Succeeded", "{name} ended {phase}");

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Kubernetes;
 use super::classify::UNAUTHORIZED;
 use super::request::{JSON_PATCH, MERGE_PATCH, Request, Verb};
-use super::watcher::Member;
+use super::watcher::{List, Member};
 use crate::{
     Access, Count, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User,
     Watch,
@@ -66,8 +66,8 @@ impl Objects for Kubernetes {
 
     async fn count(&self, kind: Kind, namespace: Option<&str>) -> Result<Count> {
         let selection = Selection { namespace: namespace.map(Into::into), ..Selection::default() };
-        let first = Paging { limit: Some(1), after: None };
-        let page = self.page::<IgnoredAny>(kind, &selection, &first, Paging::MAX_BYTES).await?;
+        let request = Request::selecting(Verb::List, kind, &selection)?.query("limit", 1).metadata_list();
+        let page: List<IgnoredAny> = self.json(request).await?;
         let rest = if page.metadata.next().is_some() { page.metadata.remaining_item_count } else { Some(0) };
         let objects = rest.map(|rest| rest + page.items.len() as u64);
         Ok(Count { objects, resource_version: page.metadata.resource_version })

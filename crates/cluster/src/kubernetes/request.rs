@@ -15,6 +15,8 @@ const JSON: &str = "application/json";
 /// An error cannot be given in the first form, so it comes as JSON.
 const METADATA_ONLY: &str =
     "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 pub const JSON_PATCH: &str = "application/json-patch+json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
@@ -137,6 +139,11 @@ impl Request {
     /// For a write whose answer is not read, or only by [`protobuf`](super::protobuf).
     pub fn metadata_only(self) -> Self {
         Self { accept: METADATA_ONLY, ..self }
+    }
+
+    /// For a list whose items are not read.
+    pub fn metadata_list(self) -> Self {
+        Self { accept: METADATA_LIST, ..self }
     }
 
     pub fn accept_anything(self) -> Self {
