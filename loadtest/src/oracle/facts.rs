@@ -13,6 +13,8 @@ use crate::corpus::nodes;
 pub const WORKFLOW: &str = "workflow";
 /// The field with the text of a message. It is not compared, but tells what went wrong.
 pub const WORDING: &str = "wording";
+/// The name at the end of an edge that leads to no node.
+pub const NO_NODE: &str = "@?";
 /// Stands for the value of a field of which only the presence is compared.
 const PRESENT: &str = "(set)";
 
@@ -62,7 +64,8 @@ impl Facts {
         let (mut facts, status) = (Self::default(), &workflow["status"]);
         // A node's name begins with the workflow's, which says nothing.
         let short = |name: &Value| {
-            format!("@{}", text(name).strip_prefix(text(&workflow["metadata"]["name"])).unwrap_or("?"))
+            let rest = text(name).strip_prefix(text(&workflow["metadata"]["name"]));
+            rest.map_or(NO_NODE.into(), |rest| format!("@{rest}"))
         };
         let name_of = |id: &Value| short(&status["nodes"][text(id)]["name"]);
         let describe = |object: &Value| {

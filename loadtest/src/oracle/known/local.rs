@@ -114,6 +114,19 @@ pub fn of_hook(sides: &Sides, Difference { subject, field, argo, tiphys }: &Diff
     (got_tag || misread::has_hook_that_reads_its_step(boundary, owner)).then_some(HOOK_ARGUMENT)
 }
 
+/// The difference is that only Tiphys has run the exit hook of a task which ended in an error of Argo's own.
+pub fn of_hook_after_error(sides: &Sides, difference: &Difference) -> Option<Reason> {
+    let node = difference.subject.replacen("pod ", "node ", 1);
+    let task = match difference.field.as_str() {
+        "" if difference.argo.is_null() => node.strip_suffix(".onExit")?,
+        "children" if list(&difference.tiphys).len() == list(&difference.argo).len() + 1 => &node,
+        _ => return None,
+    };
+    let hook = format!("{task}.onExit");
+    let is_missed = sides.argo.get(&hook, "phase").is_null() && !sides.tiphys.get(&hook, "phase").is_null();
+    (is_missed && text(sides.argo.get(task, WORDING)).contains("' errored: ")).then_some(HOOK_OF_ERROR)
+}
+
 /// The difference is in, or at the edge of, a group or a task that could not start on either side.
 pub fn of_failed_start(sides: &Sides, difference: &Difference) -> Option<Reason> {
     let node = difference.subject.replacen("pod ", "node ", 1);

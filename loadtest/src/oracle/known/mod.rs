@@ -42,6 +42,7 @@ impl Sides<'_> {
         let reason = |it| {
             local::of_field(self, it)
                 .or_else(|| local::of_hook(self, it))
+                .or_else(|| local::of_hook_after_error(self, it))
                 .or_else(|| local::of_failed_start(self, it))
                 .or(gave_up.filter(|_| !self.both_ran(it)))
         };

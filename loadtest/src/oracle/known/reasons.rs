@@ -25,7 +25,9 @@ reasons! {
     HANDLER_AFTER_ERROR = "also runs after an entrypoint";
     HIDDEN_FAILURE = "An Omitted task after a failed one that has a `retryStrategy` and an exit hook";
     HOOK_ARGUMENT = "A hook's argument that reads its step's";
+    HOOK_OF_ERROR = "The exit hook of a task whose outputs failed";
     HOOK_ON_LOOP = "A hook's expression on a loop of steps";
+    HOOK_WITHOUT_ROOM = "A step's exit hook that has to wait for the template's `parallelism`";
     HOOKS_OF_TASKS = "The hooks of a loop of tasks";
     HTTP_POD = "Each step [is a pod](executor.md#http)";
     INHERITED_FAILURE = "A Skipped or Omitted task after a template whose last step failed";
@@ -45,7 +47,7 @@ reasons! {
     QUOTED_ITEM = "A loop's `when` with `'{{item}}'` in quotes";
     REFUSED = "is refused by name";
     REFUSED_EARLY = "A mistake that would fail a step in Argo once it got there";
-    REPARSED = "An expression's result that holds a tag with quotes";
+    REPARSED = "An expression that reaches its place through another tag";
     ROUNDED = "A whole number past 2^53";
     RUN_AGAIN = "A lifecycle hook on a step with a `retryStrategy`";
     SKIPPED_RESULT = "The `result` of a skipped step, or its artifact in an expression or with a `subPath`";

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::reasons::*;
 use super::{Sides, list, misread};
-use crate::oracle::facts::{Facts, WORDING, WORKFLOW, text};
+use crate::oracle::facts::{Facts, NO_NODE, WORDING, WORKFLOW, text};
 
 /// The parts of a message with which Argo gives up. The first match counts.
 const GIVING_UP: &[(&[&str], Reason)] = &[
@@ -28,6 +28,7 @@ const GIVING_UP: &[(&[&str], Reason)] = &[
     (&["failed to evaluate expression: literal not terminated"], REPARSED),
     (&["failed to evaluate expression: unrecognized character"], REPARSED),
     (&["invalid character", "after array element"], REPARSED),
+    (&["invalid character", "in string literal"], REPARSED),
     (&["invalid character", "after object key:value pair"], REPARSED),
     (&["inputs.artifacts.", " was not supplied"], OPTIONAL_ARTIFACT),
     (&["missing location information"], OPTIONAL_ARTIFACT),
@@ -71,6 +72,7 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     let inherited =
         inherits_failure(sides).then_some(INHERITED_FAILURE).or(fails_on_no_items(sides).then_some(NO_ITEMS));
     let inherited = inherited.or(hook_hides_failure(sides).then_some(HIDDEN_FAILURE));
+    let found = found.or(crashed_on_waiting_hook(sides).then_some(HOOK_WITHOUT_ROOM));
     refused.or(found).or(inherited).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
 }
 
@@ -125,6 +127,16 @@ fn reads_missing_output(sides: &Sides) -> bool {
         let step = text(sides.argo.get(node, "displayName")).split('(').next().unwrap_or_default();
         [".outputs", "'].outputs"].iter().any(|rest| sides.mentions(node, &format!("{step}{rest}")))
     })
+}
+
+/// Whether Argo crashed on a step's link to an exit hook for which it had made no node.
+fn crashed_on_waiting_hook(sides: &Sides) -> bool {
+    sides.argo.get(WORKFLOW, WORDING) == "Workflow operation error"
+        && sides.argo.subjects().any(|step| {
+            list(sides.argo.get(step, "children")).contains(&NO_NODE.into())
+                && !sides.tiphys.get(&format!("{step}.onExit"), "phase").is_null()
+                && sides.mentions(step, r#""parallelism":"#)
+        })
 }
 
 /// Whether a task that did not run follows the exit hook of a Retry node that has failed.
