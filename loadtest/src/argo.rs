@@ -187,15 +187,17 @@ pub fn with_sidecar(pod: &Pod, script: Script, value: impl Fn(&str) -> Option<St
         let Some(value) = written.as_deref().or(parameter["valueFrom"]["default"].as_str()) else { break };
         parameter["value"] = value.into();
     }
-    let folder = template["archiveLocation"]["s3"]["key"].as_str().unwrap_or_default();
+    let archive = &template["archiveLocation"];
+    let (kind, field) = if archive["azure"].is_object() { ("azure", "blob") } else { ("s3", "key") };
+    let folder = archive[kind][field].as_str().unwrap_or_default();
     for artifact in items(&mut outputs, "artifacts") {
         let has_key = |kind: &str| ["key", "blob", "url"].iter().any(|key| artifact[kind][key].is_string());
         if !["s3", "gcs", "azure", "http"].into_iter().any(has_key) {
-            artifact["s3"] = json!({"key": format!("{folder}/{}", file_name(artifact))});
+            artifact[kind] = json!({field: format!("{folder}/{}", file_name(artifact))});
         }
     }
     if template["archiveLocation"]["archiveLogs"] == true {
-        let logs = json!({"name": "main-logs", "s3": {"key": format!("{folder}/main.log")}});
+        let logs = json!({"name": "main-logs", kind: {field: format!("{folder}/main.log")}});
         outputs["artifacts"] = items(&mut outputs, "artifacts").map(Value::take).chain([logs]).collect();
     }
     if pod.instruction("ARGO_INCLUDE_SCRIPT_OUTPUT") == Some("true") || template["data"].is_object() {

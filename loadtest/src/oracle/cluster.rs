@@ -217,8 +217,8 @@ impl Cluster {
         argo.answer_requests(case.name(), |id| {
             let step = workflow["status"]["nodes"][id]["name"].as_str()?;
             let fails = outcomes::fails(case.victim.as_deref(), case.name(), step);
-            let phase = if fails { "Failed" } else { "Succeeded" };
-            Some(json!({"phase": phase, "outputs": {"result": outcomes::value(step, "result")}}))
+            let (phase, message) = if fails { ("Failed", "received 500") } else { ("Succeeded", "") };
+            Some(json!({"phase": phase, "message": message, "outputs": {"result": outcomes::value(step, "result")}}))
         })
     }
 }

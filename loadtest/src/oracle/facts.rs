@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -117,6 +119,13 @@ impl Facts {
                 *value = text.replace(uid, "(uid)").into();
             }
         }
+        let spec = workflow["spec"].to_string();
+        if ["workflow.duration", "workflow.failures", "workflow.creationTimestamp"]
+            .iter()
+            .any(|it| spec.contains(it))
+        {
+            facts.0.values_mut().flat_map(Fields::values_mut).for_each(hide_times);
+        }
         facts
     }
 
@@ -211,8 +220,22 @@ fn flatten(path: &str, value: &Value, into: &mut Fields) {
         // Go leaves these out of its JSON.
         Value::Bool(false) if path.ends_with(".optional") || path.ends_with(".clusterScope") => {}
         Value::String(text) if text.is_empty() && path.ends_with(".revision") => {}
+        // And it writes this one although it is not set.
+        Value::String(text) if text.is_empty() && path.ends_with(".http.url") => {}
         Value::Array(items) if items.is_empty() => {}
         _ => drop(into.insert(path.into(), value.clone())),
+    }
+}
+
+/// Takes timestamps, and durations as `workflow.duration` has them, out of texts.
+fn hide_times(value: &mut Value) {
+    static TIME: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ|\b\d+\.\d{6}\b").expect("the pattern is valid")
+    });
+    match value {
+        Value::String(text) => *text = TIME.replace_all(text, "(time)").into_owned(),
+        Value::Array(items) => items.iter_mut().for_each(hide_times),
+        _ => {}
     }
 }
 

@@ -40,6 +40,12 @@ pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
         {
             Some(LATER_DEFAULTS)
         }
+        _ if field.starts_with("outputs.artifacts[")
+            && argo.is_null()
+            && is_in_own_archive(sides, difference) =>
+        {
+            Some(OWN_ARCHIVE)
+        }
         _ if subject == WORKFLOW && field.starts_with("outputs.") && exports_more(sides, difference) => {
             Some(DAG_EXPORTS)
         }
@@ -55,6 +61,13 @@ fn lacks_outbound_nodes(sides: &Sides, node: &str) -> bool {
             && text(sides.argo.get(it, WORDING)).contains("failFast")
             && sides.argo.get(it, "outboundNodes").is_null()
     })
+}
+
+/// Whether this is a setting of the bucket in the `archiveLocation` of the node's template.
+fn is_in_own_archive(sides: &Sides, Difference { subject, field, tiphys, .. }: &Difference) -> bool {
+    let setting = field.split_once("].").map(|(_, setting)| format!("/{}", setting.replace('.', "/")));
+    let template = sides.template(subject).zip(setting);
+    template.is_some_and(|(template, setting)| template["archiveLocation"].pointer(&setting) == Some(tiphys))
 }
 
 /// Whether its pod's deadline is what is left of some other time.

@@ -15,7 +15,7 @@ use super::case::Case;
 use super::facts::{Difference, Facts, text};
 
 /// Examples by the beginning of their names, and why they are left out.
-pub const LEFT_OUT: [(&str, &str); 7] = [
+pub const LEFT_OUT: [(&str, &str); 8] = [
     ("fun-with-gifs", "Kubernetes refuses one of its labels"),
     ("synchronization-db-", "Argo's controller would need a database"),
     ("fibonacci-seq-conditional-param", "its recursion ends only on computed outputs"),
@@ -23,6 +23,7 @@ pub const LEFT_OUT: [(&str, &str); 7] = [
     ("synchronization/db-", "Argo's controller would need a database"),
     ("lintfail/malformed-spec", "Argo's controller crashes on it, unless its CRD keeps it out"),
     ("testdata/malformed/", "Argo's controller crashes on it, unless its CRD keeps it out"),
+    ("expectedfailures/large-workflow", "its task is too large to be in Tiphys' pod, where it would be read"),
     ("functional/loop-sequence-many-long-pods", "Tiphys' status is an excerpt at this size"),
 ];
 

@@ -40,8 +40,10 @@ reasons! {
     MIXED_PASSES = "An expression with both `retries`";
     NEVER_CAME = "An output that never came";
     NO_ITEMS = "The arguments of a loop with no items";
+    OLDER_SPELLING = "The older spellings `mutex` and `semaphore`";
     OPTIONAL_ARTIFACT = "A skipped step's artifact as an `optional` argument";
     OUTBOUND_NODES = "A template that `failFast` ends has `outboundNodes`";
+    OWN_ARCHIVE = "An artifact in a template's own `archiveLocation`";
     POD_DEADLINE = "A pod's `activeDeadlineSeconds`";
     POD_NAME = "`{{pod.name}}` in the workflow's `podMetadata` or `podSpecPatch`";
     QUOTED_ITEM = "A loop's `when` with `'{{item}}'` in quotes";

@@ -72,6 +72,10 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     let inherited =
         inherits_failure(sides).then_some(INHERITED_FAILURE).or(fails_on_no_items(sides).then_some(NO_ITEMS));
     let inherited = inherited.or(hook_hides_failure(sides).then_some(HIDDEN_FAILURE));
+    let has_old_lock = sides.templates().any(|template| template["synchronization"]["semaphore"].is_object());
+    let found = found
+        .or((has_old_lock && said(sides.tiphys, &["/ConfigMap/", "does not exist"]))
+            .then_some(OLDER_SPELLING));
     let found = found.or(crashed_on_waiting_hook(sides).then_some(HOOK_WITHOUT_ROOM));
     refused.or(found).or(inherited).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
 }
