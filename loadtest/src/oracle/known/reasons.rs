@@ -35,6 +35,7 @@ reasons! {
     INLINE_DAEMON = "An `inline` daemon";
     INLINE_LOOP = "The outputs of a loop over an `inline` template";
     INLINE_TAG = "A tag for an `inline` template's own inputs, outputs, pod or name";
+    LAST_DAEMON = "A daemon that ends a DAG, after a task that failed under `continueOn`";
     LATER_DEFAULTS = "The defaults of a failed step's outputs";
     MEMBER_VOLUME = "A volume that only a member of a `containerSet` mounts";
     MIXED_PASSES = "An expression with both `retries`";

@@ -39,12 +39,19 @@ const GIVING_UP: &[(&[&str], Reason)] = &[
     (&["is invalid", "volumeMounts[0].name: Not found"], MEMBER_VOLUME),
 ];
 
+type Sign = fn(&Sides) -> bool;
+
+/// The reasons that no message of Argo's tells.
+const SIGNS: [(Sign, Reason); 6] = [
+    (crashed_on_waiting_hook, HOOK_WITHOUT_ROOM),
+    (daemon_inherits_failure, LAST_DAEMON),
+    (fails_on_no_items, NO_ITEMS),
+    (hook_hides_failure, HIDDEN_FAILURE),
+    (inherits_failure, INHERITED_FAILURE),
+    (misses_older_semaphore, OLDER_SPELLING),
+];
+
 pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
-    let said = |facts: &Facts, parts: &[&str]| {
-        facts
-            .subjects()
-            .any(|subject| parts.iter().all(|part| text(facts.get(subject, WORDING)).contains(part)))
-    };
     let found = GIVING_UP.iter().find(|(parts, _)| said(sides.argo, parts)).map(|(_, reason)| *reason);
     let found = found.or_else(|| {
         let mut messages = sides.argo.subjects().map(|subject| text(sides.argo.get(subject, WORDING)));
@@ -69,15 +76,33 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     }
     let has_failed = ["Failed", "Error"].contains(&text(sides.argo.get(WORKFLOW, "phase")));
     let refused = refused.or((has_failed && said(sides.tiphys, &["invalid spec"])).then_some(REFUSED_EARLY));
-    let inherited =
-        inherits_failure(sides).then_some(INHERITED_FAILURE).or(fails_on_no_items(sides).then_some(NO_ITEMS));
-    let inherited = inherited.or(hook_hides_failure(sides).then_some(HIDDEN_FAILURE));
-    let has_old_lock = sides.templates().any(|template| template["synchronization"]["semaphore"].is_object());
-    let found = found
-        .or((has_old_lock && said(sides.tiphys, &["/ConfigMap/", "does not exist"]))
-            .then_some(OLDER_SPELLING));
-    let found = found.or(crashed_on_waiting_hook(sides).then_some(HOOK_WITHOUT_ROOM));
-    refused.or(found).or(inherited).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
+    let shown = || SIGNS.iter().find(|(shows, _)| shows(sides)).map(|(_, reason)| *reason);
+    refused.or(found).or_else(shown).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
+}
+
+/// Whether one message has all these parts.
+fn said(facts: &Facts, parts: &[&str]) -> bool {
+    facts.subjects().any(|subject| parts.iter().all(|part| text(facts.get(subject, WORDING)).contains(part)))
+}
+
+/// Whether Tiphys failed for want of the ConfigMap of a semaphore that Argo does not read.
+fn misses_older_semaphore(sides: &Sides) -> bool {
+    sides.templates().any(|template| template["synchronization"]["semaphore"].is_object())
+        && said(sides.tiphys, &["/ConfigMap/", "does not exist"])
+}
+
+/// Whether Argo failed a DAG for a pod that leads to a daemon, which has no phase of its own yet.
+fn daemon_inherits_failure(sides: &Sides) -> bool {
+    let node = |name: &Value| format!("node {}", text(name));
+    sides.argo.subjects().filter(|it| sides.argo.get(it, "phase") == "Failed").any(|failed| {
+        list(sides.argo.get(failed, "children")).iter().map(node).any(|child| {
+            let dag = node(&sides.argo.get(&child, "boundaryID")[0]);
+            sides.is_daemon(&child)
+                && sides.argo.get(&dag, "type") == "DAG"
+                && sides.argo.get(&dag, "phase") == "Failed"
+                && sides.tiphys.get(&dag, "phase") != "Failed"
+        })
+    })
 }
 
 /// Argo insists on some variables before they exist, and on tags that are not its own.
