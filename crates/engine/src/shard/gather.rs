@@ -106,7 +106,7 @@ fn as_item(result: &str) -> String {
 }
 
 /// A JSON list of the values: as strings, unless all are JSON objects or lists. Argo parses those and
-/// writes them again, so their keys come out sorted.
+/// writes them again, so their keys come out sorted and their long integers rounded.
 fn list_of(values: Vec<Text>) -> String {
     let list = |read: fn(&str) -> Option<Value>| {
         let mut list = List::default();
@@ -115,7 +115,6 @@ fn list_of(values: Vec<Text>) -> String {
         }
         Some(list.finish())
     };
-    let embedded =
-        |text: &str| serde_json::from_str(text).ok().filter(|v: &Value| v.is_object() || v.is_array());
+    let embedded = |text: &str| gofmt::parse_json(text).filter(|v| v.is_object() || v.is_array());
     list(embedded).or_else(|| list(|text| Some(text.into()))).unwrap_or_default()
 }

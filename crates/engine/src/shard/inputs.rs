@@ -124,7 +124,10 @@ fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Res
         if absence.is_some_and(|absence| absence != Absence::NoItems) && own_value(input).is_some() {
             return Ok(None);
         }
-        return Ok(Some((Some(caller.render_value(&place, value).map_err(at_place)?), None)));
+        // Only a workflow's parameter has both: its ConfigMap was read when the run was admitted.
+        let is_global = tags::sole_tag(value).is_some_and(|tag| tag.starts_with("workflow.parameters."));
+        let from = from_config_map(argument).filter(|_| is_global).cloned();
+        return Ok(Some((Some(caller.render_value(&place, value).map_err(at_place)?), from)));
     }
     let from = from_config_map(argument).map(|from| caller.render_json(&place, from.clone()));
     Ok(from.transpose().map_err(at_place)?.map(|from| (None, Some(from))))

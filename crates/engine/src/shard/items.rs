@@ -87,10 +87,12 @@ fn unquoted(json: &str) -> String {
 /// The items, and how many there are.
 pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String> {
     let (items, len) = match source {
-        Loop::Items(values) => {
-            let values = vars.render_json("withItems", values.clone().into())?;
+        Loop::Items(written) => {
+            let values = vars.render_json("withItems", written.clone().into())?;
             let mut pages = Pages::default();
-            values.as_array().into_iter().flatten().for_each(|value| pages.push(&gofmt::to_json(value)));
+            for (value, written) in values.as_array().into_iter().flatten().zip(written) {
+                pages.push(&gofmt::with_quoted_values(gofmt::to_json(value), &written.to_string()));
+            }
             pages.finish()
         }
         Loop::Param(text) => {

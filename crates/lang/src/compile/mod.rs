@@ -115,8 +115,9 @@ impl<'w> Compiler<'w> {
         for parameter in
             arguments.parameters.iter_mut().filter(|one| world.parameters.contains_key(&one.name))
         {
+            // The input shows the ConfigMap that its value came from, as in Argo.
+            parameter.value_from.take_if(|_| parameter.value.is_some());
             parameter.value = Some(format!("{{{{workflow.parameters.{}}}}}", parameter.name).into());
-            parameter.value_from = None;
         }
         arguments
     }

@@ -43,6 +43,21 @@ pub fn compact(json: &str) -> String {
     out
 }
 
+/// Go's `json.Unmarshal` into `any`: every number becomes a float.
+pub fn parse_json(json: &str) -> Option<Value> {
+    fn to_floats(value: &mut Value) {
+        match value {
+            Value::Number(number) => *value = number.as_f64().into(),
+            Value::Array(items) => items.iter_mut().for_each(to_floats),
+            Value::Object(fields) => fields.values_mut().for_each(to_floats),
+            _ => {}
+        }
+    }
+    let mut value = serde_json::from_str(json).ok()?;
+    to_floats(&mut value);
+    Some(value)
+}
+
 /// Turns the escapes of `<`, `>` and `&` back, as Argo does for the fields of an item.
 pub fn unescape_html(json: &str) -> String {
     json.replace("\\u003c", "<").replace("\\u003e", ">").replace("\\u0026", "&")

@@ -3,6 +3,7 @@
 mod json;
 pub(crate) mod layout;
 mod number;
+mod quote;
 mod regexp;
 
 use jiff::Timestamp;
@@ -10,9 +11,11 @@ use jiff::tz::TimeZone;
 use tiphys_model::Time;
 
 pub(crate) use json::{JsonStyle, to_json_in};
-pub use json::{compact, parameters_json, to_json, unescape_html};
+pub use json::{compact, parameters_json, parse_json, to_json, unescape_html};
 pub use number::sprintf_int;
 pub(crate) use number::{float_plain, float_text, parse_int, scientific};
+pub(crate) use quote::quote;
+pub use quote::with_quoted_values;
 pub(crate) use regexp::compile_regex;
 
 /// `2024-03-09T14:05:07Z`: whole seconds, in UTC.

@@ -12,23 +12,9 @@ pub fn misread_at(sides: &Sides, subject: &str) -> Option<Reason> {
     settings["templates"].take();
     let own = sides.templates_of(subject).chain([&settings]);
     own.into_iter().find_map(|template| {
-        let reads_rounded = has_long_number(sides) && misread::computes_with_outputs(template);
         misread::reason(sides.case, template)
-            .or(reads_rounded.then_some(ROUNDED))
             .or_else(|| reads_emptied_output(sides, template).then_some(EMPTIED_OUTPUTS))
     })
-}
-
-/// Whether an item of a loop gave JSON with a number that a float cannot hold.
-fn has_long_number(sides: &Sides) -> bool {
-    let is_long = |digits: &str| digits.parse::<u64>().is_ok_and(|number| number > 1 << 53);
-    let items =
-        sides.argo.subjects().filter(|it| it.starts_with("node ") && it.contains(':') && it.ends_with(')'));
-    let outputs = items
-        .flat_map(|it| sides.argo.fields(it))
-        .filter(|(field, _)| field.starts_with("outputs.parameters["));
-    let mut json = outputs.map(|(_, value)| text(value)).filter(|it| it.starts_with(['[', '{']));
-    json.any(|it| it.split([' ', ',', ':', '[', ']', '{', '}']).any(is_long))
 }
 
 /// Whether this template reads an output that a failed step with an exit hook left unwritten.

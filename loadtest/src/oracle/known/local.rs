@@ -49,7 +49,6 @@ pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
         _ if subject == WORKFLOW && field.starts_with("outputs.") && exports_more(sides, difference) => {
             Some(DAG_EXPORTS)
         }
-        _ if is_rounded(text(argo), text(tiphys)) => Some(ROUNDED),
         _ => None,
     }
 }
@@ -73,6 +72,7 @@ fn is_in_own_archive(sides: &Sides, Difference { subject, field, tiphys, .. }: &
 /// Whether its pod's deadline is what is left of some other time.
 fn has_time_limit(sides: &Sides, subject: &str) -> bool {
     !sides.case.workflow["spec"]["activeDeadlineSeconds"].is_null()
+        || !sides.case.workflow["spec"]["templateDefaults"]["timeout"].is_null()
         || [r#""timeout""#, "maxDuration"].iter().any(|field| sides.mentions(subject, field))
 }
 
@@ -157,13 +157,4 @@ pub fn of_failed_start(sides: &Sides, difference: &Difference) -> Option<Reason>
 /// Whether Argo has nothing here, or a part of Tiphys' list.
 fn is_subset(Difference { argo, tiphys, .. }: &Difference) -> bool {
     argo.is_null() || argo.as_array().is_some_and(|items| items.iter().all(|it| list(tiphys).contains(it)))
-}
-
-/// Whether two texts differ only in long integers, each of which is the same as a float.
-pub fn is_rounded(argo: &str, tiphys: &str) -> bool {
-    let words = |text| str::split_inclusive(text, |it: char| !it.is_ascii_digit());
-    let number = |word: &str| word.trim_end_matches(|it: char| !it.is_ascii_digit()).parse::<f64>().ok();
-    let is_same =
-        |(left, right): (&str, &str)| left == right || (left.len() > 15 && number(left) == number(right));
-    argo != tiphys && argo.len() == tiphys.len() && words(argo).zip(words(tiphys)).all(is_same)
 }

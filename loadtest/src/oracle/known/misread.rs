@@ -50,14 +50,6 @@ pub fn reason(case: &Case, template: &Value) -> Option<Reason> {
     expressions.chain(bare).any(reads).then_some(TAG_AS_TEXT)
 }
 
-/// Whether an expression of this template reads its steps' output parameters.
-pub fn computes_with_outputs(template: &Value) -> bool {
-    let tagged = all_tags(template).into_iter().filter(|tag| tag.starts_with('='));
-    tagged
-        .chain(fields(template, "expression").into_iter().map(text))
-        .any(|it| it.contains(".outputs.parameters"))
-}
-
 pub fn reads_output(template: &Value, name: &str) -> bool {
     let bare = fields(template, "expression").into_iter().map(text);
     all_tags(template).into_iter().chain(bare).any(|source| reads(source, "outputs.parameters", name))

@@ -15,10 +15,11 @@ use super::case::Case;
 use super::facts::{Difference, Facts, text};
 
 /// Examples by the beginning of their names, and why they are left out.
-pub const LEFT_OUT: [(&str, &str); 8] = [
+pub const LEFT_OUT: [(&str, &str); 9] = [
     ("fun-with-gifs", "Kubernetes refuses one of its labels"),
     ("synchronization-db-", "Argo's controller would need a database"),
     ("fibonacci-seq-conditional-param", "its recursion ends only on computed outputs"),
+    ("variables-showcase", "it prints the time, and a `workflow.status` that depends on timing in Argo"),
     // The rest are of Argo's `test/e2e`.
     ("synchronization/db-", "Argo's controller would need a database"),
     ("lintfail/malformed-spec", "Argo's controller crashes on it, unless its CRD keeps it out"),

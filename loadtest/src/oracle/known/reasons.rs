@@ -51,7 +51,6 @@ reasons! {
     REFUSED = "is refused by name";
     REFUSED_EARLY = "A mistake that would fail a step in Argo once it got there";
     REPARSED = "An expression that reaches its place through another tag";
-    ROUNDED = "A whole number past 2^53";
     RUN_AGAIN = "A lifecycle hook on a step with a `retryStrategy`";
     SKIPPED_RESULT = "The `result` of a skipped step, or its artifact in an expression or with a `subPath`";
     STEP_NAME = "A step's name with an input that comes from a ConfigMap";

@@ -1,6 +1,5 @@
 use serde_json::{Value, json};
 
-use super::local::is_rounded;
 use super::*;
 use crate::oracle::case::Run;
 use crate::oracle::report::Verdict;
@@ -57,10 +56,14 @@ fn an_expression_is_excused_only_if_the_parameter_that_it_reads_holds_a_tag() {
 }
 
 #[test]
-fn only_the_digits_of_a_long_number_may_be_rounded() {
-    assert!(is_rounded("[12345678901234567000,1]", "[12345678901234567890,1]"));
-    assert!(!is_rounded("[12345678901234567000,1]", "[12345678901234567890,2]"));
-    assert!(!is_rounded("[22345678901234567000]", "[12345678901234567890]"));
+fn a_stuck_argo_is_excused_only_if_it_reads_an_output_that_never_came() {
+    assert_eq!(judge("x", &run("Running", "", "1"), &run("Succeeded", "", "1")), (vec![], 2));
+}
+
+#[test]
+fn an_unresolved_input_is_no_foreign_tag() {
+    let argo = run("Error", "failed to resolve {{inputs.parameters.p}}", "1");
+    assert_eq!(judge("x", &argo, &run("Succeeded", "", "1")), (vec![], 2));
 }
 
 #[test]

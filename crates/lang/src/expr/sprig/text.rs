@@ -1,15 +1,11 @@
 //! sprig's functions on strings, paths and regular expressions. The subject is mostly the last argument.
 
-use std::fmt::Write;
-use std::sync::LazyLock;
-
-use regex::Regex;
-
 use super::function;
 use crate::expr::context::Context;
 use crate::expr::function::{Args, Function, MANY, ok};
 use crate::expr::value::{Fields, Value};
 use crate::expr::{ExprError, Result, fail, operators, strings};
+use crate::gofmt::quote;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("hello", 0..=0, |_, _| ok("Hello!")),
@@ -97,24 +93,6 @@ fn items(a: Args<'_>, index: usize) -> &[Value] {
 
 fn texts(values: &[Value]) -> Vec<String> {
     values.iter().filter(|value| !value.is_nil()).map(Value::to_string).collect()
-}
-
-/// Go's `%q`.
-fn quote(text: &str) -> String {
-    static PRINTABLE: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"[\pL\pM\pN\pP\pS]").expect("the pattern is valid"));
-    let mut out = String::from('"');
-    for c in text.chars() {
-        let _ = match c {
-            '"' | '\\' => write!(out, "\\{c}"),
-            '\u{7}'..='\r' => write!(out, "\\{}", char::from(b"abtnvfr"[c as usize - 7])),
-            _ if c.is_ascii_control() => write!(out, "\\x{:02x}", u32::from(c)),
-            _ if c.is_ascii() || PRINTABLE.is_match(c.encode_utf8(&mut [0; 4])) => out.write_char(c),
-            ..='\u{ffff}' => write!(out, "\\u{:04x}", u32::from(c)),
-            _ => write!(out, "\\U{:08x}", u32::from(c)),
-        };
-    }
-    out + "\""
 }
 
 fn indent(cx: &Context<'_>, a: Args<'_>) -> Result<String> {
