@@ -181,7 +181,10 @@ impl Shard {
         let left = fanout.len.saturating_sub(fanout.done.tally.total() + unoffered);
         if left == 0 {
             let uncounted = fanout.len.saturating_sub(fanout.done.tally.total());
-            self.tree.update(path, |node| fanout_mut(node).done.tally.unstarted += uncounted);
+            // Gathering comes through here for each page, and a commit in doubt would start it again.
+            if uncounted > 0 {
+                self.tree.update(path, |node| fanout_mut(node).done.tally.unstarted += uncounted);
+            }
             return true;
         }
         if let Some(halt) = node.halt.filter(|_| node.halt > fanout.forwarded) {
