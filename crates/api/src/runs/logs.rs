@@ -313,6 +313,8 @@ impl Reader {
                 }
                 self.send(target, lines).await;
             }
+            // A log that is all there never waits, least of all under a `grep` that matches nothing.
+            tokio::task::yield_now().await;
         }
         self.send(target, buffer.finish()).await;
         Ok(())
