@@ -160,7 +160,9 @@ impl Tender {
             let workflow = child::workflow(cron, now);
             let defaults = self.term.config.workflow_defaults.clone();
             let mut source = Source { workflow, defaults, library: Vec::new() };
-            look_up_references(&self.term, &mut source).await?;
+            if let Some(refusal) = look_up_references(&self.term, &mut source).await? {
+                return Ok(Some(refusal));
+            }
             (prefix, problems) =
                 ("the workflow is invalid: ", tiphys_lang::compile(&source).err().unwrap_or_default());
         }

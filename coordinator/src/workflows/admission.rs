@@ -81,7 +81,9 @@ pub(super) async fn freeze(term: &Term, object: &Value) -> Result<(RunSpec, Resu
     let secret = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string()).concat();
     let mut spec =
         RunSpec { generation: 0, source, settings: Settings { secret, ..term.config.settings.clone() } };
-    look_up_references(term, &mut spec.source).await?;
+    if let Some(message) = look_up_references(term, &mut spec.source).await? {
+        return Ok((spec, Err((Phase::Failed, message))));
+    }
     let mut program =
         match compile(RunId::default(), spec.clone()).and_then(|it| with_metadata(&mut spec, it)) {
             Ok(program) => program,
@@ -101,15 +103,20 @@ fn lasting_metadata(object: &Value) -> Value {
     metadata.into()
 }
 
-pub(crate) async fn look_up_references(term: &Term, source: &mut Source) -> Result<()> {
-    let namespace = source.metadata("namespace").to_owned();
+/// Says why not, if they are too large.
+pub(crate) async fn look_up_references(term: &Term, source: &mut Source) -> Result<Option<String>> {
+    let (namespace, mut bytes) = (source.metadata("namespace").to_owned(), 0);
     loop {
         let missing = tiphys_lang::missing(source);
         if missing.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         for reference in missing {
             let object = found(term.objects.get(reference.kind.into(), &namespace, &reference.name).await)?;
+            bytes += object.as_ref().map_or(0, |object| object.to_string().len());
+            if let Some(refusal) = Source::past_library_limit(bytes) {
+                return Ok(Some(refusal));
+            }
             source.library.push((reference, object));
         }
     }

@@ -111,8 +111,10 @@ impl Visit<'_> {
                 };
             }
         }
-        admission::look_up_references(self.term, &mut spec.source).await?;
-        let refusal = admission::compile(run.id, spec.clone()).err().map(|message| (Phase::Failed, message));
+        let too_large = admission::look_up_references(self.term, &mut spec.source).await?;
+        let refusal = too_large
+            .or_else(|| admission::compile(run.id, spec.clone()).err())
+            .map(|message| (Phase::Failed, message));
         Ok((spec, refusal))
     }
 

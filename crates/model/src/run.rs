@@ -27,6 +27,13 @@ pub struct Source {
 }
 
 impl Source {
+    /// Why a library of this size is refused, if it is. Every server that meets the run parses all of it.
+    pub fn past_library_limit(bytes: usize) -> Option<String> {
+        const MEBIBYTES: usize = 16;
+        (bytes > MEBIBYTES << 20)
+            .then(|| format!("the objects that the manifest refers to pass the limit of {MEBIBYTES} MiB"))
+    }
+
     /// A text field of the workflow's metadata, or "".
     pub fn metadata(&self, field: &str) -> &str {
         self.workflow["metadata"][field].as_str().unwrap_or_default()

@@ -252,9 +252,7 @@ impl Host {
                 for (attempt, pod) in pods {
                     self.driver.follow(&owner, attempt, pod, now.instant);
                 }
-                if is_marked {
-                    self.suspects.watch(ticket.shard, now.time);
-                }
+                self.suspects.handle_loaded(ticket.shard, is_marked, now.time);
                 self.effects.extend(had_trouble.then_some(Effect::Trouble(ticket, None)));
                 self.give_turn(ticket.shard);
             }

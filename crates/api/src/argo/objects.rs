@@ -16,8 +16,6 @@ use crate::submission::{CREATOR, label_value, object};
 
 /// So that one request cannot make us ask Kubernetes without end.
 const MAX_LOOKUPS: usize = 1000;
-/// Of those objects together, as JSON. They take ten times as much in memory.
-const MAX_LIBRARY_MIB: usize = 16;
 const MAX_PROBLEMS: usize = 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -100,10 +98,8 @@ async fn validate(call: &Call, kind: Kind, manifest: &Value, intent: Intent) -> 
                 other => found(call.api.objects.get(other, &call.namespace, &wanted.name).await)?,
             };
             library_bytes += json_bytes(&object);
-            if library_bytes > MAX_LIBRARY_MIB << 20 {
-                return Err(invalid(format!(
-                    "the objects that the manifest refers to pass the limit of {MAX_LIBRARY_MIB} MiB"
-                )));
+            if let Some(refusal) = Source::past_library_limit(library_bytes) {
+                return Err(invalid(refusal));
             }
             source.library.push((wanted, object));
         }

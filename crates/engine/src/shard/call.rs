@@ -4,7 +4,7 @@
 use tiphys_lang::plan::{Body, Site, Target, Template};
 use tiphys_lang::{tags, when};
 use tiphys_model::{
-    Boundary, Halt, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId,
+    Boundary, Halt, Key, Lineage, Node, Path, Phase, Retry, Role, SiteId, Stage, State, TemplateId, Text,
 };
 
 use super::items::Item;
@@ -39,6 +39,15 @@ pub(super) fn body_state(template: &Template) -> State {
         Body::Suspend { .. } => State::Suspend { until: None },
         _ => State::Pod(Box::default()),
     }
+}
+
+/// A message may quote a `when` or an argument, and so a large value, once for every item.
+fn shortened(message: String) -> String {
+    const MAX_BYTES: usize = 64 << 10;
+    if message.len() <= MAX_BYTES {
+        return message;
+    }
+    [&message[..message.floor_char_boundary(MAX_BYTES - Text::CUT_MARK.len())], Text::CUT_MARK].concat()
 }
 
 /// Whether the call itself went wrong: its arguments, a lock, its outputs, or a pod that was refused.
@@ -105,6 +114,8 @@ impl Shard {
 
     /// Makes a node that never runs.
     pub(super) fn spawn_ended(&mut self, node: Node, phase: Phase, message: String) {
+        let message = shortened(message);
+        self.fuel.spend(message.len());
         self.spawn(Node { phase, message, stage: Stage::Hooks, finished_at: Some(self.now), ..node });
     }
 
@@ -282,7 +293,7 @@ impl Shard {
         let remember =
             phase == Phase::Succeeded && self.tree[path].data.memo.as_ref().is_some_and(|memo| !memo.hit);
         self.tree.update(path, |node| {
-            (node.phase, node.message) = (phase, message);
+            (node.phase, node.message) = (phase, shortened(message));
             node.finished_at.get_or_insert(now);
             node.stage = if remember { Stage::Remember } else { Stage::Hooks };
         });
