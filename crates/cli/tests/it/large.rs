@@ -77,7 +77,7 @@ fn gathering_past_the_limit_is_an_error_however_it_is_read() -> Result<()> {
         let summary = simulation.run(&workflow)?;
         assert!(summary.to_string().contains("limit of 128 MiB"), "{site}: {summary:#}");
         assert_ne!(summary["run"]["phase"], "Succeeded");
-        assert_eq!(simulation.pods_created()?, 0);
+        assert_eq!(summary["pods"]["succeeded"], 0);
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ pub(super) struct Gathered {
     /// One map for each item.
     parameters: List,
     by_name: BTreeMap<String, Vec<Text>>,
-    /// Of all in `by_name`.
+    /// Of all in `by_name`, as JSON strings.
     named_bytes: usize,
 }
 
@@ -77,7 +77,7 @@ impl Gathered {
         }
         for parameter in outputs.parameters.iter().filter(|parameter| read.has_parameter(&parameter.name)) {
             let value = parameter.value.clone().unwrap_or_default();
-            self.named_bytes += value.len() + r#""","#.len();
+            self.named_bytes += gofmt::to_json(&value.as_str().into()).len() + 1;
             self.by_name.entry(parameter.name.clone()).or_default().push(value);
         }
         if read.all_parameters && !outputs.parameters.is_empty() {
