@@ -84,10 +84,14 @@ pub(super) fn crons(trial: &Trial, share: usize) -> Result<()> {
     let stack = trial.stack()?;
     let coordinator = || stack.coordinator(0).process_id().map_or(0.0, cpu_seconds);
     let spent = || super::api_server_seconds(stack) + coordinator();
-    let cost = |count: usize| {
+    // The time to allow for creating each. The first round measures it for the second.
+    let mut allowance = Duration::from_millis(50);
+    let mut cost = |count: usize| {
         let due = trial.prepare(|| {
-            let due = Instant::now() + Duration::from_millis(1000 + 20 * count as u64);
+            let began = Instant::now();
+            let due = began + Duration::from_secs(2) + allowance * count as u32;
             create_crons(stack, &format!("of-{count}"), count, due)?;
+            allowance = 2 * began.elapsed() / count as u32;
             ensure!(Instant::now() < due, "{count} crons took too long to create");
             sleep(due.saturating_duration_since(Instant::now()));
             Ok(due)
