@@ -220,8 +220,9 @@ fn flatten(path: &str, value: &Value, into: &mut Fields) {
         // Go leaves these out of its JSON.
         Value::Bool(false) if path.ends_with(".optional") || path.ends_with(".clusterScope") => {}
         Value::String(text) if text.is_empty() && path.ends_with(".revision") => {}
-        // And it writes this one although it is not set.
-        Value::String(text) if text.is_empty() && path.ends_with(".http.url") => {}
+        // It writes this one although it is not set, which means nothing to an executor.
+        Value::String(text)
+            if text.is_empty() && path.starts_with("executor.") && path.ends_with(".http.url") => {}
         Value::Array(items) if items.is_empty() => {}
         _ => drop(into.insert(path.into(), value.clone())),
     }

@@ -48,6 +48,18 @@ pub(super) fn template_name<'a>(program: &'a Program, row: &Node) -> &'a str {
     own.map_or("", |template| &program.plan[template].name)
 }
 
+/// Go writes these fields of an artifact even if they are empty, and typed clients insist on them.
+fn with_required_fields(mut values: Value) -> Value {
+    for artifact in values.get_mut("artifacts").and_then(Value::as_array_mut).into_iter().flatten() {
+        for (kind, field) in [("azure", "container"), ("azure", "endpoint"), ("http", "url")] {
+            if let Some(Value::Object(location)) = artifact.get_mut(kind) {
+                location.entry(field).or_insert_with(|| "".into());
+            }
+        }
+    }
+    values
+}
+
 pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
     let mut node = Map::new();
     let mut set = |field: &str, value: Value| {
@@ -77,11 +89,11 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
     let mut inputs = row.data.inputs.clone();
     inputs.parameters.retain(|input| input.description.as_deref() != Some(CAPTURED));
     if !inputs.is_empty() {
-        set("inputs", json!(inputs));
+        set("inputs", with_required_fields(json!(inputs)));
     }
     // A loop's outputs are its aggregates, which Argo keeps nowhere.
     if !row.data.outputs.is_empty() && row.fanout().is_none() {
-        set("outputs", json!(row.data.outputs));
+        set("outputs", with_required_fields(json!(row.data.outputs)));
     }
     match row.role {
         Role::Attempt => set("nodeFlag", json!({"retried": true})),

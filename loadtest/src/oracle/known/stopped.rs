@@ -71,8 +71,7 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     let refused = said(sides.tiphys, &["invalid spec", "Tiphys does not support"]).then_some(REFUSED);
     let has_ended = !["Running", "Panicked"].contains(&text(sides.tiphys.get(WORKFLOW, "phase")));
     if is_running(sides.argo) && is_running(sides.tiphys) {
-        let mut daemons = sides.tiphys.subjects().filter(|it| sides.tiphys.get(it, "daemoned") == true);
-        return daemons.any(|it| sides.mentions(it, r#""parallelism":1"#)).then_some(DAEMON_BLOCKS);
+        return has_daemon_in_only_place(sides, sides.tiphys).then_some(DAEMON_BLOCKS);
     }
     let has_failed = ["Failed", "Error"].contains(&text(sides.argo.get(WORKFLOW, "phase")));
     let refused = refused.or((has_failed && said(sides.tiphys, &["invalid spec"])).then_some(REFUSED_EARLY));
@@ -87,8 +86,10 @@ fn said(facts: &Facts, parts: &[&str]) -> bool {
 
 /// Whether Tiphys failed for want of the ConfigMap of a semaphore that Argo does not read.
 fn misses_older_semaphore(sides: &Sides) -> bool {
-    sides.templates().any(|template| template["synchronization"]["semaphore"].is_object())
-        && said(sides.tiphys, &["/ConfigMap/", "does not exist"])
+    let mut maps = sides
+        .templates()
+        .filter_map(|template| template["synchronization"]["semaphore"]["configMapKeyRef"]["name"].as_str());
+    maps.any(|name| ["does not exist", "not found"].iter().any(|cause| said(sides.tiphys, &[name, cause])))
 }
 
 /// Whether Argo failed a DAG for a pod that leads to a daemon, which has no phase of its own yet.
@@ -124,7 +125,7 @@ fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
         "steps" | "tasks" if name.contains(".outputs.result") && reads_missing_output(sides) => {
             Some(SKIPPED_RESULT)
         }
-        "inputs" if came_as_data(sides, name) => Some(FOREIGN_TAG),
+        _ if came_as_data(sides, name) => Some(FOREIGN_TAG),
         "inputs" | "outputs" | "pod" | "steps" | "tasks" | "workflow" | "item" => None,
         _ => Some(FOREIGN_TAG),
     }
@@ -144,7 +145,14 @@ fn why_it_waits(sides: &Sides) -> Option<Reason> {
     let mut inline = sides.templates().flat_map(|template| misread::fields(template, "inline"));
     let reads_name =
         inline.any(|it| ["steps.name", "tasks.name"].iter().any(|name| it.to_string().contains(name)));
-    reads_missing_output(sides).then_some(NEVER_CAME).or(reads_name.then_some(INLINE_TAG))
+    (reads_missing_output(sides).then_some(NEVER_CAME))
+        .or(has_daemon_in_only_place(sides, sides.argo).then_some(DAEMON_BLOCKS))
+        .or(reads_name.then_some(INLINE_TAG))
+}
+
+fn has_daemon_in_only_place(sides: &Sides, side: &Facts) -> bool {
+    let mut daemons = side.subjects().filter(|it| side.get(it, "daemoned") == true);
+    daemons.any(|it| sides.mentions(it, r#""parallelism":1"#))
 }
 
 /// Whether a template reads the outputs of one of its steps that has not succeeded under Argo.
