@@ -46,6 +46,7 @@ pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
         {
             Some(OWN_ARCHIVE)
         }
+        _ if argo.is_null() && is_optional_and_missing(sides, difference) => Some(OPTIONAL_INPUT),
         _ if subject == WORKFLOW && field.starts_with("outputs.") && exports_more(sides, difference) => {
             Some(DAG_EXPORTS)
         }
@@ -59,6 +60,14 @@ fn lacks_outbound_nodes(sides: &Sides, node: &str) -> bool {
         ["Steps", "DAG"].contains(&text(sides.argo.get(it, "type")))
             && text(sides.argo.get(it, WORDING)).contains("failFast")
             && sides.argo.get(it, "outboundNodes").is_null()
+    })
+}
+
+/// Whether this is the `optional` of an input artifact that has nothing but its path in Argo.
+fn is_optional_and_missing(sides: &Sides, Difference { subject, field, .. }: &Difference) -> bool {
+    let input = field.strip_suffix("optional").filter(|input| input.starts_with("inputs.artifacts["));
+    input.is_some_and(|input| {
+        sides.argo.fields(subject).filter_map(|(field, _)| field.strip_prefix(input)).eq(["path"])
     })
 }
 

@@ -27,7 +27,7 @@ reasons! {
     HOOK_ARGUMENT = "A hook's argument that reads its step's";
     HOOK_OF_ERROR = "The exit hook of a task whose outputs failed";
     HOOK_ON_LOOP = "A hook's expression on a loop of steps";
-    HOOK_WITHOUT_ROOM = "A step's exit hook that has to wait for the template's `parallelism`";
+    HOOK_WITHOUT_ROOM = "A hook that has to wait for the template's `parallelism`";
     HOOKS_OF_TASKS = "The hooks of a loop of tasks";
     HTTP_POD = "Each step [is a pod](executor.md#http)";
     INHERITED_FAILURE = "A Skipped or Omitted task after a template whose last step failed";
@@ -43,6 +43,7 @@ reasons! {
     NO_ITEMS = "The arguments of a loop with no items";
     OLDER_SPELLING = "The older spellings `mutex` and `semaphore`";
     OPTIONAL_ARTIFACT = "A skipped step's artifact as an `optional` argument";
+    OPTIONAL_INPUT = "A skipped step's artifact for an `optional` input";
     OUTBOUND_NODES = "A template that `failFast` ends has `outboundNodes`";
     OWN_ARCHIVE = "An artifact in a template's own `archiveLocation`";
     POD_DEADLINE = "A pod's `activeDeadlineSeconds`";

@@ -11,6 +11,7 @@ const GIVING_UP: &[(&[&str], Reason)] = &[
     (&["invalid spec", "].name '", "{{inputs."], STEP_NAME),
     (&["invalid spec", "failed to resolve {{steps."], HOOK_ARGUMENT),
     (&["invalid spec", "failed to resolve {{tasks."], HOOK_ARGUMENT),
+    (&["Max parallelism reached"], HOOK_WITHOUT_ROOM),
     (&["displayName must match"], DISPLAY_NAME),
     (&["failed to get a template"], INLINE_LOOP),
     (&["unable to evaluate expression 'steps", "cannot fetch status"], HOOK_ON_LOOP),

@@ -372,7 +372,10 @@ fn mentioned_in(value: &Text) -> Vec<String> {
 impl Scope for Vars<'_> {
     fn get(&self, name: &str) -> Lookup<'_> {
         let found = self.find(name);
-        if let (Some(Found::Absent(Absence::NoItems)), Some(is_due)) = (&found, &self.default_is_due) {
+        if let (Some(Found::Absent(Absence::NoItems)), Some(is_due)) = (&found, &self.default_is_due)
+            // An expression gets a map of those instead.
+            && self.names(name).is_empty()
+        {
             is_due.set(true);
         }
         found.map_or(Lookup::Unknown, Found::into_lookup)

@@ -1,7 +1,7 @@
 //! `steps.NAME.*` and `tasks.NAME.*`: what one step or task shows to the others of its template.
 
 use tiphys_lang::gofmt;
-use tiphys_model::{Node, Phase, Role, State};
+use tiphys_model::{Halt, Node, Phase, Role, State};
 
 use super::found::{names_in, value_in};
 use super::{ALL_PARAMETERS, Absence, Found};
@@ -59,6 +59,10 @@ pub(super) fn field_of<'a>(shard: &'a Shard, node: &'a Node, field: &str) -> Opt
     let own = if node.fanout().is_some() { shown } else { node };
     let found = match field {
         "id" => Some(Found::text(names::node_id(shard.program.name(), shown))),
+        // Argo kills a template's daemons only after it has worked out the outputs.
+        "status" if own.daemoned && own.halt == Some(Halt::Dismiss) => {
+            Some(Found::text(Phase::Running.as_str()))
+        }
         "status" => Some(Found::text(own.phase.as_str())),
         "startedAt" => Some(Found::text(gofmt::rfc3339(own.started_at))),
         "finishedAt" => own.finished_at.map(|time| Found::text(gofmt::rfc3339(time))),
