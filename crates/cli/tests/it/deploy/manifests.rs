@@ -109,7 +109,7 @@ fn every_overlay_passes_a_dry_run_and_its_pods_are_restricted() -> Result<()> {
 
 #[test]
 fn the_images_are_tagged_with_this_version() -> Result<()> {
-    let tag = regex::Regex::new(r"\btiphys(?:-executor)?:(\d+\.\d+\.\d+)")?;
+    let tag = regex::Regex::new(r"\btiphys(?:-executor)?:(\d+\.\d+\.\d+(?:-dev)?)")?;
     let base = ["coordinator", "worker", "kustomization"].map(|name| format!("deploy/base/{name}.yaml"));
     let others = ["deploy/components/trial-database/postgres.yaml", "deploy/Dockerfile", "docs/install.md"];
     for file in base.iter().map(String::as_str).chain(others) {
