@@ -37,6 +37,8 @@ pub(crate) enum Urgency {
     Final,
     /// A user has done something, or a run's turn has come.
     Change,
+    /// A cron has fired. Thousands may at once, and no user waits for those.
+    Scheduled,
     /// A shard has committed. This waits until the object may be written again.
     Progress,
 }
@@ -108,8 +110,9 @@ impl<M: Default> Agenda<M> {
     }
 
     pub fn sight(&mut self, name: &Name, sighting: Sighting, now: Instant) {
+        let is_tick = matches!(&sighting, Sighting::Seen(object) if object.is_new_from_cron());
         self.entry(name, now).sighting = Some(sighting);
-        self.wish(name, Urgency::Change, now);
+        self.wish(name, if is_tick { Urgency::Scheduled } else { Urgency::Change }, now);
     }
 
     pub fn spend(&mut self) {
@@ -226,6 +229,18 @@ mod tests {
             agenda.spend();
             assert_eq!(take(&mut agenda, now + seconds * SECOND), None);
         }
+    }
+
+    #[test]
+    fn a_submitted_workflow_goes_before_those_that_crons_have_just_made() {
+        let now = Instant::now();
+        let mut agenda = Agenda::new(100, now);
+        let seen = |labels| Sighting::Seen(serde_json::json!({"metadata": {"labels": labels}}).into());
+        agenda.nudge(&name("progress"), Urgency::Progress, now);
+        agenda.sight(&name("tick"), seen(serde_json::json!({tiphys_model::labels::CRON_WORKFLOW: "c"})), now);
+        agenda.sight(&name("user"), seen(serde_json::json!({})), now + SECOND);
+        let order = [(); 3].map(|()| take(&mut agenda, now + SECOND).unwrap());
+        assert_eq!(order, ["user", "tick", "progress"]);
     }
 
     #[test]

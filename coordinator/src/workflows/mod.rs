@@ -142,7 +142,7 @@ async fn dispatch(term: Arc<Term>) {
     loop {
         let mut alarm = None;
         while visits.len() < VISITS {
-            // Progress leaves half the places free, so that what is urgent never queues behind it.
+            // Ticks and progress leave half the places free, so that what is urgent never queues behind it.
             let least = if visits.len() < VISITS / 2 { Urgency::Progress } else { Urgency::Change };
             match lock(&workflows.agenda).take(least, Instant::now()) {
                 Ok(errand) => drop(visits.spawn(run_errand(term.clone(), errand))),

@@ -106,6 +106,10 @@ impl Workflow {
         !self.metadata("deletionTimestamp").is_empty()
     }
 
+    pub fn is_new_from_cron(&self) -> bool {
+        self.marked_by().is_none() && self["metadata"]["labels"][labels::CRON_WORKFLOW].is_string()
+    }
+
     pub fn is_completed(&self) -> bool {
         self.label(labels::COMPLETED) == Some("true")
     }

@@ -89,7 +89,11 @@ fn the_limits_are_those_of_the_code() -> Result<()> {
         ),
         ("Of that, `status.outputs`", "crates/engine/src/view/status.rs", "OUTPUTS_BYTES"),
         ("The items of one loop", "crates/lang/src/validate/steps.rs", "MAX_ITEMS"),
-        ("The unfinished nodes of one shard, as under recursion", "crates/engine/src/shard/mod.rs", "MAX_LIVE_NODES"),
+        (
+            "The unfinished nodes of one shard, as under recursion",
+            "crates/engine/src/shard/mod.rs",
+            "MAX_LIVE_NODES",
+        ),
         ("The outputs of a memoized step", "worker/src/memos.rs", "MAX_ENTRY_BYTES"),
         ("The entries in a cache's ConfigMap", "worker/src/memos.rs", "FULL_BYTES"),
         ("How often one step may pass that depth", "crates/engine/src/shard/call.rs", "MAX_TOO_DEEP"),
