@@ -45,7 +45,8 @@ async fn start_and_release_leave_other_gates_and_finalizers() {
     let created = pods.create(&ns, &pod, Slot(1), "db").await.unwrap();
     let seen = pods.get(&ns, "a").await.unwrap();
     assert!(seen.gated && seen.tracked && seen.attempt.is_some());
-    assert_eq!(created, PodView { conditions: Vec::new(), ..seen }, "all of the metadata");
+    assert_eq!(seen.other_gate.as_deref(), Some("example.com/queue"));
+    assert_eq!(created, PodView { conditions: Vec::new(), other_gate: None, ..seen }, "all of the metadata");
 
     pods.start(&ns, &reference(&created)).await.unwrap();
     pods.release(&ns, &reference(&created)).await.unwrap();
