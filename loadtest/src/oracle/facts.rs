@@ -16,7 +16,7 @@ pub const WORKFLOW: &str = "workflow";
 /// The field with the text of a message. It is not compared, but tells what went wrong.
 pub const WORDING: &str = "wording";
 /// The name at the end of an edge that leads to no node.
-pub const NO_NODE: &str = "@?";
+const NO_NODE: &str = "@?";
 /// Stands for the value of a field of which only the presence is compared.
 const PRESENT: &str = "(set)";
 

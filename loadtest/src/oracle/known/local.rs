@@ -132,7 +132,9 @@ pub fn of_hook(sides: &Sides, Difference { subject, field, argo, tiphys }: &Diff
     let boundary = sides.templates_of(subject).last()?;
     let node = format!("node {name}");
     let mut inputs = sides.argo.fields(&node).filter(|(field, _)| field.starts_with("inputs."));
-    let got_tag = inputs.any(|(_, value)| misread::tags(text(value)).any(|tag| tag.contains(".outputs.")));
+    let is_renamed = sides.mentions(&format!("node {owner}"), "/display-name");
+    let is_of_step = |tag: &str| tag.contains(".outputs.") || (is_renamed && tag.contains(".status"));
+    let got_tag = inputs.any(|(_, value)| misread::tags(text(value)).any(is_of_step));
     (got_tag || misread::has_hook_that_reads_its_step(boundary, owner)).then_some(HOOK_ARGUMENT)
 }
 
@@ -160,7 +162,12 @@ pub fn of_failed_start(sides: &Sides, difference: &Difference) -> Option<Reason>
     let is_edge = is_export || ["children", "outboundNodes"].contains(&difference.field.as_str());
     let is_in =
         |it: &str| node.strip_prefix(it).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '(']));
-    (failed.any(|it| is_edge || is_in(it)) && !sides.both_ran(difference)).then_some(CANNOT_START)
+    // The error of a hook is the workflow's, where Argo has failed on its arguments before the step ran.
+    let is_hooks_error = ["node @", WORKFLOW].contains(&node.as_str())
+        && (&difference.argo, &difference.tiphys) == (&"Failed".into(), &"Error".into())
+        && text(sides.tiphys.get(WORKFLOW, WORDING)).contains(".onExit: arguments.");
+    (failed.any(|it| is_edge || is_hooks_error || is_in(it)) && !sides.both_ran(difference))
+        .then_some(CANNOT_START)
 }
 
 /// Whether Argo has nothing here, or a part of Tiphys' list.

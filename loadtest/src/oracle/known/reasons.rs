@@ -23,7 +23,7 @@ reasons! {
     GC_STATUS = "There are no GC pods and no task results to list";
     GLOBALS_IN_OUTPUT = "`workflow.*` in an output's `expression` or `fromExpression`";
     HANDLER_AFTER_ERROR = "also runs after an entrypoint";
-    HIDDEN_FAILURE = "An Omitted task after a failed one that has a `retryStrategy` and an exit hook";
+    HIDDEN_FAILURE = "An Omitted task after a failed one whose last node has not failed";
     HOOK_ARGUMENT = "A hook's argument that reads its step's";
     HOOK_OF_ERROR = "The exit hook of a task whose outputs failed";
     HOOK_ON_LOOP = "A hook's expression on a loop of steps";

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::reasons::*;
 use super::{Sides, list, misread};
-use crate::oracle::facts::{Facts, NO_NODE, WORDING, WORKFLOW, text};
+use crate::oracle::facts::{Facts, WORDING, WORKFLOW, text};
 
 /// The parts of a message with which Argo gives up. The first match counts.
 const GIVING_UP: &[(&[&str], Reason)] = &[
@@ -44,12 +44,12 @@ type Sign = fn(&Sides) -> bool;
 
 /// The reasons that no message of Argo's tells.
 const SIGNS: [(Sign, Reason); 6] = [
-    (crashed_on_waiting_hook, HOOK_WITHOUT_ROOM),
     (daemon_inherits_failure, LAST_DAEMON),
     (fails_on_no_items, NO_ITEMS),
-    (hook_hides_failure, HIDDEN_FAILURE),
+    (hides_failure, HIDDEN_FAILURE),
     (inherits_failure, INHERITED_FAILURE),
     (misses_older_semaphore, OLDER_SPELLING),
+    (patches_without_optional_input, OPTIONAL_INPUT),
 ];
 
 pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
@@ -167,27 +167,33 @@ fn reads_missing_output(sides: &Sides) -> bool {
     })
 }
 
-/// Whether Argo crashed on a step's link to an exit hook for which it had made no node.
-fn crashed_on_waiting_hook(sides: &Sides) -> bool {
-    sides.argo.get(WORKFLOW, WORDING) == "Workflow operation error"
-        && sides.argo.subjects().any(|step| {
-            list(sides.argo.get(step, "children")).contains(&NO_NODE.into())
-                && !sides.tiphys.get(&format!("{step}.onExit"), "phase").is_null()
-                && sides.mentions(step, r#""parallelism":"#)
-        })
+/// Whether Argo forgot a failed task, as the Omitted one after it follows a node that has not failed: the
+/// exit hook of a Retry node, or the last step of a template whose outputs failed.
+fn hides_failure(sides: &Sides) -> bool {
+    let node = |name: &Value| format!("node {}", text(name));
+    let has_failed = |side: &Facts, it: &str| ["Failed", "Error"].contains(&text(side.get(it, "phase")));
+    sides.argo.subjects().filter(|task| has_failed(sides.argo, task)).any(|task| {
+        let dag = node(&sides.argo.get(task, "boundaryID")[0]);
+        let mut parts =
+            sides.argo.subjects().filter(|it| it.starts_with(task) && !has_failed(sides.argo, it));
+        sides.argo.get(&dag, "phase") != sides.tiphys.get(&dag, "phase")
+            && has_failed(sides.tiphys, &dag)
+            && parts.any(|part| {
+                list(sides.argo.get(part, "children")).iter().map(node).any(|next| {
+                    sides.argo.get(&next, "phase") == "Omitted"
+                        && node(&sides.argo.get(&next, "boundaryID")[0]) == dag
+                })
+            })
+    })
 }
 
-/// Whether a task that did not run follows the exit hook of a Retry node that has failed.
-fn hook_hides_failure(sides: &Sides) -> bool {
-    let mut hooks = sides.argo.subjects().filter_map(|hook| Some((hook, hook.strip_suffix(".onExit")?)));
-    hooks.any(|(hook, task)| {
-        let is_omitted = |name: &Value| sides.argo.get(&format!("node {}", text(name)), "phase") == "Omitted";
-        let dag = format!("node {}", text(&sides.argo.get(task, "boundaryID")[0]));
-        sides.argo.get(task, "type") == "Retry"
-            && sides.argo.get(task, "phase") == "Failed"
-            && list(sides.argo.get(hook, "children")).iter().any(is_omitted)
-            && sides.argo.get(&dag, "phase") != "Failed"
-            && sides.tiphys.get(&dag, "phase") == "Failed"
+/// Whether Argo, in patching a pod, missed an input artifact that Tiphys knows to be optional.
+fn patches_without_optional_input(sides: &Sides) -> bool {
+    sides.argo.subjects().any(|pod| {
+        let mut optional =
+            sides.tiphys.fields(pod).map(|(field, _)| field).filter(|it| it.ends_with("].optional"));
+        text(sides.argo.get(pod, WORDING)).contains("Failed to substitute the PodSpecPatch")
+            && optional.any(|field| sides.argo.get(pod, field).is_null())
     })
 }
 
