@@ -85,7 +85,7 @@ const KILLED: &str = r#"
       - {name: elsewhere, template: elsewhere}
       - {name: set, template: set}
   - name: late
-    activeDeadlineSeconds: 15
+    activeDeadlineSeconds: 3600
     container: &stubborn
       image: busybox:local
       command: [sh, -c, 'trap "sleep 1; echo last words" TERM; seq 200000; while :; do sleep 1; done']
@@ -105,6 +105,17 @@ fn the_log_of_a_killed_step_outlasts_its_pod() -> Result<()> {
     let s3 = S3::start(address)?;
     start_repository(&stack, &s3)?;
     let name = stack.submit(&workflow("killed", &KILLED.replace("NODE", &address.to_string())))?;
+    let has_printed_all = |step: &str| {
+        let pod = stack.pods()?.into_iter().find(|pod| pod.name().contains(step));
+        let printed = |pod: &str| stack.kubectl(&["logs", "--tail=1", pod]).is_ok_and(|it| it == "200000\n");
+        Ok(pod.map(|pod| pod.name().to_owned()).filter(|pod| printed(pod)))
+    };
+    for step in ["stubborn", "elsewhere"] {
+        stack.wait_for("a step has printed its lines", || has_printed_all(step))?;
+    }
+    // Only now, since on a busy machine a short deadline passes before the step starts.
+    let late = stack.wait_for("a step has printed its lines", || has_printed_all("late"))?;
+    stack.kubectl(&["patch", "pod", &late, "--patch", r#"{"spec": {"activeDeadlineSeconds": 2}}"#])?;
     stack.wait_for_workflow(&name, "has passed one deadline, and ended its set", |it| {
         let is = |step, phase| it.node(step).is_some_and(|node| node.phase == phase);
         is("late", "Failed")
