@@ -184,7 +184,10 @@ impl PartialEq for Text {
 
 impl PartialEq<&str> for Text {
     fn eq(&self, other: &&str) -> bool {
-        self.size() == other.len() && *self == Self::from(*other)
+        match self.unread() {
+            Some(reference) => reference.bytes == other.len() && reference == Self::from(*other).reference(),
+            None => self.as_str() == *other,
+        }
     }
 }
 

@@ -37,6 +37,7 @@ pub enum Collected {
 
 /// What stands between a step's result and the end of its node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a node holds it in a box")]
 pub enum Closing {
     /// The pod runs on with sidecars or injected containers, and is being stopped. Its status will then
     /// say that it has failed, so this result stands in place of that.

@@ -6,7 +6,7 @@ use tiphys_loadtest::s3::S3;
 use tiphys_loadtest::stack::Stack;
 use tiphys_loadtest::tools;
 
-use crate::rig::{argo, builder, node, workflow};
+use crate::rig::{builder, node, workflow};
 
 /// The added container exits 1 when it is stopped, and the member `first` cannot start.
 const OUTLIVED: &str = r#"
@@ -123,10 +123,20 @@ fn the_log_of_a_killed_step_outlasts_its_pod() -> Result<()> {
             && is("stubborn", "Running")
             && is("elsewhere", "Running")
     })?;
-    argo(&stack, "terminate killed")?;
+    stack.kubectl(&[
+        "patch",
+        "workflow",
+        &name,
+        "--type=merge",
+        "--patch",
+        r#"{"spec": {"shutdown": "Terminate"}}"#,
+    ])?;
     let ended = stack.wait_for_phase(&name, "Failed")?;
     stack.wait_for("podGC has deleted every pod", || Ok(stack.pods()?.is_empty().then_some(())))?;
 
+    for (step, artifact) in [("late", "main-logs"), ("stubborn", "main-logs"), ("set", "member-logs")] {
+        assert_eq!(node(&ended, step)?.outputs["artifacts"][0]["name"], artifact);
+    }
     for step in ["late", "stubborn", "elsewhere"] {
         let log = stack.tiphys(&["logs", &name, "--step", step])?;
         let numbers = log.lines().filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok());
@@ -136,9 +146,6 @@ fn the_log_of_a_killed_step_outlasts_its_pod() -> Result<()> {
     assert!(
         stack.tiphys(&["logs", &name, "--step", "set", "--container", "member"])?.contains("of a member")
     );
-    for (step, artifact) in [("late", "main-logs"), ("stubborn", "main-logs"), ("set", "member-logs")] {
-        assert_eq!(node(&ended, step)?.outputs["artifacts"][0]["name"], artifact);
-    }
     assert_eq!(node(&ended, "stubborn")?.message, "workflow shutdown with strategy:  Terminate");
     stack.check().map(drop)
 }
