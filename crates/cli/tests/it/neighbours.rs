@@ -18,7 +18,7 @@ fn names(list: &Value) -> Vec<&str> {
 
 /// The coordinator has made its own lists, and the API its one.
 fn wait_for_lists(stack: &Stack) -> Result<()> {
-    stack.rest()?.get(&stack.rest()?.workflows())?;
+    stack.wait_for("the API answers", || stack.rest()?.get(&stack.rest()?.workflows()).map(Some))?;
     stack.wait_for("three watches are open", || Ok((requests(stack, "watch")? >= 3).then_some(())))
 }
 
@@ -54,6 +54,7 @@ fn clients_that_stop_reading_share_the_objects_and_can_read_on() -> Result<()> {
 fn past_the_budget_clients_that_stop_reading_are_disconnected_and_others_are_served() -> Result<()> {
     let Some(stack) = builder().memory_cap(CAP_MEBIBYTES).start() else { return Ok(()) };
     (0..3).try_for_each(|index| stack.create(bulky(index)).map(drop))?;
+    wait_for_lists(&stack)?;
     let rest = stack.rest()?;
     // With `fields`, each has a copy of its own.
     let (path, mut stalled) = (format!("{}?fields=-result.object.spec", rest.events()), Vec::new());

@@ -107,6 +107,18 @@ fn every_overlay_passes_a_dry_run_and_its_pods_are_restricted() -> Result<()> {
     Ok(())
 }
 
+/// Whatever the manifests put in it would be public. The install page's test sees the pod fill it in.
+#[test]
+fn the_databases_secret_is_installed_empty() -> Result<()> {
+    let Some(cluster) = tools::require("kubectl").and_then(|_| ControlPlane::for_test()) else {
+        return Ok(());
+    };
+    cluster.kubectl(&["apply", "--server-side", "-k", text(&repository().join("deploy"))])?;
+    let secret = cluster.api(ADMIN)?.get("/api/v1/namespaces/tiphys/secrets/tiphys-database")?;
+    assert_eq!(secret["data"], Value::Null);
+    Ok(())
+}
+
 #[test]
 fn the_images_are_tagged_with_this_version() -> Result<()> {
     let tag = regex::Regex::new(r"\btiphys(?:-executor)?:(\d+\.\d+\.\d+(?:-dev)?)")?;
