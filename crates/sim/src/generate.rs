@@ -204,7 +204,7 @@ impl Generator<'_> {
         if self.rng.percent(15) {
             let by_item = looped.as_ref().is_some_and(|(kind, _)| *kind != "withItems");
             site["when"] = json!(if by_item {
-                "{{=item != '1' && len(string(item)) < 20}}"
+                "{{=string(item) != '1' && len(string(item)) < 20}}"
             } else {
                 self.rng.pick(&["1 == 1", "1 == 2"])
             });
