@@ -93,7 +93,9 @@ pub(crate) async fn take(term: Arc<Term>) {
     let (mut phases, mut shards) = (BTreeMap::new(), Vec::new());
     loop {
         // During an outage the last counts stand.
-        if let Ok(counts) = tokio::try_join!(term.store.present_phases(), term.store.shard_counts()) {
+        if let Ok(counts) =
+            tokio::try_join!(term.store.runs().present_phases(), term.store.open_shards().counts())
+        {
             (phases, shards) = counts;
         }
         let mut gauges = Gauges::default();

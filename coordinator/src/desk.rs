@@ -74,10 +74,10 @@ async fn serve_until_doubt(
 ) -> tiphys_store::Result<std::convert::Infallible> {
     // Once in a term. After that, what has failed was the database and not this process.
     match std::mem::replace(has_marked, true) {
-        false => term.store.mark_letters().await?,
-        true => term.store.acquit_letters().await?,
+        false => term.store.inbox().mark().await?,
+        true => term.store.inbox().acquit().await?,
     }
-    let mut mailbox = Mailbox::load(term.leader.load().await?, SLOTS);
+    let mut mailbox = Mailbox::load(term.leader.control().load().await?, SLOTS);
     let mut poll = interval(POLL);
     poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -88,7 +88,7 @@ async fn serve_until_doubt(
             _ = poll.tick() => *lock(&term.desk.lock_counts) = mailbox.lock_counts().collect(),
         }
         let began = Instant::now();
-        let post = term.store.inbound(LETTERS, mailbox.held()).await?;
+        let post = term.store.inbox().read(LETTERS, mailbox.held()).await?;
         let (read, more) = (post.letters.len(), post.more);
         received.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(ORDERS));
         let (orders, callers): (Vec<_>, Vec<_>) = received.into_iter().unzip();
@@ -101,7 +101,7 @@ async fn serve_until_doubt(
             tracing::error!(%shard, cause, "cannot handle a letter");
         }
         if !batch.is_empty() {
-            let finished = term.leader.land(&batch).await?;
+            let finished = term.leader.control().land(&batch).await?;
             metrics::batch_landed(&batch, began.elapsed());
             hint(term, &mailbox, &batch);
             for (run, phase) in finished {

@@ -187,7 +187,7 @@ async fn commit(term: &Term, moves: &[SlotOwner]) {
     loop {
         term.complain("moving slots", trouble);
         sleep(RETRY_PAUSE).await;
-        match term.store.slot_owners().await {
+        match term.store.leases().slot_owners().await {
             Ok(slots) => return term.fleet.assign_all(|placement| placement.reload(term.fleet.now(), slots)),
             Err(error) => trouble = error,
         }

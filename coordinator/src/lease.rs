@@ -51,7 +51,7 @@ impl Replica {
 
     async fn stand_by(&self, holder: &str) -> Leader {
         loop {
-            let taken = self.store.try_lead(holder, &self.url, self.config.lease()).await;
+            let taken = self.store.leases().try_lead(holder, &self.url, self.config.lease()).await;
             self.note_ready(taken.as_ref().err());
             match taken {
                 Ok(Some(leader)) => return leader,
@@ -101,7 +101,7 @@ impl Replica {
 
     /// A database that only refuses writes leaves us ready: the API can still read, and say what is wrong.
     fn note_ready(&self, error: Option<&Error>) {
-        let outage = error.filter(|_| self.store.own_refusal().is_none());
+        let outage = error.filter(|_| self.store.health().own_refusal().is_none());
         let was_ready = self.config.ready.swap(outage.is_none(), Ordering::Relaxed);
         if let Some(error) = outage.filter(|_| was_ready) {
             tracing::warn!(%error, "waiting for the database");

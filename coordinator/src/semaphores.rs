@@ -86,14 +86,15 @@ async fn look_up(term: &Term, lock: &Lock) -> Result<Result<u32, String>> {
             };
             size_in(config_map.as_ref(), name, key)
         }
-        Lock::DatabaseSemaphore { namespace, name } => match term.store.semaphore_size(namespace, name).await
-        {
-            Ok(Some(size)) => Ok(u32::try_from(size).unwrap_or(u32::MAX)),
-            Ok(None) | Err(tiphys_store::Error::Data(_)) => {
-                Err(format!("the database's table \"semaphores\" has no size for {lock}"))
+        Lock::DatabaseSemaphore { namespace, name } => {
+            match term.store.semaphores().size(namespace, name).await {
+                Ok(Some(size)) => Ok(u32::try_from(size).unwrap_or(u32::MAX)),
+                Ok(None) | Err(tiphys_store::Error::Data(_)) => {
+                    Err(format!("the database's table \"semaphores\" has no size for {lock}"))
+                }
+                Err(error) => return Err(error.into()),
             }
-            Err(error) => return Err(error.into()),
-        },
+        }
         Lock::Mutex { .. } | Lock::DatabaseMutex { .. } => Ok(1),
     })
 }

@@ -42,7 +42,7 @@ impl Term {
         leader: &Leader,
     ) -> (Arc<Self>, JoinSet<()>) {
         let (slots, runs) = loop {
-            match tokio::try_join!(store.slot_owners(), store.unsettled_runs()) {
+            match tokio::try_join!(store.leases().slot_owners(), store.runs().unsettled()) {
                 Ok(state) => break state,
                 Err(error) => tracing::warn!(%error, "cannot take up the leader's work yet"),
             }

@@ -32,9 +32,9 @@ pub struct Visit {
 impl Visit {
     /// If it fails, the pods are deleted again, which is harmless.
     pub async fn run(self, store: &Store, slots: &[Slot]) -> Result<Vec<DueDiscard>> {
-        store.forget_discards(&self.deleted).await?;
-        store.postpone_discards(&self.failed, RETRY_AFTER).await?;
-        store.due_discards(slots, PAGE).await
+        store.hosting().forget_discards(&self.deleted).await?;
+        store.hosting().postpone_discards(&self.failed, RETRY_AFTER).await?;
+        store.hosting().due_discards(slots, PAGE).await
     }
 }
 

@@ -98,7 +98,7 @@ impl LogKeeper {
         if self.archive(program, log, Some(&text)).await {
             return Ok(Kept::InRepository);
         }
-        match self.store.put_log(program.run, &pod.uid, &log.container, &text).await {
+        match self.store.parcels().put_log(program.run, &pod.uid, &log.container, &text).await {
             Ok(()) => Ok(Kept::InDatabase),
             Err(tiphys_store::Error::Data(cause)) => Err(Setback::Lost(cause)),
             Err(_) => Err(Setback::Outage),

@@ -86,7 +86,7 @@ impl Memos {
         let Some(map) = self.open(program, cache).await? else { return Ok(Answer::Recalled(None)) };
         let text = map["data"][key].as_str().filter(|text| !text.is_empty());
         let near: Option<Entry> = text.map(serde_json::from_str).transpose().map_err(malformed)?;
-        let far = self.store.memo(&cache_of(&map), key).await?;
+        let far = self.store.memos().get(&cache_of(&map), key).await?;
         let far: Option<Entry> = far.as_deref().map(serde_json::from_slice).transpose().map_err(malformed)?;
         // A ConfigMap that was once shared holds anybody's entries, even if it is in the run's own namespace.
         let may_use = |entry: &Entry| {
@@ -154,7 +154,7 @@ impl Memos {
             }
         };
         if entry.len() > FULL_BYTES || bytes(&map) >= FULL_BYTES {
-            self.store.put_memo(&cache_of(&map), key, entry.as_bytes()).await?;
+            self.store.memos().put(&cache_of(&map), key, entry.as_bytes()).await?;
         } else {
             // A patch of one key, so that the items of a fan-out do not conflict with each other.
             let patch = json!({"data": {key: entry}});

@@ -46,7 +46,7 @@ impl Programs {
 
 async fn compile(store: &Store, run: RunId) -> Result<Arc<Program>> {
     // A run that was deleted a moment ago: the next load finds no shard either.
-    let spec = store.run_spec(run).await?.ok_or(Error::Conflict)?;
+    let spec = store.records().run_spec(run).await?.ok_or(Error::Conflict)?;
     let compiled = tokio::task::spawn_blocking(move || contain(|| Program::new(run, spec))).await;
     let compiled =
         compiled.map_err(|stopping| Error::Unavailable(stopping.to_string()))?.map_err(Error::Data)?;

@@ -84,7 +84,8 @@ impl Session {
     /// Keeps the last leader that it knew of through an outage, since its stream may well be alive.
     async fn follow_leader(&self, found: watch::Sender<Leader>) {
         loop {
-            let leader = timeout(CHECK_TIMEOUT, self.store.leader_address()).await.ok().and_then(Result::ok);
+            let leader =
+                timeout(CHECK_TIMEOUT, self.store.hosting().leader_address()).await.ok().and_then(Result::ok);
             let searching = leader.is_some() && !self.connected.load(Ordering::Relaxed);
             if let Some(leader) = leader {
                 *self.database_answered.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();

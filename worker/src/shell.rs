@@ -234,7 +234,7 @@ impl Shell {
         self.committing.insert(lane);
         self.spawn(|world| async move {
             let began = Instant::now();
-            let landed = world.store.commit(&batch.commits).await;
+            let landed = world.store.commits().write(&batch.commits).await;
             metrics::committed(&batch.commits, began.elapsed());
             Done::Commit(lane, batch, landed)
         });
@@ -258,7 +258,7 @@ impl Shell {
             self.reading_mail = true;
             self.spawn(|world| async move {
                 let shards: Vec<_> = tickets.iter().map(|ticket| ticket.shard).collect();
-                Done::Mail(tickets, world.store.mailboxes(&shards).await)
+                Done::Mail(tickets, world.store.hosting().mailboxes(&shards).await)
             });
         }
     }
@@ -272,8 +272,12 @@ impl Shell {
         self.spawn(|world| async move {
             let poll = async {
                 let busy: Vec<_> = scanned.iter().map(|lease| lease.slot).collect();
-                let leases = world.store.slot_leases(&id).await?;
-                Ok(Polled { leases, scanned, to_wake: world.store.shards_to_wake(&listed, &busy).await? })
+                let leases = world.store.hosting().slot_leases(&id).await?;
+                Ok(Polled {
+                    leases,
+                    scanned,
+                    to_wake: world.store.hosting().shards_to_wake(&listed, &busy).await?,
+                })
             };
             Done::Poll(poll.await)
         });
@@ -292,21 +296,24 @@ impl Shell {
                 }
             }
             Effect::SealWreck(ticket, wreck) => self.spawn(|world| async move {
-                Done::WreckSealed(ticket, world.store.seal_wreck(ticket.lease, &wreck, Time::now()).await)
+                Done::WreckSealed(
+                    ticket,
+                    world.store.crashes().seal_wreck(ticket.lease, &wreck, Time::now()).await,
+                )
             }),
             Effect::Condemn(ticket, cause) => self.spawn(|world| async move {
-                _ = world.store.condemn(ticket.lease, ticket.shard, &cause).await;
+                _ = world.store.crashes().condemn(ticket.lease, ticket.shard, &cause).await;
                 Done::Noted
             }),
             Effect::Acquit(shards) => self.spawn(|world| async move {
-                while world.store.acquit(&shards).await.is_err_and(|error| error.is_transient()) {
+                while world.store.crashes().acquit(&shards).await.is_err_and(|error| error.is_transient()) {
                     tokio::time::sleep(ACQUITTAL_PAUSE).await;
                 }
                 Done::Noted
             }),
             // If the write is lost, the next owner makes it again.
             Effect::Trouble(ticket, cause) => self.spawn(|world| async move {
-                _ = world.store.set_trouble(ticket.lease, ticket.shard, cause.as_deref()).await;
+                _ = world.store.hosting().set_trouble(ticket.lease, ticket.shard, cause.as_deref()).await;
                 Done::Noted
             }),
             Effect::Discarded { uid, succeeded } => self.discards.handle_done(uid, succeeded),

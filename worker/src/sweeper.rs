@@ -65,7 +65,7 @@ impl Sweeper {
         lease: SlotLease,
         pods: Vec<Arc<PodView>>,
     ) -> Result<Vec<Arc<PodView>>> {
-        let committed = store.pods_under_lease(lease).await?;
+        let committed = store.hosting().pods_under_lease(lease).await?;
         let (expected, strays): (Vec<_>, _) = pods.into_iter().partition(|pod| committed.contains(&pod.uid));
         self.gated.extend(expected.iter().map(|pod| (pod.uid.clone(), Standing::Committed)));
         Ok(strays)
@@ -79,7 +79,7 @@ impl Sweeper {
         mut pods: Vec<Arc<PodView>>,
     ) -> Result<Vec<Arc<PodView>>> {
         let paths = pods.iter().filter_map(|pod| Some(pod.attempt.as_ref()?.path.clone())).collect();
-        let Some((head, nodes)) = store.nodes_under_lease(lease, shard, &paths).await? else {
+        let Some((head, nodes)) = store.hosting().nodes_under_lease(lease, shard, &paths).await? else {
             return Ok(pods);
         };
         let nodes: BTreeMap<_, _> = nodes.iter().map(|node| (&node.path, node)).collect();

@@ -74,10 +74,10 @@ impl World {
     }
 
     pub async fn load(&self, ticket: Ticket, reading: Reading) -> LoadResult {
-        let found = self.store.load_shard(ticket.lease, ticket.shard, reading).await;
+        let found = self.store.hosting().load_shard(ticket.lease, ticket.shard, reading).await;
         match async { self.with_program(found?).await }.await {
             Err(StoreError::Data(cause)) => {
-                self.with_program(self.store.wreck(ticket.shard, Some(cause)).await?).await
+                self.with_program(self.store.crashes().wreck(ticket.shard, Some(cause)).await?).await
             }
             load => load,
         }
@@ -101,7 +101,7 @@ impl World {
         match call {
             Call::Create(attempt, manifest) => {
                 if let Some(download) = &manifest.download {
-                    let stored = self.store.put_parcel(attempt, Direction::Download, download).await;
+                    let stored = self.store.parcels().put(attempt, Direction::Download, download).await;
                     stored.map_err(|error| match error {
                         StoreError::Data(_) => ClusterError::Rejected(error.to_string()),
                         _ => ClusterError::Unavailable(error.to_string()),
@@ -164,16 +164,18 @@ impl World {
         let (store, objects) = (&self.store, &*self.objects);
         Ok(match query {
             Query::Items { fanout, first, outputs } => {
-                Answer::Nodes(store.items(program.run, fanout, *first, outputs).await?)
+                Answer::Nodes(store.records().items(program.run, fanout, *first, outputs).await?)
             }
-            Query::Shard => Answer::Nodes(store.shard_nodes(ticket.shard).await?),
+            Query::Shard => Answer::Nodes(store.hosting().shard_nodes(ticket.shard).await?),
             Query::Texts(texts) => {
                 let mut texts = texts.clone();
-                store.read_texts(program.run, texts.iter_mut().collect()).await?;
+                store.texts().read(program.run, texts.iter_mut().collect()).await?;
                 Answer::Texts(texts)
             }
-            Query::Failures { after } => Answer::Nodes(store.failures(program.run, after.as_ref()).await?),
-            Query::Upload(attempt) => Answer::Upload(store.parcel(attempt, Direction::Upload).await?),
+            Query::Failures { after } => {
+                Answer::Nodes(store.hosting().failures(program.run, after.as_ref()).await?)
+            }
+            Query::Upload(attempt) => Answer::Upload(store.parcels().get(attempt, Direction::Upload).await?),
             Query::KeepLogs { pod, logs } => self.logs.keep(program, pod, logs).await,
             Query::Parameter { namespace, name, key } => {
                 configmaps::parameter(objects, namespace, name, key).await?

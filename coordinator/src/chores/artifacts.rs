@@ -164,7 +164,7 @@ pub(super) async fn collect(term: &Term, run: &Run, program: &Program, chore: Ch
 }
 
 async fn is_retried(term: &Term, run: &Run) -> Result<bool> {
-    Ok(term.store.run(run.id).await?.is_none_or(|latest| latest.generation != run.generation))
+    Ok(term.store.runs().get(run.id).await?.is_none_or(|latest| latest.generation != run.generation))
 }
 
 async fn delete_all(term: &Term, run: &Run, program: &Program, chore: Chore) -> Result<Progress> {
@@ -177,7 +177,7 @@ async fn delete_all(term: &Term, run: &Run, program: &Program, chore: Chore) -> 
         NodeScan { kind: Some(NodeKind::Pod), with_values: false, ..NodeScan::all(run.id, Among::All) };
     let (mut progress, mut failed_buckets, mut folders) = (Progress::Done, BTreeSet::new(), BTreeSet::new());
     loop {
-        let page = term.store.scan_nodes(&scan, NODES_A_PAGE).await?;
+        let page = term.store.nodes().scan(&scan, NODES_A_PAGE).await?;
         if is_retried(term, run).await? {
             return Ok(Progress::Done);
         }

@@ -22,14 +22,14 @@ pub(super) async fn prune(term: Arc<Term>) {
 }
 
 async fn pass(term: &Term) -> Result<()> {
-    for cache in term.store.caches().await? {
+    for cache in term.store.memos().caches().await? {
         let map = match found(term.objects.get(Kind::ConfigMap, &cache.namespace, &cache.name).await) {
             // A namespace that we may no longer read says nothing of the others.
             Err(Error::Rejected(_)) => continue,
             map => map?,
         };
         if map.is_none_or(|map| map["metadata"]["uid"] != cache.uid) {
-            while !term.store.purge_cache(&cache, ROWS).await? {}
+            while !term.store.memos().purge_cache(&cache, ROWS).await? {}
         }
     }
     Ok(())

@@ -41,7 +41,7 @@ impl Estimates {
 
 pub(super) async fn serve(term: Arc<Term>) {
     let (estimates, store) = (&term.chores.estimates, term.store.apart());
-    match store.unsettled_runs().await {
+    match store.runs().unsettled().await {
         Ok(inherited) => inherited.iter().for_each(|run| estimates.ask(run)),
         Err(error) => tracing::warn!(%error, "the runs of the last leader get no estimate"),
     }
@@ -60,11 +60,11 @@ pub(super) async fn serve(term: Arc<Term>) {
 }
 
 async fn estimate(term: &Term, store: &Store, run: RunId) -> Result<()> {
-    let Some(run) = store.run(run).await?.filter(|run| !run.settled) else { return Ok(()) };
+    let Some(run) = store.runs().get(run).await?.filter(|run| !run.settled) else { return Ok(()) };
     for (key, value) in KINSHIPS.into_iter().filter_map(|key| run.labels.get_key_value(key)) {
-        if let Some(seconds) = store.last_success_seconds(&run, key, value).await? {
+        if let Some(seconds) = store.chores().last_success_seconds(&run, key, value).await? {
             // Argo's clients read 0 as no estimate.
-            term.leader.set_estimate(run.id, seconds.max(1)).await?;
+            term.leader.chores().set_estimate(run.id, seconds.max(1)).await?;
             term.workflows.nudge_run(run.id, Urgency::Progress);
             break;
         }

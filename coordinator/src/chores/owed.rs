@@ -49,11 +49,11 @@ pub(super) async fn plan(term: Arc<Term>) {
 }
 
 async fn plan_some(term: &Term) -> Result<usize> {
-    let runs = term.store.unplanned_runs(BATCH).await?;
+    let runs = term.store.chores().unplanned_runs(BATCH).await?;
     for run in &runs {
         let spec = spec(term, run).await?;
         let chores = catch_unwind(AssertUnwindSafe(|| owed(run, spec))).unwrap_or_default();
-        match term.leader.plan_chores(run, &chores).await {
+        match term.leader.chores().plan(run, &chores).await {
             Err(tiphys_store::Error::Conflict) => {}
             planned => planned?,
         }
@@ -63,7 +63,7 @@ async fn plan_some(term: &Term) -> Result<usize> {
 
 /// A spec that cannot be read asks for nothing.
 pub(super) async fn spec(term: &Term, run: &Run) -> Result<RunSpec> {
-    match term.store.run_spec(run.id).await {
+    match term.store.records().run_spec(run.id).await {
         Err(tiphys_store::Error::Data(_)) => Ok(RunSpec::default()),
         spec => Ok(spec?.unwrap_or_default()),
     }
@@ -90,7 +90,7 @@ fn owed(run: &Run, spec: RunSpec) -> Vec<(Chore, Time)> {
 pub(super) async fn work_off(term: Arc<Term>, chore: Chore) {
     let term = &term;
     loop {
-        let due = term.store.due_chores(chore, Time::now(), BATCH).await.unwrap_or_else(|error| {
+        let due = term.store.chores().due(chore, Time::now(), BATCH).await.unwrap_or_else(|error| {
             term.complain("looking for clean-up", error);
             Vec::new()
         });
@@ -144,8 +144,8 @@ async fn attempt(term: &Term, chore: Chore, run: Run, failures: u32) -> Result<(
     };
     metrics::chore(chore, result);
     match again {
-        Some((time, failures)) => Ok(term.leader.postpone_chore(&run, chore, time, failures).await?),
-        None => Ok(term.leader.finish_chore(&run, chore).await?),
+        Some((time, failures)) => Ok(term.leader.chores().postpone(&run, chore, time, failures).await?),
+        None => Ok(term.leader.chores().finish(&run, chore).await?),
     }
 }
 

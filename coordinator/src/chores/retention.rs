@@ -26,11 +26,11 @@ pub(super) async fn enforce(term: Arc<Term>) {
 
 async fn purge_some(term: &Term) -> Result<usize> {
     if let Some(retention) = term.config.archive_retention {
-        term.leader.retire(Time::now() - retention, RUNS).await?;
+        term.leader.chores().retire(Time::now() - retention, RUNS).await?;
     }
-    let runs = term.store.purges(RUNS).await?;
+    let runs = term.store.chores().purges(RUNS).await?;
     for &run in &runs {
-        while !term.store.purge_some(run, ROWS).await? {}
+        while !term.store.chores().purge_some(run, ROWS).await? {}
         metrics::purged();
     }
     Ok(runs.len())

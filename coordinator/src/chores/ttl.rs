@@ -40,7 +40,7 @@ pub(super) async fn expire(term: &Term, run: &Run, source: &Source) -> Result<Pr
     let Some(object) = object.filter(|object| object["metadata"]["uid"] == run.uid) else {
         return Ok(Progress::Done);
     };
-    if term.store.run(run.id).await?.is_none_or(|latest| latest.generation != run.generation) {
+    if term.store.runs().get(run.id).await?.is_none_or(|latest| latest.generation != run.generation) {
         return Ok(Progress::Done);
     }
     if object["metadata"]["labels"][labels::COMPLETED] != "true" || cron::still_needs(term, &object).await? {

@@ -170,5 +170,5 @@ pub(crate) async fn repeats_a_tick(term: &Term, run: &Run, program: &Program) ->
             labels::FIRED_BY
         )
     };
-    Ok(term.store.had_namesake(run, tick).await?.then(message))
+    Ok(term.store.chores().had_namesake(run, tick).await?.then(message))
 }

@@ -19,7 +19,7 @@ pub(super) fn refuse(reason: impl Into<String>) -> Result<Unanswered> {
 impl Visit<'_> {
     pub async fn obey(&mut self, pending: PendingCommand, object: Option<&Workflow>) -> Result<()> {
         let PendingCommand { id, run, generation, command } = pending;
-        let unanswered = match (self.term.store.run(run).await?, command) {
+        let unanswered = match (self.term.store.runs().get(run).await?, command) {
             (_, None) => refuse("the leading coordinator is too old for this command"),
             (None, _) => refuse("the workflow has been deleted from the archive"),
             (Some(run), _) if run.generation != generation => {
@@ -33,7 +33,7 @@ impl Visit<'_> {
             (Some(run), Some(Command::Edit(edit))) => self.edit(id, &run, edit).await,
         }?;
         if let Some(outcome) = unanswered {
-            self.term.leader.answer(id, &outcome).await?;
+            self.term.leader.commands().answer(id, &outcome).await?;
         }
         Ok(())
     }
@@ -48,7 +48,7 @@ impl Visit<'_> {
     }
 
     async fn edit(&self, id: CommandId, run: &Run, edit: Edit) -> Result<Unanswered> {
-        match self.term.store.locate(run.id, &edit.path).await? {
+        match self.term.store.pictures().locate(run.id, &edit.path).await? {
             Some((shard, row))
                 if matches!(row.state, State::Suspend { .. }) && row.phase == Phase::Running =>
             {

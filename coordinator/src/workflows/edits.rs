@@ -39,7 +39,7 @@ impl Visit<'_> {
         }
         let Ok(program) = self.program(run).await? else { return Ok(()) };
         let mut orders = Vec::new();
-        for (shard, row) in self.term.store.suspended(run.id, SUSPENDED_READ).await? {
+        for (shard, row) in self.term.store.pictures().suspended(run.id, SUSPENDED_READ).await? {
             let id = names::node_id(&run.name, &row);
             let Some(written) = now.0.get(&id) else { continue };
             // A new leader does not know what was shown, and goes by the row.

@@ -64,7 +64,7 @@ impl Visit<'_> {
         if !run.settled {
             self.term.workflows.glance_at(&picture);
         }
-        if let Err(error) = self.term.store.sample(&picture, Time::now()).await {
+        if let Err(error) = self.term.store.progress().sample(&picture, Time::now()).await {
             tracing::debug!(workflow = %self.name, %error, "a throughput sample is lost");
         }
 
@@ -99,7 +99,7 @@ impl Visit<'_> {
 
     async fn picture(&self, run: &Run) -> Result<Picture> {
         let stored = match run.root {
-            Some(_) => self.term.store.picture(run.id, view::STATUS_ROWS).await,
+            Some(_) => self.term.store.pictures().get(run.id, view::STATUS_ROWS).await,
             None => Ok(None),
         };
         let mut picture = match stored {

@@ -22,7 +22,7 @@ impl Visit<'_> {
     pub async fn take_in_retry(&mut self, run: &Run, object: &Workflow) -> Result<()> {
         let mut reopen = Reopen { failed: run.phase.is_failure(), ..Reopen::default() };
         if let Ok(program) = self.program(run).await?
-            && let Some(picture) = self.term.store.picture(run.id, view::STATUS_ROWS).await?
+            && let Some(picture) = self.term.store.pictures().get(run.id, view::STATUS_ROWS).await?
             && let Some(left) = object.nodes()
         {
             // A finished run's status is a function of its rows, so this is what the CLI read.
@@ -60,7 +60,9 @@ impl Visit<'_> {
             }
             Some(object) if object.is_deleting() => return refuse("the workflow is being deleted"),
             Some(object) => Value::clone(object),
-            None => revived(run, &self.term.store.run_spec(run.id).await?.unwrap_or_default(), &command),
+            None => {
+                revived(run, &self.term.store.records().run_spec(run.id).await?.unwrap_or_default(), &command)
+            }
         };
         set_parameters(&mut wanted, parameters);
         let (spec, refusal) = self.next_spec(run, &wanted).await?;
@@ -92,7 +94,7 @@ impl Visit<'_> {
             let (spec, program) = admission::freeze(self.term, object).await?;
             return Ok((spec, program.err()));
         }
-        let mut spec = self.term.store.run_spec(run.id).await?.unwrap_or_default();
+        let mut spec = self.term.store.records().run_spec(run.id).await?.unwrap_or_default();
         // A run may be retried months later, when the API is reached in another way or caches are kept apart.
         let present = &self.term.config.settings;
         spec.settings.api_url.clone_from(&present.api_url);
@@ -135,7 +137,7 @@ impl Visit<'_> {
         let refusal = refusal.as_ref().map(|(phase, message)| (*phase, message.as_str(), Time::now()));
         self.term.workflows.release(|queue| queue.leave(run.id));
         let retried = Retried { run, uid: object.uid(), spec: &spec, reopen: &reopen, command, refusal };
-        self.term.leader.retry(retried).await?;
+        self.term.leader.runs().retry(retried).await?;
         tracing::info!(workflow = %self.name, run = %run.id, generation = spec.generation, "retrying");
         Ok(())
     }

@@ -82,7 +82,7 @@ pub(super) async fn pay(
 impl Visit<'_> {
     async fn reconcile(&mut self) -> Result<Next> {
         let Name { namespace, name } = self.name;
-        let runs = self.term.store.current_runs_named(namespace, name).await?;
+        let runs = self.term.store.runs().current_named(namespace, name).await?;
         let object = self.object(&runs).await?;
         let (own, orphans): (Vec<_>, Vec<_>) =
             runs.into_iter().partition(|run| object.as_ref().is_some_and(|object| object.uid() == run.uid));
@@ -94,7 +94,7 @@ impl Visit<'_> {
             is_draining |= self.wind_up(run).await?;
         }
         // Before the object is judged: a retry that was cut short has left it looking new, or edited.
-        if let Some(command) = self.term.store.pending_commands(namespace, name).await?.into_iter().next() {
+        if let Some(command) = self.term.store.commands().pending(namespace, name).await?.into_iter().next() {
             self.obey(command, object.as_ref()).await?;
             return Ok(Next::Again);
         }
@@ -126,17 +126,17 @@ impl Visit<'_> {
     /// For a run whose object is gone. Returns whether it is still draining.
     async fn wind_up(&mut self, mut run: Run) -> Result<bool> {
         if run.phase == Phase::Pending {
-            self.term.leader.end_unstarted(run.id, Phase::Failed, TERMINATED, Time::now()).await?;
+            self.term.leader.runs().end_unstarted(run.id, Phase::Failed, TERMINATED, Time::now()).await?;
             run.phase = Phase::Failed;
         } else if run.phase == Phase::Running {
             self.steer(&run, Some(Halt::Terminate), false).await?;
         }
         if run.object_exists {
-            self.term.leader.archive(&run).await?;
+            self.term.leader.runs().archive(&run).await?;
         }
         if run.phase.is_terminal() && !run.settled {
             self.term.workflows.release(|queue| queue.leave(run.id));
-            self.term.leader.settle(&run, &run.labels).await?;
+            self.term.leader.runs().settle(&run, &run.labels).await?;
             self.term.workflows.retire(&run);
         }
         Ok(!run.phase.is_terminal())
@@ -158,7 +158,7 @@ impl Visit<'_> {
             return Ok(None);
         }
         let Admission { mut run, spec, program } = admission::examine(self.term, object).await?;
-        run.id = self.term.leader.admit(&run, &spec).await?;
+        run.id = self.term.leader.runs().admit(&run, &spec).await?;
         tracing::info!(workflow = %self.name, run = %run.id, refusal = run.message, "admitted");
         self.term.workflows.names.insert(run.id, self.name.clone());
         let program = program.map(|mut program| {
@@ -212,7 +212,7 @@ impl Visit<'_> {
             return Ok(Order::Start { run: open, head, weight: program.plan[program.plan.entry].weight });
         };
         let lost = || tiphys_store::Error::Data(format!("run {} has lost its root shard", run.id));
-        let root = self.term.store.open_shard(root).await?.ok_or_else(lost)?;
+        let root = self.term.store.open_shards().get(root).await?.ok_or_else(lost)?;
         Ok(Order::Reopen { run: open, root, order: run.reopen.clone().unwrap_or_default() })
     }
 
@@ -245,7 +245,7 @@ impl Visit<'_> {
         }
         if !run.settled {
             let written = self.memory.object.clone().flatten().unwrap_or(object);
-            self.term.leader.settle(&run, &written.labels()).await?;
+            self.term.leader.runs().settle(&run, &written.labels()).await?;
             self.term.workflows.retire(&run);
             tracing::info!(workflow = %self.name, run = %run.id, phase = %run.phase, "finished");
         }
@@ -253,7 +253,7 @@ impl Visit<'_> {
     }
 
     pub async fn end_unstarted(&self, run: &Run, phase: Phase, message: &str) -> Result<Next> {
-        self.term.leader.end_unstarted(run.id, phase, message, Time::now()).await?;
+        self.term.leader.runs().end_unstarted(run.id, phase, message, Time::now()).await?;
         Ok(Next::Again)
     }
 
@@ -269,7 +269,7 @@ impl Visit<'_> {
         {
             return Ok(program.clone());
         }
-        let program = match self.term.store.run_spec(run.id).await {
+        let program = match self.term.store.records().run_spec(run.id).await {
             Ok(spec) => admission::compile(run.id, spec.unwrap_or_default()).map(Arc::new),
             Err(error @ tiphys_store::Error::Data(_)) => Err(format!("invalid spec: {error}")),
             Err(error) => return Err(error.into()),

@@ -43,7 +43,7 @@ pub(super) async fn workflows(term: Arc<Term>) {
 /// Finds the objects that went while nobody watched.
 async fn find_missing(term: &Term, listed: &BTreeSet<String>) {
     let present = loop {
-        match term.store.present_objects().await {
+        match term.store.runs().present_objects().await {
             Ok(present) => break present,
             Err(error) => term.complain("comparing runs with their objects", error),
         }
@@ -87,7 +87,7 @@ pub(super) async fn namespaces(term: Arc<Term>) {
 
 pub(super) async fn commands(term: Arc<Term>) {
     loop {
-        match term.store.commanded_names().await {
+        match term.store.commands().commanded_names().await {
             Ok(names) => {
                 for (namespace, name) in names {
                     term.workflows.nudge(&Name { namespace, name }, Urgency::Change);
@@ -104,7 +104,7 @@ pub(super) async fn versions(term: Arc<Term>) {
     let mut known = BTreeMap::new();
     loop {
         sleep(VERSION_POLL).await;
-        match term.store.run_versions().await {
+        match term.store.runs().versions().await {
             Ok(versions) => {
                 for (run, version) in
                     versions.iter().filter(|(run, version)| known.get(*run) != Some(*version))

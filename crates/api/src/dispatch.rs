@@ -151,7 +151,7 @@ async fn admit(
             namespace.as_deref().map(check_name).transpose()?;
         }
         Scope::Archived => {
-            let run = api.store.run_by_uid(captures.get("uid").map_or("", String::as_str)).await?;
+            let run = api.store.runs().by_uid(captures.get("uid").map_or("", String::as_str)).await?;
             let run =
                 run.ok_or_else(|| Code::NotFound.because("the archive has no workflow with this UID"))?;
             (namespace, name) = (Some(run.namespace.clone()), Some(run.name.clone()));

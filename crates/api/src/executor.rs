@@ -34,9 +34,9 @@ async fn admit(api: &Api, headers: &HeaderMap) -> Result<(Attempt, Node)> {
     let token = bearer(headers)?;
     let attempt = claimed_attempt(token).ok_or_else(bad_token)?;
     let _turn = api.limits.attempts.take(&attempt.run.to_string(), 1).await;
-    let spec = api.store.run_spec(attempt.run).await?.ok_or_else(bad_token)?;
+    let spec = api.store.records().run_spec(attempt.run).await?.ok_or_else(bad_token)?;
     verify_token(&spec.settings.secret, token).ok_or_else(bad_token)?;
-    let node = api.store.node(attempt.run, &attempt.path).await?;
+    let node = api.store.nodes().get(attempt.run, &attempt.path).await?;
     let node = node.filter(|node| attempt.generation == spec.generation && is_under_way(node, &attempt));
     Ok((attempt, Node { data: Default::default(), ..node.ok_or_else(over)? }))
 }
@@ -70,7 +70,7 @@ async fn annotate(
     key: &str,
     value: Option<String>,
 ) -> Result<Response> {
-    let run = api.store.run(attempt.run).await?.ok_or_else(over)?;
+    let run = api.store.runs().get(attempt.run).await?.ok_or_else(over)?;
     let program = api.program(&run).await?.ok_or_else(over)?;
     let name = names::pod_name(&program, node).ok_or_else(over)?;
     let uid = node.pod().and_then(|pod| pod.uid.as_deref()).ok_or_else(over)?;
@@ -84,9 +84,13 @@ pub async fn exchange(api: &Api, direction: Direction, request: Request) -> Resu
     match direction {
         Direction::Download => {
             let missing = || Code::NotFound.because("this attempt has no task to download");
-            let room =
-                room_for(api, &attempt, api.store.download_bytes(&attempt).await?.ok_or_else(missing)?).await;
-            let task = api.store.parcel(&attempt, direction).await?.ok_or_else(missing)?;
+            let room = room_for(
+                api,
+                &attempt,
+                api.store.parcels().download_bytes(&attempt).await?.ok_or_else(missing)?,
+            )
+            .await;
+            let task = api.store.parcels().get(&attempt, direction).await?.ok_or_else(missing)?;
             let peer = request.extensions().get::<Arc<Peer>>().cloned();
             let deadline = peer.map(|peer| AbortOnDropHandle::new(tokio::spawn(close_if_stalled(peer))));
             let task = guarded(task, (room, deadline));
@@ -101,7 +105,10 @@ pub async fn exchange(api: &Api, direction: Direction, request: Request) -> Resu
             }
             let _room = room_for(api, &attempt, size).await;
             // Should the attempt end meanwhile, this stores a parcel that nothing will read.
-            api.store.put_parcel(&attempt, direction, &read_body(request.into_body(), size).await?).await?;
+            api.store
+                .parcels()
+                .put(&attempt, direction, &read_body(request.into_body(), size).await?)
+                .await?;
             Ok(().into_response())
         }
     }

@@ -97,7 +97,7 @@ impl Listing {
         let Some(filter) = self.archive.take() else { return Ok(None) };
         let wanted = self.room.min(BATCH_RUNS) + 1;
         let mut runs =
-            call.api.store.archived_runs(&filter, std::mem::take(&mut self.skipped), wanted).await?;
+            call.api.store.archive().runs(&filter, std::mem::take(&mut self.skipped), wanted).await?;
         self.has_more = runs.len() > self.room;
         runs.truncate(self.room);
         self.room -= runs.len();

@@ -97,7 +97,7 @@ impl Api {
         if let Some(known) = self.programs.get(&(run.id, run.generation)) {
             return Ok(known);
         }
-        let spec = self.store.run_spec(run.id).await?.ok_or_else(left_the_archive)?;
+        let spec = self.store.records().run_spec(run.id).await?.ok_or_else(left_the_archive)?;
         let (id, generation) = (run.id, spec.generation);
         // The spec, and the plan's copy of it.
         let compile = move || (2 * parsed_bytes(&spec), Program::new(id, spec).ok().map(Arc::new));
@@ -108,14 +108,15 @@ impl Api {
 
     /// `None` until the workflow is admitted, and for good if it is invalid.
     pub async fn planned(&self, workflow: &Value) -> Result<Option<Planned>> {
-        let Some(run) = self.store.run_by_uid(metadata(workflow, "uid")).await? else { return Ok(None) };
+        let Some(run) = self.store.runs().by_uid(metadata(workflow, "uid")).await? else { return Ok(None) };
         Ok(self.program(&run).await?.map(|program| Planned { run, program }))
     }
 
     /// The Workflow that the run's object was, with the same bounded status.
     pub async fn archived_workflow(&self, run: &Run) -> Result<Value> {
-        let spec = self.store.run_spec(run.id).await?.ok_or_else(left_the_archive)?;
-        let picture = self.store.picture(run.id, view::STATUS_ROWS).await?.ok_or_else(left_the_archive)?;
+        let spec = self.store.records().run_spec(run.id).await?.ok_or_else(left_the_archive)?;
+        let picture =
+            self.store.pictures().get(run.id, view::STATUS_ROWS).await?.ok_or_else(left_the_archive)?;
         let (mut workflow, mut source) = (outline(run), spec.source.workflow);
         for field in ["generateName", "annotations", "ownerReferences"] {
             if let Some(value) = source["metadata"].get(field) {
@@ -131,8 +132,8 @@ impl Api {
     pub async fn with_whole_outputs(&self, mut workflow: Value) -> Result<Value> {
         if view::has_cut_outputs(&workflow["status"])
             && let Some(root) =
-                self.store.run_by_uid(metadata(&workflow, "uid")).await?.and_then(|run| run.root)
-            && let Some(outputs) = self.store.workflow_outputs(root).await?
+                self.store.runs().by_uid(metadata(&workflow, "uid")).await?.and_then(|run| run.root)
+            && let Some(outputs) = self.store.records().workflow_outputs(root).await?
         {
             workflow["status"]["outputs"] = json!(outputs);
         }
@@ -143,10 +144,10 @@ impl Api {
     pub async fn command(&self, run: &Run, commands: &[Command]) -> Result<()> {
         let mut ids: Vec<CommandId> = Vec::new();
         for command in commands {
-            ids.push(self.store.submit_command(run, command).await?);
+            ids.push(self.store.commands().submit(run, command).await?);
         }
         for id in ids {
-            match self.store.await_outcome(id, PATIENCE).await? {
+            match self.store.commands().await_outcome(id, PATIENCE).await? {
                 Some(Outcome::Done) => {}
                 Some(Outcome::Refused(reason)) => return Err(Code::Invalid.because(reason)),
                 Some(Outcome::Conflict(reason)) => return Err(Code::AlreadyExists.because(reason)),
@@ -228,7 +229,7 @@ impl Call {
         };
         let (namespace, name) = (Some(self.namespace.clone()), Some(self.name.clone()));
         let filter = ArchiveFilter { namespace, name, uid: uid.map(Into::into), ..ArchiveFilter::default() };
-        match self.api.store.archived_runs(&filter, 0, 1).await?.pop() {
+        match self.api.store.archive().runs(&filter, 0, 1).await?.pop() {
             // The leader may not have noticed yet that the object is gone.
             Some(run) => self.api.archived_workflow(&Run { object_exists: false, ..run }).await,
             None => Err(absent),

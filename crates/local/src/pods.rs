@@ -138,5 +138,9 @@ pub(crate) async fn download(store: &Store, pod: &Value) -> Result<Option<Vec<u8
         return Ok(None);
     }
     let Some(attempt) = attempt(pod) else { return Ok(None) };
-    store.parcel(&attempt, Direction::Download).await.map_err(|cause| Error::Unavailable(cause.to_string()))
+    store
+        .parcels()
+        .get(&attempt, Direction::Download)
+        .await
+        .map_err(|cause| Error::Unavailable(cause.to_string()))
 }

@@ -100,7 +100,7 @@ impl SimulatedPods {
         // A message is a mark, and then the report's JSON.
         let report = long.and_then(|message| message.get(message.find('{')?..));
         let Some((report, attempt)) = report.zip(pods::attempt(manifest)) else { return Ok(message) };
-        let stored = self.store.put_parcel(&attempt, Direction::Upload, report.as_bytes()).await;
+        let stored = self.store.parcels().put(&attempt, Direction::Upload, report.as_bytes()).await;
         stored.map_err(|cause| Error::Unavailable(cause.to_string()))?;
         Ok(Some(Report { uploaded: true, ..Report::default() }.to_message()))
     }

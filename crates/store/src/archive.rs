@@ -31,7 +31,7 @@ pub struct ArchiveFilter {
     pub started_after: Option<Time>,
     pub started_before: Option<Time>,
     pub finished_before: Option<Time>,
-    /// Only runs that come after this one in the order of [`Store::archived_runs`].
+    /// Only runs that come after this one in the order of [`Archive::runs`].
     pub before: Option<RunId>,
     /// Only runs whose objects are gone.
     pub only_deleted: bool,
@@ -45,14 +45,15 @@ pub struct LabelTerm {
     pub negated: bool,
 }
 
-impl Store {
+/// The runs that have finished.
+#[derive(Clone, Copy, Debug)]
+pub struct Archive<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Archive<'_> {
     /// The latest to be admitted first. Large ones come in shorter pages, so only an empty page is the end.
-    pub async fn archived_runs(
-        &self,
-        filter: &ArchiveFilter,
-        offset: usize,
-        limit: usize,
-    ) -> Result<Vec<Run>> {
+    pub async fn runs(self, filter: &ArchiveFilter, offset: usize, limit: usize) -> Result<Vec<Run>> {
         let mut only = Conditions::new("finished_at IS NOT NULL");
         only.given("namespace = ?", filter.namespace.as_ref());
         only.given("uid = ?", filter.uid.as_ref());
@@ -88,35 +89,30 @@ impl Store {
                  WHERE earlier < {PAGE_BYTES} ORDER BY runs.id DESC"
             )
         });
-        query.all(self).await?.iter().map(run).collect()
+        query.all(self.store).await?.iter().map(run).collect()
     }
 
-    pub async fn archived_label_keys(&self, namespace: Option<&str>) -> Result<Vec<String>> {
-        self.archived_labels("key", namespace, None).await
+    pub async fn label_keys(self, namespace: Option<&str>) -> Result<Vec<String>> {
+        self.labels("key", namespace, None).await
     }
 
-    pub async fn archived_label_values(&self, namespace: Option<&str>, key: &str) -> Result<Vec<String>> {
-        self.archived_labels("value", namespace, Some(key)).await
+    pub async fn label_values(self, namespace: Option<&str>, key: &str) -> Result<Vec<String>> {
+        self.labels("value", namespace, Some(key)).await
     }
 
-    async fn archived_labels(
-        &self,
-        column: &str,
-        namespace: Option<&str>,
-        key: Option<&str>,
-    ) -> Result<Vec<String>> {
+    async fn labels(self, column: &str, namespace: Option<&str>, key: Option<&str>) -> Result<Vec<String>> {
         let mut only = Conditions::new("finished_at IS NOT NULL");
         only.given("namespace = ?", namespace);
         only.given("key = ?", key);
         let query = only.within(|only| {
             format!("SELECT DISTINCT {column} FROM run_labels JOIN runs ON runs.id = run WHERE {only} ORDER BY 1 LIMIT {MAX_LABELS}")
         });
-        query.all(self).await?.iter().map(|row| row.get(0)).collect()
+        query.all(self.store).await?.iter().map(|row| row.get(0)).collect()
     }
 
     /// Forgets a finished run whose object is gone. False if it is running, as after a retry.
-    pub async fn delete_archived(&self, run: &Run) -> Result<bool> {
-        let mut tx = self.begin().await?;
+    pub async fn delete(self, run: &Run) -> Result<bool> {
+        let mut tx = self.store.begin().await?;
         let delete = sql("DELETE FROM runs WHERE id = $1 AND generation = $2 AND finished_at IS NOT NULL");
         if delete.bind(run.id).bind(run.generation).run(&mut tx).await? == 0 {
             return Ok(false);

@@ -22,26 +22,32 @@ pub struct PendingCommand {
     pub command: Option<Command>,
 }
 
-impl Store {
+/// Users' commands.
+#[derive(Clone, Copy, Debug)]
+pub struct Commands<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Commands<'_> {
     /// Stores a command for the run as the caller saw it. The leader refuses it if the run has been
     /// retried since, so a command that is sent twice does no harm.
-    pub async fn submit_command(&self, run: &Run, command: &Command) -> Result<CommandId> {
+    pub async fn submit(self, run: &Run, command: &Command) -> Result<CommandId> {
         let insert = sql("INSERT INTO commands (run, generation, command) VALUES ($1, $2, $3) RETURNING id");
-        let row = insert.bind(run.id).bind(run.generation).bind(json(command)?).one(self).await?;
+        let row = insert.bind(run.id).bind(run.generation).bind(json(command)?).one(self.store).await?;
         Ok(CommandId(row.get(0)?))
     }
 
     /// `None` until the leader has answered.
-    pub async fn command_outcome(&self, id: CommandId) -> Result<Option<Outcome>> {
-        let row = sql("SELECT outcome FROM commands WHERE id = $1").bind(id.0).optional(self).await?;
+    pub async fn outcome(self, id: CommandId) -> Result<Option<Outcome>> {
+        let row = sql("SELECT outcome FROM commands WHERE id = $1").bind(id.0).optional(self.store).await?;
         row.map_or(Ok(None), |row| optional(&row, 0))
     }
 
     /// `None` if the leader has not answered within `patience`. The command then still stands.
-    pub async fn await_outcome(&self, id: CommandId, patience: Duration) -> Result<Option<Outcome>> {
+    pub async fn await_outcome(self, id: CommandId, patience: Duration) -> Result<Option<Outcome>> {
         let poll = async {
             loop {
-                match self.command_outcome(id).await {
+                match self.outcome(id).await {
                     Ok(None) => {}
                     Err(error) if error.is_transient() => {}
                     answer => return answer,
@@ -53,19 +59,19 @@ impl Store {
     }
 
     /// The namespaces and names of the runs that have unanswered commands.
-    pub async fn commanded_names(&self) -> Result<Vec<(String, String)>> {
+    pub async fn commanded_names(self) -> Result<Vec<(String, String)>> {
         let query =
             sql("SELECT DISTINCT runs.namespace, runs.name FROM commands JOIN runs ON runs.id = commands.run
              WHERE outcome IS NULL");
-        query.all(self).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+        query.all(self.store).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
     }
 
     /// The unanswered commands for runs under this name, archived ones too, oldest first.
-    pub async fn pending_commands(&self, namespace: &str, name: &str) -> Result<Vec<PendingCommand>> {
+    pub async fn pending(self, namespace: &str, name: &str) -> Result<Vec<PendingCommand>> {
         let query = sql("SELECT commands.id, run, commands.generation, command
              FROM commands JOIN runs ON runs.id = commands.run
              WHERE outcome IS NULL AND runs.namespace = $1 AND runs.name = $2 ORDER BY commands.id");
-        let rows = query.bind(namespace).bind(name).all(self).await?;
+        let rows = query.bind(namespace).bind(name).all(self.store).await?;
         rows.iter()
             .map(|row| {
                 let (id, run, generation) = (CommandId(row.get(0)?), row.get(1)?, row.get(2)?);
@@ -75,33 +81,33 @@ impl Store {
     }
 }
 
-impl Leader {
-    pub async fn answer(&self, id: CommandId, outcome: &Outcome) -> Result<()> {
-        let mut tx = self.begin().await?;
-        tx.answer([id], outcome).await?;
+/// The leader's answers to commands.
+#[derive(Clone, Copy, Debug)]
+pub struct CommandWrites<'a> {
+    pub(crate) leader: &'a Leader,
+}
+
+impl CommandWrites<'_> {
+    pub async fn answer(self, id: CommandId, outcome: &Outcome) -> Result<()> {
+        let mut tx = self.leader.begin().await?;
+        answer(&mut tx, [id], outcome).await?;
         tx.commit().await
     }
 }
 
-impl Tx {
-    pub(crate) async fn answer(
-        &mut self,
-        ids: impl IntoIterator<Item = CommandId>,
-        outcome: &Outcome,
-    ) -> Result<()> {
-        let ids: Vec<i64> = ids.into_iter().map(|id| id.0).collect();
-        if ids.is_empty() {
-            return Ok(());
-        }
-        sql("UPDATE commands SET outcome = $2, answered_at = {now} WHERE id {in $1} AND outcome IS NULL")
-            .ids(ids)
-            .bind(json(outcome)?)
-            .run(&mut *self)
-            .await?;
-        sql("DELETE FROM commands WHERE answered_at < {now} - $1")
-            .bind(KEEP_ANSWERED_MS)
-            .run(self)
-            .await
-            .map(drop)
+pub(crate) async fn answer(
+    tx: &mut Tx,
+    ids: impl IntoIterator<Item = CommandId>,
+    outcome: &Outcome,
+) -> Result<()> {
+    let ids: Vec<i64> = ids.into_iter().map(|id| id.0).collect();
+    if ids.is_empty() {
+        return Ok(());
     }
+    sql("UPDATE commands SET outcome = $2, answered_at = {now} WHERE id {in $1} AND outcome IS NULL")
+        .ids(ids)
+        .bind(json(outcome)?)
+        .run(&mut *tx)
+        .await?;
+    sql("DELETE FROM commands WHERE answered_at < {now} - $1").bind(KEEP_ANSWERED_MS).run(tx).await.map(drop)
 }

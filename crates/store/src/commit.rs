@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::{Commit, Due, Epoch, NodeWrite, Path, ShardId, Slot, State};
 
+use crate::mail;
 use crate::records::subtree;
 use crate::sql::{Value, json, sql};
 use crate::{Error, Result, Store, Tx, steps, values};
@@ -23,20 +24,26 @@ pub struct Landed {
     pub addressees: BTreeMap<ShardId, Slot>,
 }
 
-impl Store {
+/// A worker's writes.
+#[derive(Clone, Copy, Debug)]
+pub struct Commits<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Commits<'_> {
     /// Writes each commit whole or not at all. A shard may appear only once.
     ///
     /// A commit that is `Fenced`, in `Conflict` or has bad `Data` does not keep the others from landing.
-    pub async fn commit(&self, commits: &[(SlotLease, Commit)]) -> Landed {
+    pub async fn write(self, commits: &[(SlotLease, Commit)]) -> Landed {
         let failed = |error, count| Landed { results: vec![Err(error); count], ..Landed::default() };
-        match self.commit_together(commits).await {
+        match self.write_together(commits).await {
             Ok(landed) => landed,
             Err(error) if error.is_transient() || commits.len() == 1 => failed(error, commits.len()),
             // The database does not say whose row it refused.
             Err(_) => {
                 let mut all = Landed::default();
                 for commit in commits.chunks(1) {
-                    let one = self.commit_together(commit).await.unwrap_or_else(|error| failed(error, 1));
+                    let one = self.write_together(commit).await.unwrap_or_else(|error| failed(error, 1));
                     all.results.extend(one.results);
                     all.addressees.extend(one.addressees);
                 }
@@ -45,14 +52,14 @@ impl Store {
         }
     }
 
-    async fn commit_together(&self, commits: &[(SlotLease, Commit)]) -> Result<Landed> {
+    async fn write_together(self, commits: &[(SlotLease, Commit)]) -> Result<Landed> {
         let texts = commits.iter().flat_map(|(_, it)| it.texts.iter().map(|text| (it.run, text)));
-        self.write_texts(texts.collect()).await.map_err(|error| match error {
+        self.store.texts().write(texts.collect()).await.map_err(|error| match error {
             // No commit has been tried.
             Error::InDoubt(cause) => Error::Unavailable(cause),
             other => other,
         })?;
-        let mut tx = self.begin().await?;
+        let mut tx = self.store.begin().await?;
         let held = lock_slots(&mut tx, commits).await?;
         let raised =
             raise_versions(&mut tx, commits.iter().filter(|(lease, _)| held.contains(lease))).await?;
@@ -235,7 +242,7 @@ pub(crate) async fn write_mail(
     if to_shards.is_empty() {
         return Ok(BTreeMap::new());
     }
-    tx.post(&to_shards).await?;
+    mail::post(tx, &to_shards).await?;
     let addressees = to_shards.iter().map(|(shard, _)| shard.0);
     let rows = sql("SELECT id, slot FROM shards WHERE id {in $1}").ids(addressees).all(tx).await?;
     rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()

@@ -8,7 +8,10 @@ use crate::pool::{Pool, TIMEOUT, Target};
 use crate::sql::sql;
 use crate::target::target;
 use crate::texts::TextCache;
-use crate::{Error, Result, Tx, values};
+use crate::{
+    Error, Result, Tx, archive, authority, chores, commands, commit, control, crashes, health, hosting,
+    inbound, leadership, memos, observe, parcels, picture, records, runs, search, semaphores, texts, values,
+};
 
 /// Enough to share out evenly among tens of workers, and few enough to name in one label selector.
 pub const SLOTS: u16 = 64;
@@ -45,7 +48,7 @@ pub struct Identity {
     pub secret: String,
 }
 
-/// A migrated database. Clones share their connections.
+/// A migrated database. Clones share their connections. Its queries are in its parts, such as [`Store::runs`].
 #[derive(Clone)]
 pub struct Store {
     pub(crate) pool: Arc<Pool>,
@@ -102,6 +105,89 @@ impl Store {
     /// A transaction whose reads all see one moment. Drop it when done.
     pub async fn snapshot(&self) -> Result<Tx> {
         self.pool.begin(false).await
+    }
+}
+
+/// The parts. Each has the queries of one job, in a file of its own.
+impl Store {
+    pub fn archive(&self) -> archive::Archive<'_> {
+        archive::Archive { store: self }
+    }
+
+    pub fn authority(&self) -> authority::Authority<'_> {
+        authority::Authority { store: self }
+    }
+
+    pub fn chores(&self) -> chores::Chores<'_> {
+        chores::Chores { store: self }
+    }
+
+    pub fn commands(&self) -> commands::Commands<'_> {
+        commands::Commands { store: self }
+    }
+
+    pub fn commits(&self) -> commit::Commits<'_> {
+        commit::Commits { store: self }
+    }
+
+    pub fn crashes(&self) -> crashes::Crashes<'_> {
+        crashes::Crashes { store: self }
+    }
+
+    pub fn health(&self) -> health::HealthCheck<'_> {
+        health::HealthCheck { store: self }
+    }
+
+    pub fn hosting(&self) -> hosting::Hosting<'_> {
+        hosting::Hosting { store: self }
+    }
+
+    pub fn inbox(&self) -> inbound::Inbox<'_> {
+        inbound::Inbox { store: self }
+    }
+
+    pub fn leases(&self) -> leadership::Leases<'_> {
+        leadership::Leases { store: self }
+    }
+
+    pub fn memos(&self) -> memos::Memos<'_> {
+        memos::Memos { store: self }
+    }
+
+    pub fn nodes(&self) -> search::Nodes<'_> {
+        search::Nodes { store: self }
+    }
+
+    pub fn open_shards(&self) -> control::OpenShards<'_> {
+        control::OpenShards { store: self }
+    }
+
+    pub fn parcels(&self) -> parcels::Parcels<'_> {
+        parcels::Parcels { store: self }
+    }
+
+    pub fn pictures(&self) -> picture::Pictures<'_> {
+        picture::Pictures { store: self }
+    }
+
+    pub fn progress(&self) -> observe::Progress<'_> {
+        observe::Progress { store: self }
+    }
+
+    pub fn records(&self) -> records::Records<'_> {
+        records::Records { store: self }
+    }
+
+    pub fn runs(&self) -> runs::Runs<'_> {
+        runs::Runs { store: self }
+    }
+
+    pub fn semaphores(&self) -> semaphores::Semaphores<'_> {
+        semaphores::Semaphores { store: self }
+    }
+
+    pub fn texts(&self) -> texts::Texts<'_> {
+        texts::Texts { store: self }
     }
 }
 

@@ -8,6 +8,7 @@ use tiphys_model::{Head, Key, Outcome, Phase, RunId, ShardId, Slot, Time};
 use crate::runs::{optional, priority};
 use crate::sql::{Row, json, sql};
 use crate::{Error, Leader, Result, Store, Tx, steps, values};
+use crate::{commands, mail, records};
 
 /// What [`open_shard`] reads.
 pub(crate) const OPEN_SHARD_COLUMNS: &str = "id, run, parent, slot, top, start, items, load";
@@ -25,26 +26,38 @@ pub(crate) fn open_shard(row: &Row) -> Result<OpenShard> {
     })
 }
 
-impl Store {
-    pub async fn open_shard(&self, id: ShardId) -> Result<Option<OpenShard>> {
+/// The shards that have not sealed, as the leader counts them.
+#[derive(Clone, Copy, Debug)]
+pub struct OpenShards<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl OpenShards<'_> {
+    pub async fn get(self, id: ShardId) -> Result<Option<OpenShard>> {
         let query = sql(format!("SELECT {OPEN_SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id);
-        query.optional(self).await?.as_ref().map(open_shard).transpose()
+        query.optional(self.store).await?.as_ref().map(open_shard).transpose()
     }
 
     /// How many unsealed shards each slot has, by whether they are busy.
-    pub async fn shard_counts(&self) -> Result<Vec<(Slot, bool, u64)>> {
+    pub async fn counts(self) -> Result<Vec<(Slot, bool, u64)>> {
         let query = sql("SELECT slot, busy, COUNT(*) FROM shards
              WHERE run IN (SELECT id FROM runs WHERE NOT settled) AND NOT sealed GROUP BY slot, busy");
-        query.all(self).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.get(2)?))).collect()
+        query.all(self.store).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.get(2)?))).collect()
     }
 }
 
-impl Leader {
-    pub async fn load(&self) -> Result<Snapshot> {
-        let mut tx = self.begin().await?;
+/// The leader's mailbox.
+#[derive(Clone, Copy, Debug)]
+pub struct Control<'a> {
+    pub(crate) leader: &'a Leader,
+}
+
+impl Control<'_> {
+    pub async fn load(self) -> Result<Snapshot> {
+        let mut tx = self.leader.begin().await?;
         // Every batch locks this row, so one that was in doubt has landed or failed before we read on.
         let lock = sql("UPDATE mailbox SET last_shard = last_shard RETURNING last_shard").one(&mut tx);
-        let counted: ShardId = self.store.insisting("UPDATE mailbox", lock).await?.get(0)?;
+        let counted: ShardId = self.leader.store.leases().insisting("UPDATE mailbox", lock).await?.get(0)?;
         let highest: ShardId = sql("SELECT COALESCE(MAX(id), 0) FROM shards").one(&mut tx).await?.get(0)?;
         let mut snapshot = Snapshot { last_shard: counted.max(highest), ..Snapshot::default() };
 
@@ -80,8 +93,8 @@ impl Leader {
     }
 
     /// Returns the phase that the barrier gave each of `batch.finished`. After any error, load again.
-    pub async fn land(&self, batch: &Batch) -> Result<Vec<(RunId, Phase)>> {
-        let mut tx = self.begin().await?;
+    pub async fn land(self, batch: &Batch) -> Result<Vec<(RunId, Phase)>> {
+        let mut tx = self.leader.begin().await?;
         let last = batch.created.iter().map(|(shard, _)| shard.id).max();
         sql("UPDATE mailbox SET last_shard = COALESCE($1, last_shard)").bind(last).run(&mut tx).await?;
         if !batch.consumed.is_empty() {
@@ -93,8 +106,8 @@ impl Leader {
         write_shards(&mut tx, batch).await?;
         write_runs(&mut tx, batch).await?;
         write_ledger(&mut tx, batch).await?;
-        tx.post(&batch.letters).await?;
-        tx.answer(batch.done.iter().copied(), &Outcome::Done).await?;
+        mail::post(&mut tx, &batch.letters).await?;
+        commands::answer(&mut tx, batch.done.iter().copied(), &Outcome::Done).await?;
         let mut phases = Vec::new();
         for &(run, at) in &batch.finished {
             phases.push((run, barrier(&mut tx, run, at).await?));
@@ -116,7 +129,7 @@ async fn write_troubles(tx: &mut Tx, batch: &Batch) -> Result<()> {
         let condemn = sql("UPDATE shards SET crashes = $2, version = version + 1 WHERE id = $1");
         condemn.bind(shard).bind(CONDEMNED).run(&mut *tx).await?;
         sql("DELETE FROM coordinator_mail WHERE shard = $1").bind(shard).run(&mut *tx).await?;
-        tx.post(&[(shard, ToShard::Start)]).await?;
+        mail::post(tx, &[(shard, ToShard::Start)]).await?;
     }
     Ok(())
 }
@@ -196,7 +209,7 @@ async fn barrier(tx: &mut Tx, run: RunId, at: Time) -> Result<Phase> {
     let finish = finish.bind(run).bind(phase.as_str()).bind(json(&message)?);
     finish.bind(started_at).bind(at.max(started_at)).run(&mut *tx).await?;
     sql("DELETE FROM closed_limits WHERE run = $1").bind(run).run(&mut *tx).await?;
-    tx.arm_discards(run, phase == Phase::Succeeded).await?;
+    records::arm_discards(tx, run, phase == Phase::Succeeded).await?;
     Ok(phase)
 }
 

@@ -22,36 +22,42 @@ pub(crate) async fn mark_slots(tx: &mut Tx, slots: impl Iterator<Item = Slot>) -
     mark.ids(slots.map(|slot| slot.0.into())).bind(SUSPECT).run(tx).await.map(drop)
 }
 
-impl Store {
-    pub(crate) async fn mark_shard(&self, lease: SlotLease, shard: ShardId) -> Result<()> {
+/// The marks on shards, and their wrecks.
+#[derive(Clone, Copy, Debug)]
+pub struct Crashes<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Crashes<'_> {
+    pub(crate) async fn mark_shard(self, lease: SlotLease, shard: ShardId) -> Result<()> {
         let mark = sql("UPDATE shards SET crashes = crashes + 1
              WHERE id = $1 AND slot IN (SELECT slot FROM slots WHERE slot = $2 AND epoch = $3)");
-        mark.bind(shard).bind(lease.slot).bind(lease.epoch).run(self).await.map(drop)
+        mark.bind(shard).bind(lease.slot).bind(lease.epoch).run(self.store).await.map(drop)
     }
 
     /// For a shard that not even an engine which knows that it is broken can end.
-    pub async fn condemn(&self, lease: SlotLease, shard: ShardId, cause: &str) -> Result<()> {
+    pub async fn condemn(self, lease: SlotLease, shard: ShardId, cause: &str) -> Result<()> {
         let condemn = sql("UPDATE shards SET crashes = $4, trouble = $5
              WHERE id = $1 AND slot IN (SELECT slot FROM slots WHERE slot = $2 AND epoch = $3)");
         let condemn = condemn.bind(shard).bind(lease.slot).bind(lease.epoch);
-        condemn.bind(CONDEMNED).bind(json(&cause)?).run(self).await.map(drop)
+        condemn.bind(CONDEMNED).bind(json(&cause)?).run(self.store).await.map(drop)
     }
 
     /// These shards have not killed their worker. That stays true whoever owns them, so it needs no fence.
-    pub async fn acquit(&self, shards: &[ShardId]) -> Result<()> {
+    pub async fn acquit(self, shards: &[ShardId]) -> Result<()> {
         // A statement each, so that this holds no row while it waits for one that a commit holds.
         for shard in shards {
             let acquit = sql("UPDATE shards SET crashes = 0 WHERE id = $1 AND crashes > 0 AND crashes < $2");
-            acquit.bind(*shard).bind(CONDEMNED).run(self).await?;
+            acquit.bind(*shard).bind(CONDEMNED).run(self.store).await?;
         }
         Ok(())
     }
 
     /// Of a shard that is condemned, or else `unreadable` for this reason.
-    pub async fn wreck(&self, shard: ShardId, unreadable: Option<String>) -> Result<Found> {
+    pub async fn wreck(self, shard: ShardId, unreadable: Option<String>) -> Result<Found> {
         let query = sql("SELECT run, parent, top, start, items, sealed, halt, trouble
              FROM shards JOIN runs ON runs.id = shards.run WHERE shards.id = $1");
-        let Some(row) = query.bind(shard).optional(self).await? else { return Ok(Found::Nothing) };
+        let Some(row) = query.bind(shard).optional(self.store).await? else { return Ok(Found::Nothing) };
         Ok(Found::Wreck(Box::new(Wreck {
             run: row.get(0)?,
             shard,
@@ -68,8 +74,8 @@ impl Store {
 
     /// Seals a wreck whose pods are gone. Its nodes end in Error, and those that cannot be read are
     /// deleted. It stays condemned, so a retry of its run ends in the same way.
-    pub async fn seal_wreck(&self, lease: SlotLease, wreck: &Wreck, now: Time) -> Result<()> {
-        let mut tx = self.begin().await?;
+    pub async fn seal_wreck(self, lease: SlotLease, wreck: &Wreck, now: Time) -> Result<()> {
+        let mut tx = self.store.begin().await?;
         let mut commits = [(lease, Commit { run: wreck.run, shard: wreck.shard, ..Commit::default() })];
         if !lock_slots(&mut tx, &commits).await?.contains(&lease) {
             return Err(Error::Fenced);

@@ -125,24 +125,30 @@ impl Health {
     }
 }
 
-impl Store {
+/// Whether the database is of use.
+#[derive(Clone, Copy, Debug)]
+pub struct HealthCheck<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl HealthCheck<'_> {
     /// Why writes are refused at present, to this server or to any other.
-    pub async fn refusal(&self) -> Result<Option<Refusal>> {
-        let read_only = match self.backend() {
+    pub async fn refusal(self) -> Result<Option<Refusal>> {
+        let read_only = match self.store.backend() {
             Backend::Postgres => "current_setting('transaction_read_only')",
             Backend::Sqlite => "'off'",
         };
         let query = sql(format!(
             "SELECT database_id, {read_only}, CASE WHEN refused_at > {{now}} - $1 THEN refusal END FROM meta"
         ));
-        let row = query.bind(REMEMBERED.as_millis() as i64).one(self).await?;
-        let health = &self.pool.health;
+        let row = query.bind(REMEMBERED.as_millis() as i64).one(self.store).await?;
+        let health = &self.store.pool.health;
         health.identify(Some(&row.get(0)?));
         health.ensure_same_database()?;
         let read_only = row.get::<String>(1)? == "on";
         if read_only {
             // A session keeps the setting, and a demoted primary its connections, so only new ones can tell more.
-            self.pool.close_idle();
+            self.store.pool.close_idle();
         }
         let told: Option<String> = row.get(2)?;
         let told = Refusal::ALL.into_iter().find(|refusal| told.as_deref() == Some(refusal.label()));
@@ -150,14 +156,14 @@ impl Store {
     }
 
     /// Why one of this process's writes was refused a moment ago.
-    pub fn own_refusal(&self) -> Option<Refusal> {
-        self.pool.health.recent().map(|refused| refused.refusal)
+    pub fn own_refusal(self) -> Option<Refusal> {
+        self.store.pool.health.recent().map(|refused| refused.refusal)
     }
 
     /// Reports refusals in the log, in the metrics and to the other servers. Returns when the database has
     /// been replaced, after which no statement of this process reaches it.
-    pub async fn monitor(&self) {
-        let health = &self.pool.health;
+    pub async fn monitor(self) {
+        let health = &self.store.pool.health;
         let mut warned: Option<(Refusal, Instant)> = None;
         while health.ensure_same_database().is_ok() {
             let (own, found) = (health.recent(), self.refusal().await);
@@ -186,7 +192,11 @@ impl Store {
             if let Some(own) = own {
                 let tell = sql("UPDATE meta SET refusal = $1, refused_at = {now} - $2");
                 // If this is refused too, so are the leader's renewals, and each server sees it for itself.
-                _ = tell.bind(own.refusal.label()).bind(own.at.elapsed().as_millis() as i64).run(self).await;
+                _ = tell
+                    .bind(own.refusal.label())
+                    .bind(own.at.elapsed().as_millis() as i64)
+                    .run(self.store)
+                    .await;
             }
             tokio::time::sleep(CHECK_EVERY).await;
         }

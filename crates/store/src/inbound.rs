@@ -12,22 +12,28 @@ use crate::{Result, Store};
 /// A longer letter is read alone.
 const USUAL_BYTES: usize = 16 << 10;
 
-impl Store {
+/// The letters to the coordinator.
+#[derive(Clone, Copy, Debug)]
+pub struct Inbox<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Inbox<'_> {
     /// For a new leader, whose predecessor may have died of any letter that is still there.
-    pub async fn mark_letters(&self) -> Result<()> {
+    pub async fn mark(self) -> Result<()> {
         let mark = sql("UPDATE coordinator_mail SET crashes = crashes + 1 WHERE crashes < $1");
-        mark.bind(SUSPECT).run(self).await.map(drop)
+        mark.bind(SUSPECT).run(self.store).await.map(drop)
     }
 
     /// For a leader that has failed to handle a letter, and lives.
-    pub async fn acquit_letters(&self) -> Result<()> {
+    pub async fn acquit(self) -> Result<()> {
         let acquit = sql("UPDATE coordinator_mail SET crashes = 0 WHERE crashes > 0 AND crashes < $1");
-        acquit.bind(CONDEMNED).run(self).await.map(drop)
+        acquit.bind(CONDEMNED).run(self.store).await.map(drop)
     }
 
     /// The oldest letters, but for those from the `held` shards. Ids can commit out of order, but never
     /// against their causes. One that is long, or under suspicion, comes alone.
-    pub async fn inbound(&self, limit: usize, held: impl Iterator<Item = ShardId>) -> Result<Post> {
+    pub async fn read(self, limit: usize, held: impl Iterator<Item = ShardId>) -> Result<Post> {
         let query = sql(
             "SELECT id, shard, run, crashes, CASE WHEN crashes < $3 AND length(letter) <= $4 THEN letter END
              FROM coordinator_mail WHERE NOT (shard {in $1}) ORDER BY id LIMIT $2",
@@ -37,7 +43,7 @@ impl Store {
             .bind(limit)
             .bind(SUSPECT)
             .bind(USUAL_BYTES)
-            .all(self)
+            .all(self.store)
             .await?;
         let mut post = Post { more: rows.len() == limit, ..Post::default() };
         for row in rows {
@@ -58,7 +64,7 @@ impl Store {
                 continue;
             }
             let read = sql("SELECT letter FROM coordinator_mail WHERE id = $1").bind(id);
-            match if is_alone { read.one(self).await?.json(0) } else { row.json(4) } {
+            match if is_alone { read.one(self.store).await?.json(0) } else { row.json(4) } {
                 Ok(letter) => {
                     let children = match &letter {
                         ToCoordinator::Reopen { fanout, .. } => self.final_reports(run, from, fanout).await?,
@@ -79,13 +85,13 @@ impl Store {
         Ok(post)
     }
 
-    async fn mark_letter(&self, id: LetterId) -> Result<u32> {
+    async fn mark_letter(self, id: LetterId) -> Result<u32> {
         let mark = sql("UPDATE coordinator_mail SET crashes = crashes + 1 WHERE id = $1 RETURNING crashes");
-        mark.bind(id).one(self).await?.get(0)
+        mark.bind(id).one(self.store).await?.get(0)
     }
 
     async fn final_reports(
-        &self,
+        self,
         run: RunId,
         parent: ShardId,
         top: &Path,
@@ -93,7 +99,7 @@ impl Store {
         let query = sql(format!(
             "SELECT {OPEN_SHARD_COLUMNS}, head FROM shards WHERE run = $1 AND top = $2 AND parent = $3 ORDER BY start"
         ));
-        let rows = query.bind(run).bind(top).bind(parent).all(self).await?;
+        let rows = query.bind(run).bind(top).bind(parent).all(self.store).await?;
         rows.iter()
             .map(|row| {
                 let shard = open_shard(row)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tiphys_model::{Epoch, Slot};
 
 use crate::sql::sql;
-use crate::{Backend, Error, Result, Store, Tx, crashes, values};
+use crate::{Backend, Error, Result, Store, Tx, chores, commands, control, crashes, runs, values};
 
 /// Longer than a healthy commit holds its locks, and short beside a lease.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -25,25 +25,31 @@ pub struct SlotOwner {
     pub epoch: Epoch,
 }
 
-impl Store {
+/// Who leads, and who owns each slot.
+#[derive(Clone, Copy, Debug)]
+pub struct Leases<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Leases<'_> {
     /// Takes the leadership if its lease has lapsed, or if `holder` has it from a try that was in doubt.
-    pub async fn try_lead(&self, holder: &str, url: &str, lease: Duration) -> Result<Option<Leader>> {
+    pub async fn try_lead(self, holder: &str, url: &str, lease: Duration) -> Result<Option<Leader>> {
         // Standbys ask often, and on SQLite even an update of nothing takes the one write lock.
         let vacant = sql("SELECT 1 FROM leader WHERE expires_at <= {now} OR holder = $1").bind(holder);
-        if vacant.optional(self).await?.is_none() {
+        if vacant.optional(self.store).await?.is_none() {
             return Ok(None);
         }
         let take = sql("UPDATE leader SET holder = $1, url = $2, epoch = epoch + 1, expires_at = {now} + $3
              WHERE expires_at <= {now} OR holder = $1 RETURNING epoch");
-        let take = take.bind(holder).bind(url).bind(millis(lease)).optional(self);
+        let take = take.bind(holder).bind(url).bind(millis(lease)).optional(self.store);
         let row = self.insisting("UPDATE leader", take).await?;
-        row.map(|row| Ok(Leader { store: self.clone(), epoch: row.get(0)? })).transpose()
+        row.map(|row| Ok(Leader { store: self.store.clone(), epoch: row.get(0)? })).transpose()
     }
 
     /// Fences the leader and every worker, so that nobody waits for their leases. For a caller that
     /// knows them to be dead.
-    pub async fn depose_all(&self) -> Result<()> {
-        let mut tx = self.begin().await?;
+    pub async fn depose_all(self) -> Result<()> {
+        let mut tx = self.store.begin().await?;
         sql("UPDATE leader SET holder = NULL, url = NULL, expires_at = 0, epoch = epoch + 1")
             .run(&mut tx)
             .await?;
@@ -51,8 +57,8 @@ impl Store {
         tx.commit().await
     }
 
-    pub async fn slot_owners(&self) -> Result<Vec<SlotOwner>> {
-        let rows = sql("SELECT slot, owner, epoch FROM slots ORDER BY slot").all(self).await?;
+    pub async fn slot_owners(self) -> Result<Vec<SlotOwner>> {
+        let rows = sql("SELECT slot, owner, epoch FROM slots ORDER BY slot").all(self.store).await?;
         rows.iter()
             .map(|row| Ok(SlotOwner { slot: row.get(0)?, owner: row.get(1)?, epoch: row.get(2)? }))
             .collect()
@@ -60,8 +66,8 @@ impl Store {
 
     /// Awaits a statement that starts with `prefix`, and ends the sessions that keep it waiting. A paused
     /// process can hold a row lock past every timeout of the server's.
-    pub(crate) async fn insisting<T>(&self, prefix: &str, statement: impl Future<Output = T>) -> T {
-        if self.backend() == Backend::Sqlite {
+    pub(crate) async fn insisting<T>(self, prefix: &str, statement: impl Future<Output = T>) -> T {
+        if self.store.backend() == Backend::Sqlite {
             return statement.await;
         }
         let evict = async {
@@ -73,7 +79,7 @@ impl Store {
                      JOIN pg_stat_activity blocker ON blocker.pid = ANY(pg_blocking_pids(waiter.pid))
                      WHERE waiter.datname = current_database() AND starts_with(waiter.query, $1)
                        AND NOT (blocker.state = 'active' AND starts_with(blocker.query, $1))");
-                match end.bind(prefix).all(self).await {
+                match end.bind(prefix).all(self.store).await {
                     Ok(ended) if ended.is_empty() => {}
                     Ok(ended) => {
                         tracing::warn!(sessions = ended.len(), prefix, "ended blocking database sessions")
@@ -92,6 +98,22 @@ impl Store {
 impl Leader {
     pub fn epoch(&self) -> Epoch {
         self.epoch
+    }
+
+    pub fn chores(&self) -> chores::ChoreWrites<'_> {
+        chores::ChoreWrites { leader: self }
+    }
+
+    pub fn commands(&self) -> commands::CommandWrites<'_> {
+        commands::CommandWrites { leader: self }
+    }
+
+    pub fn control(&self) -> control::Control<'_> {
+        control::Control { leader: self }
+    }
+
+    pub fn runs(&self) -> runs::RunWrites<'_> {
+        runs::RunWrites { leader: self }
     }
 
     /// A transaction that no successor can overtake. The epoch is a key of its row, so this lock holds
@@ -126,7 +148,7 @@ impl Leader {
              WHERE slots.slot = item.slot AND slots.epoch = item.epoch - 1");
         let update = update.each(moves.iter().map(|to| values![to.slot, to.owner.as_ref(), to.epoch]));
         let mut tx = self.begin().await?;
-        if self.store.insisting("UPDATE slots", update.run(&mut tx)).await? != moves.len() as u64 {
+        if self.store.leases().insisting("UPDATE slots", update.run(&mut tx)).await? != moves.len() as u64 {
             return Err(Error::Conflict);
         }
         crashes::mark_slots(&mut tx, moves.iter().filter(|to| to.owner.is_some()).map(|to| to.slot)).await?;

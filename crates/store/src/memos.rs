@@ -11,14 +11,20 @@ pub struct Cache {
     pub name: String,
 }
 
-impl Store {
-    pub async fn memo(&self, cache: &Cache, key: &str) -> Result<Option<Vec<u8>>> {
+/// The entries of memoization caches.
+#[derive(Clone, Copy, Debug)]
+pub struct Memos<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Memos<'_> {
+    pub async fn get(self, cache: &Cache, key: &str) -> Result<Option<Vec<u8>>> {
         let query = sql("SELECT entry FROM memos WHERE cache = $1 AND key = $2").bind(&cache.uid).bind(key);
-        query.optional(self).await?.map(|row| row.get(0)).transpose()
+        query.optional(self.store).await?.map(|row| row.get(0)).transpose()
     }
 
-    pub async fn put_memo(&self, cache: &Cache, key: &str, entry: &[u8]) -> Result<()> {
-        let mut tx = self.begin().await?;
+    pub async fn put(self, cache: &Cache, key: &str, entry: &[u8]) -> Result<()> {
+        let mut tx = self.store.begin().await?;
         let list =
             sql("INSERT INTO caches (uid, namespace, name) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
         list.bind(&cache.uid).bind(&cache.namespace).bind(&cache.name).run(&mut tx).await?;
@@ -29,21 +35,21 @@ impl Store {
     }
 
     /// Those that have entries here.
-    pub async fn caches(&self) -> Result<Vec<Cache>> {
-        let rows = sql("SELECT uid, namespace, name FROM caches").all(self).await?;
+    pub async fn caches(self) -> Result<Vec<Cache>> {
+        let rows = sql("SELECT uid, namespace, name FROM caches").all(self.store).await?;
         rows.iter()
             .map(|row| Ok(Cache { uid: row.get(0)?, namespace: row.get(1)?, name: row.get(2)? }))
             .collect()
     }
 
     /// Deletes at most `limit` entries of a cache whose ConfigMap is gone. True if none was left.
-    pub async fn purge_cache(&self, cache: &Cache, limit: usize) -> Result<bool> {
+    pub async fn purge_cache(self, cache: &Cache, limit: usize) -> Result<bool> {
         let delete = sql(
             "DELETE FROM memos WHERE (cache, key) IN (SELECT cache, key FROM memos WHERE cache = $1 LIMIT $2)",
         );
-        if delete.bind(&cache.uid).bind(limit).run(self).await? == limit as u64 {
+        if delete.bind(&cache.uid).bind(limit).run(self.store).await? == limit as u64 {
             return Ok(false);
         }
-        sql("DELETE FROM caches WHERE uid = $1").bind(&cache.uid).run(self).await.map(|_| true)
+        sql("DELETE FROM caches WHERE uid = $1").bind(&cache.uid).run(self.store).await.map(|_| true)
     }
 }

@@ -33,13 +33,19 @@ pub struct PodSample {
     pub active: u32,
 }
 
-impl Store {
+/// How far runs have come.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Progress<'_> {
     /// In tree order, so the root shard is first.
-    pub async fn shard_marks(&self, run: RunId) -> Result<Vec<ShardMark>> {
+    pub async fn shard_marks(self, run: RunId) -> Result<Vec<ShardMark>> {
         let query = sql(
             "SELECT id, slot, version, sealed, trouble FROM shards WHERE run = $1 ORDER BY top, start, id",
         );
-        let rows = query.bind(run).all(self).await?;
+        let rows = query.bind(run).all(self.store).await?;
         rows.iter()
             .map(|row| {
                 Ok(ShardMark {
@@ -54,11 +60,11 @@ impl Store {
     }
 
     /// Each with its version, and without its top node's data. One that cannot be read is left out.
-    pub async fn heads(&self, shards: &[ShardId]) -> Result<Vec<(ShardId, i64, Head)>> {
+    pub async fn heads(self, shards: &[ShardId]) -> Result<Vec<(ShardId, i64, Head)>> {
         let query =
             sql("SELECT id, version, head FROM shards WHERE id {in $1}").ids(shards.iter().map(|id| id.0));
         // The counts are read second, so that they are no older than the version that they are known by.
-        let (rows, mut apart) = (query.all(self).await?, steps::of_shards(self, shards).await?);
+        let (rows, mut apart) = (query.all(self.store).await?, steps::of_shards(self.store, shards).await?);
         let mut heads = Vec::new();
         for row in rows {
             let (id, Ok(mut head)) = (row.get(0)?, row.json::<Head>(2)) else { continue };
@@ -69,16 +75,20 @@ impl Store {
     }
 
     /// Who holds each of these locks.
-    pub async fn lock_standings(&self, locks: BTreeSet<&Lock>) -> Result<Vec<LockStanding>> {
-        if locks.is_empty() { Ok(Vec::new()) } else { standings(&mut self.snapshot().await?, locks).await }
+    pub async fn lock_standings(self, locks: BTreeSet<&Lock>) -> Result<Vec<LockStanding>> {
+        if locks.is_empty() {
+            Ok(Vec::new())
+        } else {
+            standings(&mut self.store.snapshot().await?, locks).await
+        }
     }
 
-    pub async fn has_leader(&self) -> Result<bool> {
-        Ok(sql("SELECT 1 FROM leader WHERE expires_at > {now}").optional(self).await?.is_some())
+    pub async fn has_leader(self) -> Result<bool> {
+        Ok(sql("SELECT 1 FROM leader WHERE expires_at > {now}").optional(self.store).await?.is_some())
     }
 
     /// Notes how far a running run has come. Call it as often as you like: a period keeps its first.
-    pub async fn sample(&self, picture: &Picture, now: Time) -> Result<()> {
+    pub async fn sample(self, picture: &Picture, now: Time) -> Result<()> {
         let (run, pods) = (&picture.run, &picture.summary.pods);
         let Some(start) =
             run.started_at.filter(|_| run.phase == Phase::Running && pods.total() >= SAMPLED_PODS)
@@ -96,16 +106,16 @@ impl Store {
             .bind(pods.get(Phase::Succeeded))
             .bind(pods.failures())
             .bind(pods.active())
-            .run(self)
+            .run(self.store)
             .await
             .map(drop)
     }
 
     /// Oldest first.
-    pub async fn samples(&self, run: RunId, since: Time) -> Result<Vec<PodSample>> {
+    pub async fn samples(self, run: RunId, since: Time) -> Result<Vec<PodSample>> {
         let query =
             sql("SELECT at, succeeded, failed, active FROM samples WHERE run = $1 AND at >= $2 ORDER BY at");
-        let rows = query.bind(run).bind(since).all(self).await?;
+        let rows = query.bind(run).bind(since).all(self.store).await?;
         rows.iter()
             .map(|row| {
                 Ok(PodSample {

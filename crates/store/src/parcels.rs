@@ -16,32 +16,38 @@ fn stored(direction: Direction) -> &'static str {
     }
 }
 
-impl Store {
+/// Attempts' tasks, reports and logs.
+#[derive(Clone, Copy, Debug)]
+pub struct Parcels<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Parcels<'_> {
     /// Safe to repeat: the latest body stays. Nothing is kept for a run that no longer exists.
-    pub async fn put_parcel(&self, attempt: &Attempt, direction: Direction, body: &[u8]) -> Result<()> {
-        put(self, attempt.run, attempt.to_string(), stored(direction), body).await
+    pub async fn put(self, attempt: &Attempt, direction: Direction, body: &[u8]) -> Result<()> {
+        put(self.store, attempt.run, attempt.to_string(), stored(direction), body).await
     }
 
-    pub async fn parcel(&self, attempt: &Attempt, direction: Direction) -> Result<Option<Vec<u8>>> {
-        get(self, attempt.run, attempt.to_string(), stored(direction)).await
+    pub async fn get(self, attempt: &Attempt, direction: Direction) -> Result<Option<Vec<u8>>> {
+        get(self.store, attempt.run, attempt.to_string(), stored(direction)).await
     }
 
     /// The size of the task that an attempt downloads, rounded up to whole parts if it has several.
-    pub async fn download_bytes(&self, attempt: &Attempt) -> Result<Option<usize>> {
+    pub async fn download_bytes(self, attempt: &Attempt) -> Result<Option<usize>> {
         let size = sql(
             "SELECT length(body) * parts FROM parcels WHERE run = $1 AND attempt = $2 AND direction = $3",
         );
         let size = size.bind(attempt.run).bind(attempt.to_string()).bind(stored(Direction::Download));
-        size.optional(self).await?.map(|row| row.get(0)).transpose()
+        size.optional(self.store).await?.map(|row| row.get(0)).transpose()
     }
 
     /// As [`Self::put_parcel`]. It goes by the pod's UID, which a node keeps through retries of its run.
-    pub async fn put_log(&self, run: RunId, uid: &str, container: &str, log: &[u8]) -> Result<()> {
-        put(self, run, format!("{uid}/{container}"), "log", log).await
+    pub async fn put_log(self, run: RunId, uid: &str, container: &str, log: &[u8]) -> Result<()> {
+        put(self.store, run, format!("{uid}/{container}"), "log", log).await
     }
 
-    pub async fn log(&self, run: RunId, uid: &str, container: &str) -> Result<Option<Vec<u8>>> {
-        get(self, run, format!("{uid}/{container}"), "log").await
+    pub async fn log(self, run: RunId, uid: &str, container: &str) -> Result<Option<Vec<u8>>> {
+        get(self.store, run, format!("{uid}/{container}"), "log").await
     }
 }
 

@@ -22,12 +22,18 @@ const HOLDERS_NAMED: usize = 16;
 /// Several times what a status can show. Large texts past it are read only as far as a status cuts them.
 const TEXT_BYTES: usize = 1 << 20;
 
-impl Store {
+/// Bounded descriptions of runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Pictures<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Pictures<'_> {
     /// A run with every row if it has at most `limit`, and otherwise with an excerpt of about that many.
     /// It reads one head for each shard, and no more rows than it returns. Of the summary's `steps`, only
     /// those of the loops among these rows are sure to be there.
-    pub async fn picture(&self, id: RunId, limit: usize) -> Result<Option<Picture>> {
-        let mut tx = self.snapshot().await?;
+    pub async fn get(self, id: RunId, limit: usize) -> Result<Option<Picture>> {
+        let mut tx = self.store.snapshot().await?;
         let query = sql(format!("SELECT {RUN_COLUMNS} FROM runs WHERE id = $1")).bind(id);
         let Some(row) = query.optional(&mut tx).await? else { return Ok(None) };
         let mut picture = Picture { run: run(&row)?, ..Picture::default() };
@@ -54,26 +60,26 @@ impl Store {
         let globals = picture.root.iter_mut().map(|root| &mut root.top);
         let texts =
             globals.chain(&mut picture.rows).flat_map(|row| shown_texts(Arc::make_mut(&mut row.data)));
-        self.read_excerpts(id, texts.collect(), TEXT_BYTES).await?;
+        self.store.texts().read_excerpts(id, texts.collect(), TEXT_BYTES).await?;
         Ok(Some(picture))
     }
 
     /// A node's row, and the shard that has it. Its large texts are unread.
-    pub async fn locate(&self, run: RunId, path: &Path) -> Result<Option<(ShardId, Node)>> {
+    pub async fn locate(self, run: RunId, path: &Path) -> Result<Option<(ShardId, Node)>> {
         let query = sql(format!(
             "SELECT {NODE_COLUMNS}, shard FROM nodes WHERE run = $1 AND depth = $2 AND path = $3"
         ));
-        let row = query.bind(run).bind(path.depth()).bind(path).optional(self).await?;
+        let row = query.bind(run).bind(path.depth()).bind(path).optional(self.store).await?;
         row.map(|row| Ok((row.get(2)?, node(&row)?))).transpose()
     }
 
     /// The first Suspend nodes that have not ended, with their shards.
-    pub async fn suspended(&self, run: RunId, limit: usize) -> Result<Vec<(ShardId, Node)>> {
-        let rows = sql(SUSPENDED).bind(run).bind(limit).all(self).await?;
+    pub async fn suspended(self, run: RunId, limit: usize) -> Result<Vec<(ShardId, Node)>> {
+        let rows = sql(SUSPENDED).bind(run).bind(limit).all(self.store).await?;
         let mut found =
             rows.iter().map(|row| Ok((row.get(2)?, node(row)?))).collect::<Result<Vec<(_, Node)>>>()?;
         let texts = found.iter_mut().flat_map(|(_, row)| shown_texts(Arc::make_mut(&mut row.data)));
-        self.read_excerpts(run, texts.collect(), TEXT_BYTES).await?;
+        self.store.texts().read_excerpts(run, texts.collect(), TEXT_BYTES).await?;
         Ok(found)
     }
 }

@@ -65,16 +65,24 @@ pub(crate) fn subtree(path: &Path) -> (Vec<u8>, Vec<u8>) {
     (key, end)
 }
 
-impl Store {
-    pub async fn run_spec(&self, run: RunId) -> Result<Option<RunSpec>> {
-        let row = sql("SELECT spec FROM runs WHERE id = $1").bind(run).optional(self).await?;
+/// A run's spec, shards and items.
+#[derive(Clone, Copy, Debug)]
+pub struct Records<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Records<'_> {
+    pub async fn run_spec(self, run: RunId) -> Result<Option<RunSpec>> {
+        let row = sql("SELECT spec FROM runs WHERE id = $1").bind(run).optional(self.store).await?;
         row.map(|row| row.json(0)).transpose()
     }
 
     /// Its large texts are unread, and its summary lacks the steps that are stored apart.
-    pub async fn shard(&self, id: ShardId) -> Result<Option<ShardRow>> {
-        let row =
-            sql(format!("SELECT {SHARD_COLUMNS} FROM shards WHERE id = $1")).bind(id).optional(self).await?;
+    pub async fn shard(self, id: ShardId) -> Result<Option<ShardRow>> {
+        let row = sql(format!("SELECT {SHARD_COLUMNS} FROM shards WHERE id = $1"))
+            .bind(id)
+            .optional(self.store)
+            .await?;
         row.as_ref().map(shard).transpose()
     }
 
@@ -82,7 +90,7 @@ impl Store {
     /// about [`PAGE_BYTES`] of that, and at least one row if there is any. Of their large texts, those of
     /// `outputs` are read.
     pub async fn items(
-        &self,
+        self,
         run: RunId,
         parent: &Path,
         first: u32,
@@ -92,7 +100,7 @@ impl Store {
         let query = sql("SELECT node, data FROM nodes
              WHERE run = $1 AND depth = $2 AND path >= $3 AND path < $4 ORDER BY path LIMIT $5");
         let query = query.bind(run).bind(parent.depth() + 1).bind(&parent.child(first)).bind(&parent.hook(0));
-        let (rows, _) = query.bind(ROWS).first(PAGE_BYTES, self).await?;
+        let (rows, _) = query.bind(ROWS).first(PAGE_BYTES, self.store).await?;
         let mut items = rows.iter().map(node).collect::<Result<Vec<_>>>()?;
         self.read_page(run, &mut items, |data| outputs.among(&mut data.outputs).collect()).await?;
         Ok(items)
@@ -101,7 +109,7 @@ impl Store {
     /// Reads the `wanted` texts of as many of the nodes as fit in a page, and drops the others. True if
     /// there were any.
     pub(crate) async fn read_page(
-        &self,
+        self,
         run: RunId,
         nodes: &mut Vec<Node>,
         wanted: impl Fn(&mut NodeData) -> Vec<&mut Text>,
@@ -116,49 +124,47 @@ impl Store {
             texts.extend(own);
             kept += 1;
         }
-        self.read_texts(run, texts).await?;
+        self.store.texts().read(run, texts).await?;
         nodes.truncate(kept);
         Ok(kept < all)
     }
 
     /// The `globalName` outputs that a run's root shard has, whole.
-    pub async fn workflow_outputs(&self, root: ShardId) -> Result<Option<Values>> {
+    pub async fn workflow_outputs(self, root: ShardId) -> Result<Option<Values>> {
         let Some(ShardRow { run, head, .. }) = self.shard(root).await? else { return Ok(None) };
         let mut outputs = Arc::unwrap_or_clone(head.top.data).outputs;
-        self.read_texts(run, outputs.texts_mut().collect()).await?;
+        self.store.texts().read(run, outputs.texts_mut().collect()).await?;
         Ok(Some(outputs))
     }
 }
 
-impl Tx {
-    /// Makes a shard, for tests that have no leader: a real one comes in a batch. Its worker loads it once
-    /// it has mail, so post it `ToShard::Start`.
-    pub async fn insert_shard(
-        &mut self,
-        run: RunId,
-        parent: Option<ShardId>,
-        slot: Slot,
-        head: &Head,
-    ) -> Result<ShardId> {
-        sql("INSERT INTO shards (run, parent, top, slot, head, data) VALUES ($1, $2, $3, $4, $5, $6) RETURNING id")
-            .bind(run)
-            .bind(parent)
-            .bind(&head.top.path)
-            .bind(slot)
-            .bind(json(head)?)
-            .bind(json(&head.top.data)?)
-            .one(self)
-            .await?
-            .get(0)
-    }
-
-    /// For the barrier: starts the delay of the run's discards that waited for its end.
-    pub async fn arm_discards(&mut self, run: RunId, succeeded: bool) -> Result<u64> {
-        sql("UPDATE discards SET due_at = {now} + delay_ms
-             WHERE run = $1 AND due_at IS NULL AND (due = 'completion' OR $2)")
+/// Makes a shard, for tests that have no leader: a real one comes in a batch. Its worker loads it once
+/// it has mail, so post it `ToShard::Start`.
+pub async fn insert_shard(
+    tx: &mut Tx,
+    run: RunId,
+    parent: Option<ShardId>,
+    slot: Slot,
+    head: &Head,
+) -> Result<ShardId> {
+    sql("INSERT INTO shards (run, parent, top, slot, head, data) VALUES ($1, $2, $3, $4, $5, $6) RETURNING id")
         .bind(run)
-        .bind(succeeded)
-        .run(self)
-        .await
-    }
+        .bind(parent)
+        .bind(&head.top.path)
+        .bind(slot)
+        .bind(json(head)?)
+        .bind(json(&head.top.data)?)
+        .one(tx)
+        .await?
+        .get(0)
+}
+
+/// For the barrier: starts the delay of the run's discards that waited for its end.
+pub async fn arm_discards(tx: &mut Tx, run: RunId, succeeded: bool) -> Result<u64> {
+    sql("UPDATE discards SET due_at = {now} + delay_ms
+         WHERE run = $1 AND due_at IS NULL AND (due = 'completion' OR $2)")
+    .bind(run)
+    .bind(succeeded)
+    .run(tx)
+    .await
 }

@@ -109,17 +109,24 @@ pub struct NodeBatch {
     pub next: Option<Path>,
 }
 
-impl Store {
+/// A run's nodes, whatever their shards.
+#[derive(Clone, Copy, Debug)]
+pub struct Nodes<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Nodes<'_> {
     /// At most `limit` nodes, with their data. It may be fewer, or none, although more follow.
-    pub async fn scan_nodes(&self, scan: &NodeScan, limit: usize) -> Result<NodeBatch> {
+    pub async fn scan(self, scan: &NodeScan, limit: usize) -> Result<NodeBatch> {
         let mut batch = self.scan_rows(scan, limit).await?;
-        if scan.with_values && self.read_page(scan.run, &mut batch.nodes, shown_texts).await? {
+        if scan.with_values && self.store.records().read_page(scan.run, &mut batch.nodes, shown_texts).await?
+        {
             batch.next = batch.nodes.last().map(|node| node.path.clone());
         }
         Ok(batch)
     }
 
-    async fn scan_rows(&self, scan: &NodeScan, limit: usize) -> Result<NodeBatch> {
+    async fn scan_rows(self, scan: &NodeScan, limit: usize) -> Result<NodeBatch> {
         let (mut nodes, mut after) = (Vec::new(), scan.after.as_ref());
         let mut depth = after.map_or(scan.within.depth().max(1), Path::depth);
         let (mut window, mut bytes) = (WINDOW, 0);
@@ -130,7 +137,7 @@ impl Store {
             let query = only.within(|only| {
                 format!("SELECT {NODE_COLUMNS} FROM (SELECT * {range} LIMIT {most}) AS seen WHERE {only} ORDER BY path LIMIT {room}")
             });
-            let (rows, is_full) = query.first(PAGE_BYTES - bytes, self).await?;
+            let (rows, is_full) = query.first(PAGE_BYTES - bytes, self.store).await?;
             for row in rows {
                 bytes += row.bytes();
                 nodes.push(shown_node(&row)?);
@@ -144,7 +151,7 @@ impl Store {
             let last = params.within(|_| {
                 format!("SELECT path, COUNT(*) OVER () FROM (SELECT path {range} LIMIT {most}) AS seen ORDER BY path DESC LIMIT 1")
             });
-            let last = last.optional(self).await?;
+            let last = last.optional(self.store).await?;
             let seen: usize = last.as_ref().map_or(Ok(0), |row| row.get(1))?;
             match last {
                 Some(row) if seen == window => return Ok(NodeBatch { nodes, next: Some(row.get(0)?) }),
@@ -156,17 +163,17 @@ impl Store {
         Ok(NodeBatch { nodes, next: None })
     }
 
-    pub async fn node(&self, run: RunId, path: &Path) -> Result<Option<Node>> {
-        Ok(self.nodes_at(run, [path]).await?.pop())
+    pub async fn get(self, run: RunId, path: &Path) -> Result<Option<Node>> {
+        Ok(self.at(run, [path]).await?.pop())
     }
 
     /// Those of the nodes that exist, with their data, in any order. Their large texts are unread.
-    pub async fn nodes_at(&self, run: RunId, paths: impl IntoIterator<Item = &Path>) -> Result<Vec<Node>> {
+    pub async fn at(self, run: RunId, paths: impl IntoIterator<Item = &Path>) -> Result<Vec<Node>> {
         let query = sql(format!(
             "SELECT {NODE_COLUMNS} FROM {{each run, depth, path}}
              CROSS JOIN nodes WHERE nodes.run = item.run AND nodes.depth = item.depth AND nodes.path = item.path"
         ));
         let query = query.each(paths.into_iter().map(|path| values![run, path.depth(), path]));
-        query.all(self).await?.iter().map(shown_node).collect()
+        query.all(self.store).await?.iter().map(shown_node).collect()
     }
 }

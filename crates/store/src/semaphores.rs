@@ -3,15 +3,21 @@
 use crate::sql::sql;
 use crate::{Result, Store};
 
-impl Store {
+/// The sizes of semaphores.
+#[derive(Clone, Copy, Debug)]
+pub struct Semaphores<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Semaphores<'_> {
     /// The size of a database semaphore, which operators set in the table `semaphores`.
-    pub async fn semaphore_size(&self, namespace: &str, name: &str) -> Result<Option<i64>> {
+    pub async fn size(self, namespace: &str, name: &str) -> Result<Option<i64>> {
         let query = sql("SELECT size FROM semaphores WHERE namespace = $1 AND name = $2");
-        query.bind(namespace).bind(name).optional(self).await?.map(|row| row.get(0)).transpose()
+        query.bind(namespace).bind(name).optional(self.store).await?.map(|row| row.get(0)).transpose()
     }
 
     /// `None` removes the size of the database semaphore.
-    pub async fn set_semaphore_size(&self, namespace: &str, name: &str, size: Option<u32>) -> Result<()> {
+    pub async fn set_size(self, namespace: &str, name: &str, size: Option<u32>) -> Result<()> {
         let named = |text| sql(text).bind(namespace).bind(name);
         let change = match size {
             None => named("DELETE FROM semaphores WHERE namespace = $1 AND name = $2"),
@@ -21,6 +27,6 @@ impl Store {
             )
             .bind(size),
         };
-        change.run(self).await.map(drop)
+        change.run(self.store).await.map(drop)
     }
 }

@@ -80,9 +80,15 @@ fn in_statements<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> usi
     groups
 }
 
-impl Store {
+/// Large values.
+#[derive(Clone, Copy, Debug)]
+pub struct Texts<'a> {
+    pub(crate) store: &'a Store,
+}
+
+impl Texts<'_> {
     /// Nothing is kept for a run that no longer exists.
-    pub(crate) async fn write_texts(&self, mut texts: Vec<(RunId, &Text)>) -> Result<()> {
+    pub(crate) async fn write(self, mut texts: Vec<(RunId, &Text)>) -> Result<()> {
         // In one order, or two workers that write the same texts could deadlock.
         texts.sort_by_key(|(run, text)| (*run, text.reference()));
         let mut parts = Vec::new();
@@ -96,22 +102,22 @@ impl Store {
             sql("INSERT INTO texts (run, digest, part, body) SELECT * FROM {each run, digest, part, body}
                  WHERE (SELECT id FROM runs WHERE id = item.run) IS NOT NULL ON CONFLICT DO NOTHING")
             .each(rows)
-            .run(self)
+            .run(self.store)
             .await?;
         }
         for (run, text) in texts {
             text.mark_stored();
-            self.texts.put(run, text);
+            self.store.texts.put(run, text);
         }
         Ok(())
     }
 
     /// Reads those of `texts` that are unread.
-    pub async fn read_texts(&self, run: RunId, texts: Vec<&mut Text>) -> Result<()> {
+    pub async fn read(self, run: RunId, texts: Vec<&mut Text>) -> Result<()> {
         let mut wanted = BTreeMap::<TextRef, Vec<&mut Text>>::new();
         for text in texts {
             if let Some(reference) = text.unread() {
-                match self.texts.get(&(run, reference)) {
+                match self.store.texts.get(&(run, reference)) {
                     Some(known) => *text = known,
                     None => wanted.entry(reference).or_default().push(text),
                 }
@@ -127,8 +133,8 @@ impl Store {
             }
         }
         for reference in large {
-            let _turn = self.texts.reading_large.lock().await;
-            fill(match self.texts.get(&(run, reference)) {
+            let _turn = self.store.texts.reading_large.lock().await;
+            fill(match self.store.texts.get(&(run, reference)) {
                 Some(known) => known,
                 None => self.keep(run, reference, &self.all_parts(run, reference).await?)?,
             });
@@ -138,7 +144,7 @@ impl Store {
 
     /// For showing: reads texts whole, in order, as far as they fit in `room`, and the others cut short.
     pub(crate) async fn read_excerpts(
-        &self,
+        self,
         run: RunId,
         texts: Vec<&mut Text>,
         mut room: usize,
@@ -146,7 +152,7 @@ impl Store {
         let unread = texts.into_iter().filter(|text| text.unread().is_some());
         let (whole, mut cut): (Vec<_>, Vec<_>) =
             unread.partition(|text| room.checked_sub(text.size()).map(|left| room = left).is_some());
-        self.read_texts(run, whole).await?;
+        self.read(run, whole).await?;
         for texts in cut.chunks_mut(STATEMENT_BYTES / Text::INLINE_BYTES) {
             let references: Vec<_> = texts.iter().map(|text| text.reference()).collect();
             let starts = self.first_bytes(run, &references, Text::INLINE_BYTES).await?;
@@ -159,7 +165,7 @@ impl Store {
     }
 
     async fn first_bytes(
-        &self,
+        self,
         run: RunId,
         references: &[TextRef],
         most: usize,
@@ -170,7 +176,7 @@ impl Store {
         let rows =
             references.iter().enumerate().map(|(position, it)| values![run, digest(*it), position, most]);
         let mut bodies = BTreeMap::new();
-        for row in query.each(rows).all(self).await? {
+        for row in query.each(rows).all(self.store).await? {
             bodies.insert(references[row.get::<usize>(0)?], row.get(1)?);
         }
         references
@@ -179,7 +185,7 @@ impl Store {
             .map_or(Ok(bodies), |missing| Err(damaged(*missing)))
     }
 
-    async fn all_parts(&self, run: RunId, reference: TextRef) -> Result<Vec<u8>> {
+    async fn all_parts(self, run: RunId, reference: TextRef) -> Result<Vec<u8>> {
         const AT_ONCE: usize = STATEMENT_BYTES / PART_BYTES;
         let mut whole = Vec::new();
         // The length is from a record, which may be damaged too.
@@ -188,8 +194,13 @@ impl Store {
             let query = sql(
                 "SELECT body FROM texts WHERE run = $1 AND digest = $2 AND part >= $3 AND part < $4 ORDER BY part",
             );
-            let rows =
-                query.bind(run).bind(digest(reference)).bind(first).bind(first + AT_ONCE).all(self).await?;
+            let rows = query
+                .bind(run)
+                .bind(digest(reference))
+                .bind(first)
+                .bind(first + AT_ONCE)
+                .all(self.store)
+                .await?;
             if rows.is_empty() {
                 break;
             }
@@ -200,10 +211,10 @@ impl Store {
         Ok(whole)
     }
 
-    fn keep(&self, run: RunId, reference: TextRef, body: &[u8]) -> Result<Text> {
+    fn keep(self, run: RunId, reference: TextRef, body: &[u8]) -> Result<Text> {
         let text = str::from_utf8(body).ok().filter(|text| text.len() == reference.bytes);
         let text = Text::stored(reference, text.ok_or_else(|| damaged(reference))?);
-        self.texts.put(run, &text);
+        self.store.texts.put(run, &text);
         Ok(text)
     }
 }

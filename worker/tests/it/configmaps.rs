@@ -32,7 +32,7 @@ async fn a_parameter_comes_only_from_a_labelled_configmap() {
     let rig = rig_with("Parameter", json!({"k": "v"})).await;
     let shard = rig.submit("reads", spec.clone()).await;
     assert_eq!(rig.ending(shard).await.phase, Phase::Succeeded);
-    let nodes = rig.store.shard_nodes(shard).await.unwrap();
+    let nodes = rig.store.hosting().shard_nodes(shard).await.unwrap();
     assert_eq!(nodes[0].data.inputs.parameters[0].value.as_deref(), Some("v"));
 
     let rig = rig_with("Cache", json!({"k": "v"})).await;
@@ -52,7 +52,7 @@ async fn an_entry_that_argo_wrote_is_a_hit() {
     let shard = rig.submit("hit", memoized("given", "k")).await;
     assert_eq!(rig.ending(shard).await.phase, Phase::Succeeded);
     rig.assert_each_ran_once(0);
-    let nodes = rig.store.shard_nodes(shard).await.unwrap();
+    let nodes = rig.store.hosting().shard_nodes(shard).await.unwrap();
     assert_eq!(nodes[0].data.outputs.parameters[0].value.as_deref(), Some("42"));
     let map = rig.objects.get(Kind::ConfigMap, "default", "given").await.unwrap();
     let touched: Value = serde_json::from_str(map["data"]["k"].as_str().unwrap()).unwrap();

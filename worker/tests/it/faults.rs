@@ -50,7 +50,7 @@ async fn a_worker_that_has_not_heard_of_its_successor_commits_and_creates_nothin
     rig.move_slot("a").await;
     rig.start_worker("a", Duration::from_secs(3600)).await;
     let both_run = async || {
-        let row = rig.store.shard(shard).await.unwrap().unwrap();
+        let row = rig.store.records().shard(shard).await.unwrap().unwrap();
         (row.head.summary.pods.get(Phase::Running) == 2).then_some(row.version)
     };
     let version = eventually("both pods are stored as running", both_run).await;
@@ -58,7 +58,7 @@ async fn a_worker_that_has_not_heard_of_its_successor_commits_and_creates_nothin
     rig.move_slot("b").await;
     rig.pods.cluster().finish_all();
     eventually("it gives the slot up", async || rig.pods.cluster().is_unwatched().then_some(())).await;
-    assert_eq!(rig.store.shard(shard).await.unwrap().unwrap().version, version);
+    assert_eq!(rig.store.records().shard(shard).await.unwrap().unwrap().version, version);
     assert_eq!(rig.pods.cluster().pods.len(), 2);
 
     rig.start_owner("b").await;

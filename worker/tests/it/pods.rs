@@ -126,7 +126,7 @@ impl Pods for FakePods {
 
     async fn start(&self, _: &str, pod: &PodRef) -> Result<()> {
         let attempt = self.cluster().pods[&pod.name].attempt.clone().unwrap();
-        if let Ok(nodes) = self.store.shard_nodes(attempt.shard).await {
+        if let Ok(nodes) = self.store.hosting().shard_nodes(attempt.shard).await {
             let stored =
                 nodes.iter().find(|node| node.path == attempt.path).and_then(|node| node.pod()?.uid.as_ref());
             assert_eq!(stored, Some(&pod.uid), "a pod is started only once its UID is committed");

@@ -99,15 +99,15 @@ impl Rig {
         let insert = sql("INSERT INTO runs (spec) VALUES ($1) RETURNING id").bind(sql::json(&spec).unwrap());
         let run: RunId = insert.one(&mut tx).await.unwrap().get(0).unwrap();
         let head = root_head(&Program::new(run, spec).unwrap(), Time::now());
-        let shard = tx.insert_shard(run, None, SLOT, &head).await.unwrap();
-        tx.post(&[(shard, ToShard::Start)]).await.unwrap();
+        let shard = tiphys_store::insert_shard(&mut tx, run, None, SLOT, &head).await.unwrap();
+        tiphys_store::post(&mut tx, &[(shard, ToShard::Start)]).await.unwrap();
         tx.commit().await.unwrap();
         shard
     }
 
     /// The workflow's node, once its shard has sealed.
     pub async fn ending(&self, shard: ShardId) -> Node {
-        let sealed = async || self.store.shard(shard).await.ok().flatten().filter(|row| row.sealed);
+        let sealed = async || self.store.records().shard(shard).await.ok().flatten().filter(|row| row.sealed);
         eventually("the shard seals", sealed).await.head.top
     }
 

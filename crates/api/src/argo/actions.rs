@@ -155,7 +155,14 @@ async fn edit_suspended(
 
     let shown = async {
         for edit in &edits {
-            while call.api.store.node(run.id, &edit.path).await?.is_some_and(|node| !has_taken(&node, edit)) {
+            while call
+                .api
+                .store
+                .nodes()
+                .get(run.id, &edit.path)
+                .await?
+                .is_some_and(|node| !has_taken(&node, edit))
+            {
                 tokio::time::sleep(POLL).await;
             }
         }

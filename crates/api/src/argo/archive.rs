@@ -34,7 +34,7 @@ pub async fn delete(call: Call) -> Result<Response> {
     }
     // The clean-up needs these rows too.
     let began = Instant::now();
-    while call.api.store.awaits_cleanup(run).await? {
+    while call.api.store.chores().awaits_cleanup(run).await? {
         if began.elapsed() > CLEANUP_PATIENCE {
             let name = &run.name;
             return Err(Code::Conflict.because(format!(
@@ -43,7 +43,7 @@ pub async fn delete(call: Call) -> Result<Response> {
         }
         tokio::time::sleep(POLL).await;
     }
-    if !call.api.store.delete_archived(run).await? {
+    if !call.api.store.archive().delete(run).await? {
         return Err(Code::Conflict.because(format!("{} is running", run.name)));
     }
     reply(json!({}))
@@ -60,14 +60,14 @@ pub async fn retry(call: Call) -> Result<Response> {
 }
 
 pub async fn label_keys(call: Call) -> Result<Response> {
-    reply(json!({"items": call.api.store.archived_label_keys(call.namespace().as_deref()).await?}))
+    reply(json!({"items": call.api.store.archive().label_keys(call.namespace().as_deref()).await?}))
 }
 
 pub async fn label_values(call: Call) -> Result<Response> {
     let terms = label_terms(call.params.get("listOptions.labelSelector").unwrap_or_default())?;
     match terms.as_slice() {
         [term] if term.values.is_empty() && !term.negated => reply(
-            json!({"items": call.api.store.archived_label_values(call.namespace().as_deref(), &term.key).await?}),
+            json!({"items": call.api.store.archive().label_values(call.namespace().as_deref(), &term.key).await?}),
         ),
         _ => Err(invalid("the label selector must be one key".into())),
     }

@@ -49,7 +49,7 @@ impl<'a> Semaphore<'a> {
     async fn size(&self) -> Result<Option<u32>> {
         let Self { call, key, .. } = self;
         let Some(name) = &self.config_map else {
-            let size = call.api.store.semaphore_size(&call.namespace, key).await?;
+            let size = call.api.store.semaphores().size(&call.namespace, key).await?;
             return Ok(size.map(|size| size.try_into().unwrap_or(u32::MAX)));
         };
         let map = found(call.objects.get(Kind::ConfigMap, &call.namespace, name).await)?.unwrap_or_default();
@@ -61,7 +61,7 @@ impl<'a> Semaphore<'a> {
     async fn set(&self, size: Option<u32>) -> Result<()> {
         let Self { call, key, .. } = self;
         let Some(name) = &self.config_map else {
-            return Ok(call.api.store.set_semaphore_size(&call.namespace, key, size).await?);
+            return Ok(call.api.store.semaphores().set_size(&call.namespace, key, size).await?);
         };
         let map = json!({"metadata": {"name": name}, "data": {key: size.map(|size| size.to_string())}});
         if found(call.objects.patch(Kind::ConfigMap, &call.namespace, name, &map).await)?.is_none()

@@ -335,7 +335,7 @@ impl Reader {
             return archived_logs::open(&self.call, &self.workflow, artifact, self.options.tail_lines).await;
         }
         let Some(run) = target.run else { return Err(live) };
-        let mut kept = api.store.log(run, &target.uid, self.container()).await?.ok_or(live)?;
+        let mut kept = api.store.parcels().log(run, &target.uid, self.container()).await?.ok_or(live)?;
         if let Some(lines) = self.options.tail_lines.and_then(|lines| usize::try_from(lines).ok()) {
             let tail: usize =
                 kept.split_inclusive(|byte| *byte == b'\n').rev().take(lines).map(<[u8]>::len).sum();

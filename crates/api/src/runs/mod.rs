@@ -72,7 +72,7 @@ async fn describe(call: &Call, with_samples: bool) -> Result<RunSummary> {
         Err(error) if error.code == Code::Unavailable => Ok(RunSummary {
             run: brief,
             now: timestamp(now),
-            why: why::database_down(call.api.store.own_refusal()),
+            why: why::database_down(call.api.store.health().own_refusal()),
             ..RunSummary::default()
         }),
         Err(error) => Err(error),
@@ -99,10 +99,10 @@ pub async fn terminate(call: Call) -> Result<Response> {
     let workflow =
         steer(&call, &call.live_workflow().await?, "Terminate", json!({"shutdown": "Terminate"})).await?;
     let brief = RunBrief::of(&workflow);
-    if force && let Some(run) = call.api.store.run_by_uid(&brief.uid).await? {
+    if force && let Some(run) = call.api.store.runs().by_uid(&brief.uid).await? {
         match call.api.command(&run, &[Command::Abandon]).await {
             // The plain terminate was enough.
-            Err(_) if call.api.store.run(run.id).await?.is_none_or(|run| run.phase.is_terminal()) => {}
+            Err(_) if call.api.store.runs().get(run.id).await?.is_none_or(|run| run.phase.is_terminal()) => {}
             outcome => outcome?,
         }
     }

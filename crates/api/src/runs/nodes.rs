@@ -50,7 +50,7 @@ pub async fn page(call: Call) -> Result<Response> {
 pub async fn each(store: &Store, mut scan: NodeScan, mut visit: impl FnMut(Node)) -> Result<()> {
     scan.with_values = false;
     loop {
-        let batch = store.scan_nodes(&scan, BATCH).await?;
+        let batch = store.nodes().scan(&scan, BATCH).await?;
         batch.nodes.into_iter().for_each(&mut visit);
         scan.after = batch.next;
         if scan.after.is_none() {
@@ -112,7 +112,7 @@ impl Search {
     pub async fn page(&self, store: &Store, limit: usize) -> Result<NodeBatch> {
         let (mut scan, mut nodes) = (self.scan.clone(), Vec::new());
         for round in 0..BATCHES_A_PAGE {
-            let batch = store.scan_nodes(&scan, if round == 0 { limit } else { BATCH }).await?;
+            let batch = store.nodes().scan(&scan, if round == 0 { limit } else { BATCH }).await?;
             // A short batch means that the store has looked as far as it will for one request.
             let is_short = batch.nodes.len() < limit;
             nodes.extend(batch.nodes.into_iter().filter(|node| self.admits(node)));
@@ -187,7 +187,7 @@ async fn narrow(store: &Store, planned: &Planned, sites: &[SiteId], item: Option
     }
     let mut within = Path::root().child(0);
     for _ in 0..MAX_DESCENT {
-        let Some(node) = store.node(planned.run.id, &within).await? else { break };
+        let Some(node) = store.nodes().get(planned.run.id, &within).await? else { break };
         let (Some(site), Some(template)) = (node.site, node.template.map(|template| &plan[template])) else {
             break;
         };

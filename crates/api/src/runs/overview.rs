@@ -99,10 +99,14 @@ impl Overview {
 
     async fn read_patiently(api: &Api, uid: &str, with_samples: bool) -> Result<Self> {
         let store = &api.store;
-        let (run, has_leader, refusal) =
-            tokio::try_join!(store.run_by_uid(uid), store.has_leader(), store.refusal())?;
+        let (run, has_leader, refusal) = tokio::try_join!(
+            store.runs().by_uid(uid),
+            store.progress().has_leader(),
+            store.health().refusal()
+        )?;
         let Some(run) = run else { return Ok(Self { has_leader, refusal, ..Self::default() }) };
-        let (marks, slots) = tokio::try_join!(store.shard_marks(run.id), store.slot_owners())?;
+        let (marks, slots) =
+            tokio::try_join!(store.progress().shard_marks(run.id), store.leases().slot_owners())?;
         let owners: BTreeMap<_, _> =
             slots.into_iter().filter_map(|slot| Some((slot.slot, slot.owner?))).collect();
         let facts = facts(api, run.id, &marks).await?;
@@ -123,9 +127,10 @@ impl Overview {
         }
         let waiters =
             overview.shards.iter().flat_map(|shard| &shard.facts.summary.locks).filter(|used| !used.held);
-        overview.contended = store.lock_standings(waiters.flat_map(|used| &used.locks).collect()).await?;
+        overview.contended =
+            store.progress().lock_standings(waiters.flat_map(|used| &used.locks).collect()).await?;
         if let Some(start) = run.started_at.filter(|_| with_samples) {
-            overview.samples = store.samples(run.id, start).await?;
+            overview.samples = store.progress().samples(run.id, start).await?;
         }
         Ok(Self { run: Some(run), ..overview })
     }
@@ -141,7 +146,7 @@ async fn facts(api: &Api, run: RunId, marks: &[ShardMark]) -> Result<Arc<HashMap
         }
     }
     for shards in changed.chunks(HEADS_AT_ONCE) {
-        let heads = api.store.heads(shards).await?;
+        let heads = api.store.progress().heads(shards).await?;
         current.extend(heads.into_iter().map(|(id, version, head)| (id, Arc::new(Facts::of(version, head)))));
     }
     let current = Arc::new(current);

@@ -58,22 +58,23 @@ pub async fn retry(call: Call) -> Result<Response> {
     let mut workflow = call.workflow().await?;
     let (planned, store) = (finished(&call, &workflow).await?, &call.api.store);
     let selector = selector.filter(|text| !text.is_empty());
-    let choice =
-        match &selector {
-            Some(selector) if restart_successful => any_matching(store, &planned, selector).await?,
-            Some(selector) => failures_matching(store, &planned, selector).await?,
-            None if planned.run.phase.is_failure() => {
-                let summary = Overview::read(&call.api, &planned.run.uid, false).await?.summary;
-                let mut choice = all_failures(&planned.program.plan, &summary);
-                let first = store.scan_nodes(&NodeScan::all(planned.run.id, Among::Failed), EXAMPLES).await?;
-                first.nodes.iter().for_each(|node| choice.show(node));
-                choice
-            }
-            None => return Err(invalid(
+    let choice = match &selector {
+        Some(selector) if restart_successful => any_matching(store, &planned, selector).await?,
+        Some(selector) => failures_matching(store, &planned, selector).await?,
+        None if planned.run.phase.is_failure() => {
+            let summary = Overview::read(&call.api, &planned.run.uid, false).await?.summary;
+            let mut choice = all_failures(&planned.program.plan, &summary);
+            let first = store.nodes().scan(&NodeScan::all(planned.run.id, Among::Failed), EXAMPLES).await?;
+            first.nodes.iter().for_each(|node| choice.show(node));
+            choice
+        }
+        None => {
+            return Err(invalid(
                 "the workflow has succeeded: name what to run again with a selector, such as phase=Failed"
                     .into(),
-            )),
-        };
+            ));
+        }
+    };
     if let Some(selector) = selector.as_ref().filter(|_| choice.restart.is_empty()) {
         let which = if restart_successful { "node" } else { "failed node" };
         return Err(invalid(format!("no {which} matches the selector {selector:?}")));
@@ -153,7 +154,7 @@ async fn failures_matching(store: &Store, planned: &Planned, selector: &str) -> 
     let (mut direct, mut indirect) = (Choice::default(), Choice::default());
     let mut scan = NodeScan::all(planned.run.id, Among::Failed);
     loop {
-        let batch = store.scan_nodes(&scan, BATCH).await?;
+        let batch = store.nodes().scan(&scan, BATCH).await?;
         let above = ancestors(store, planned, &batch.nodes).await?;
         for leaf in &batch.nodes {
             let line: Vec<&Node> =
@@ -213,7 +214,7 @@ pub async fn any_matching(store: &Store, planned: &Planned, selector: &str) -> R
     let lines = choice.restart.iter().flat_map(|path| (1..=path.depth()).map(|depth| path.prefix(depth)));
     let lines = Vec::from_iter(lines.collect::<BTreeSet<_>>());
     for paths in lines.chunks(BATCH) {
-        store.nodes_at(planned.run.id, paths).await?.iter().for_each(|node| choice.count_call(node));
+        store.nodes().at(planned.run.id, paths).await?.iter().for_each(|node| choice.count_call(node));
     }
     Ok(choice)
 }
@@ -222,7 +223,8 @@ async fn ancestors(store: &Store, planned: &Planned, nodes: &[Node]) -> Result<B
     let paths = nodes.iter().flat_map(|node| (1..node.path.depth()).map(|depth| node.path.prefix(depth)));
     let paths: BTreeSet<Path> = paths.collect();
     Ok(store
-        .nodes_at(planned.run.id, &paths)
+        .nodes()
+        .at(planned.run.id, &paths)
         .await?
         .into_iter()
         .map(|node| (node.path.clone(), node))

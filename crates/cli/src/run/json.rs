@@ -24,7 +24,7 @@ pub async fn write(
     let mut picture = Picture { rows: Vec::new(), ..picture };
     if let Some((root, head)) = picture.run.root.zip(picture.root.as_mut()) {
         std::sync::Arc::make_mut(&mut head.top.data).outputs =
-            store.workflow_outputs(root).await?.unwrap_or_default();
+            store.records().workflow_outputs(root).await?.unwrap_or_default();
     }
     let mut workflow = finished(object, view::full_status(program, &picture));
     // A node names those that follow it, so the shape of the whole tree is read first.
@@ -57,7 +57,7 @@ pub async fn write(
 async fn each_row(store: &Store, run: RunId, mut visit: impl FnMut(Node) -> Result<()>) -> Result<()> {
     let mut scan = NodeScan::all(run, Among::All);
     loop {
-        let batch = store.scan_nodes(&scan, BATCH).await?;
+        let batch = store.nodes().scan(&scan, BATCH).await?;
         batch.nodes.into_iter().try_for_each(&mut visit)?;
         scan.after = batch.next;
         if scan.after.is_none() {

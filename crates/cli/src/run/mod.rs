@@ -129,7 +129,7 @@ pub async fn run(flags: Flags) -> Outcome {
     folder.keep(&record)?;
     let generation = match &failed {
         Some(run) => run.generation + 1,
-        None => store.run_by_uid(&record.uid).await?.map_or(0, |run| run.generation),
+        None => store.runs().by_uid(&record.uid).await?.map_or(0, |run| run.generation),
     };
 
     let mut stack = Stack::start(&flags, &folder, &store, &database_url).await?;
@@ -159,7 +159,7 @@ async fn decide(flags: &Flags, manifests: &Manifests, last: Option<Record>, stor
             return refuse("--retry needs the --state of a run that failed, and this one has no run".into());
         }
         // Our coordinator would find no object for them, and terminate them.
-        if store.unsettled_runs().await?.iter().any(|run| !run.phase.is_terminal()) {
+        if store.runs().unsettled().await?.iter().any(|run| !run.phase.is_terminal()) {
             return refuse("the database has unfinished workflows that this --state does not know".into());
         }
         return Ok(Start::New);
@@ -176,7 +176,7 @@ async fn decide(flags: &Flags, manifests: &Manifests, last: Option<Record>, stor
             "this --state holds {name}, whose manifest differs: give that one, or start afresh in another folder"
         ));
     }
-    match store.run_by_uid(&last.uid).await? {
+    match store.runs().by_uid(&last.uid).await? {
         Some(run) if flags.retry && run.phase.is_failure() => Ok(Start::Retry(last, run.into())),
         Some(run) if flags.retry && last.reported => {
             refuse(format!("{name} has {}: nothing is left to retry", run.phase))
@@ -191,13 +191,13 @@ async fn decide(flags: &Flags, manifests: &Manifests, last: Option<Record>, stor
 async fn retry(store: &Store, run: &Run, flags: &Flags) -> Outcome {
     let reopen = Reopen { failed: true, ..Reopen::default() };
     let command = Command::Retry { reopen, parameters: flags.parameters.iter().cloned().collect() };
-    let id = store.submit_command(run, &command).await?;
+    let id = store.commands().submit(run, &command).await?;
     loop {
-        match store.await_outcome(id, Duration::from_secs(60)).await? {
+        match store.commands().await_outcome(id, Duration::from_secs(60)).await? {
             None => {}
             Some(tiphys_model::Outcome::Done) => return Ok(()),
             // An earlier `tiphys run --retry` was killed after it had asked, and its request came first.
-            Some(_) if store.run(run.id).await?.is_some_and(|now| now.generation > run.generation) => {
+            Some(_) if store.runs().get(run.id).await?.is_some_and(|now| now.generation > run.generation) => {
                 return Ok(());
             }
             Some(tiphys_model::Outcome::Refused(reason) | tiphys_model::Outcome::Conflict(reason)) => {
@@ -212,7 +212,7 @@ async fn follow(store: &Store, folder: &Folder, uid: &str, generation: u32, page
     let mut progress = Progress::new(page);
     let mut ended = None;
     loop {
-        match store.run_by_uid(uid).await {
+        match store.runs().by_uid(uid).await {
             Ok(Some(run)) if run.phase.is_terminal() && run.generation >= generation => {
                 if run.settled
                     || !folder.is_kept()

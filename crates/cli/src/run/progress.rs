@@ -50,7 +50,7 @@ impl<'a> Progress<'a> {
         if now < self.next_look {
             return;
         }
-        let picture = store.picture(run.id, 0).await;
+        let picture = store.pictures().get(run.id, 0).await;
         self.next_look = now + REDRAW.max(now.elapsed() * 10);
         let Ok(Some(picture)) = picture else { return };
         let summary = &picture.summary;

@@ -20,10 +20,11 @@ const LOG_LINES: usize = 10;
 const VALUE_CHARS: usize = 200;
 
 pub async fn print(flags: &Flags, folder: &Folder, store: &Store, run: &Run) -> Result<()> {
-    let spec = store.run_spec(run.id).await?.context("the run has left the database")?;
+    let spec = store.records().run_spec(run.id).await?.context("the run has left the database")?;
     let submitted = spec.source.workflow.clone();
     let program = Program::new(run.id, spec).ok();
-    let picture = store.picture(run.id, view::STATUS_ROWS).await?.context("the run has left the database")?;
+    let picture =
+        store.pictures().get(run.id, view::STATUS_ROWS).await?.context("the run has left the database")?;
 
     let mut stdout = BufWriter::new(io::stdout());
     let written = match flags.output {
@@ -72,7 +73,9 @@ impl Report<'_> {
             let phase = self.screen.paint(Tone::Bad, group.phase.as_str());
             let name = self.screen.paint(Tone::Strong, &group.name);
             writeln!(text, "{phase} {name}{}: {}", others.unwrap_or_default(), plain(&group.message))?;
-            text.extend(store.locate(run.id, &group.path).await?.and_then(|(_, row)| self.log(&row)));
+            text.extend(
+                store.pictures().locate(run.id, &group.path).await?.and_then(|(_, row)| self.log(&row)),
+            );
         }
         if groups.len() > FAILURES_SHOWN {
             writeln!(text, "There are more kinds of failure, which -o json lists.")?;

@@ -75,9 +75,9 @@ impl Stack {
         };
         if flags.database_url.is_none() {
             // The folder's lock is ours, so whoever used its database before has ended.
-            store.depose_all().await?;
+            store.leases().depose_all().await?;
         }
-        let earlier_leader = store.leader_address().await?;
+        let earlier_leader = store.hosting().leader_address().await?;
         let coordinator = tiphys_coordinator::run(config, store.clone(), objects, shutdown.clone());
         let coordinator = Coordinator(tokio::spawn(async { Ok(coordinator.await?) }));
         for _ in 0..flags.workers {
@@ -85,7 +85,12 @@ impl Stack {
             let (store, earlier_leader) = (store.clone(), earlier_leader.clone());
             tasks.spawn(async move {
                 // Or it would call the port of a `tiphys run` that was killed, which may be anyone's now.
-                while !store.leader_address().await.is_ok_and(|now| now.is_some() && now != earlier_leader) {
+                while !store
+                    .hosting()
+                    .leader_address()
+                    .await
+                    .is_ok_and(|now| now.is_some() && now != earlier_leader)
+                {
                     tokio::time::sleep(super::POLL / 2).await;
                 }
                 worker::keep_running(command).await;

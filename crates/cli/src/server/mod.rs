@@ -93,7 +93,7 @@ impl Common {
         let started = Started { store, cluster, authority, ready, shutdown: shutdown.clone() };
         tokio::select! {
             outcome = server(started) => outcome,
-            () = monitored.monitor() => if shutdown.is_cancelled() { Ok(()) } else { Ok(start_again()?) },
+            () = monitored.health().monitor() => if shutdown.is_cancelled() { Ok(()) } else { Ok(start_again()?) },
         }
     }
 
@@ -101,7 +101,7 @@ impl Common {
     async fn open(&self, candidate: &Authority) -> tiphys_store::Result<(Store, Authority)> {
         loop {
             let store = Store::connect(&self.database_url).await?;
-            match store.authority(&candidate.0).await {
+            match store.authority().get_or_insert(&candidate.0).await {
                 Err(error) if error.is_transient() => tracing::warn!(%error, "waiting for the database"),
                 stored => return Ok((store, Authority(stored?))),
             }

@@ -88,7 +88,7 @@ fn resumes_whole(bench: &Bench, database_url: Option<&str>) -> Result<()> {
 
     let sqlite = format!("sqlite://{}", bench.path("state/tiphys.db").display());
     let first = tokio::runtime::Runtime::new()?.block_on(async {
-        Store::connect(database_url.unwrap_or(&sqlite)).await?.picture(RunId(1), 100).await
+        Store::connect(database_url.unwrap_or(&sqlite)).await?.pictures().get(RunId(1), 100).await
     })?;
     let first = first.expect("the finished run is in the archive");
     assert_eq!((first.run.phase, first.run.object_exists), (Phase::Succeeded, false));

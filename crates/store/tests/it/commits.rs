@@ -68,24 +68,24 @@ impl Fixture {
         let head =
             Head { top: Node { path: path(top), data: data("top"), ..Node::default() }, ..Head::default() };
         let mut tx = self.store.begin().await.unwrap();
-        let shard = tx.insert_shard(self.run, None, Slot(slot), &head).await.unwrap();
+        let shard = tiphys_store::insert_shard(&mut tx, self.run, None, Slot(slot), &head).await.unwrap();
         tx.commit().await.unwrap();
         Commit { run: self.run, shard, head, ..Commit::default() }
     }
 
     async fn land(&self, slot: u16, commit: Commit) {
-        assert_eq!(self.store.commit(&[(lease(slot), commit)]).await.results, [Ok(())]);
+        assert_eq!(self.store.commits().write(&[(lease(slot), commit)]).await.results, [Ok(())]);
     }
 
     async fn load(&self, slot: u16, shard: ShardId) -> Loaded {
-        match self.store.load_shard(lease(slot), shard, Reading::Usual).await.unwrap() {
+        match self.store.hosting().load_shard(lease(slot), shard, Reading::Usual).await.unwrap() {
             Found::Shard(loaded) => *loaded,
             other => panic!("{other:?}"),
         }
     }
 
     async fn written(&self) -> Vec<String> {
-        paths(&self.store.items(self.run, &Path::root(), 0, &OutputsRead::ALL).await.unwrap())
+        paths(&self.store.records().items(self.run, &Path::root(), 0, &OutputsRead::ALL).await.unwrap())
     }
 }
 
@@ -105,13 +105,17 @@ async fn a_load_gives_back_what_was_committed(url: &str) {
     let loaded = fixture.load(3, empty.shard).await;
     assert_eq!((loaded.row.version, &loaded.row.head), (2, &empty.head));
     assert_eq!(loaded.live, [write("0", Phase::Running).node, running.node]);
-    assert_eq!(paths(&fixture.store.shard_nodes(empty.shard).await.unwrap()), ["0", "0.0", "0.1"]);
-    assert_eq!(paths(&fixture.store.failures(fixture.run, None).await.unwrap()), ["0.1"]);
-    assert_eq!(fixture.store.shards_to_wake(&[], &[Slot(3)]).await.unwrap(), [(empty.shard, Slot(3))]);
-    assert_eq!(fixture.store.shards_to_wake(&[Slot(3)], &[Slot(4)]).await.unwrap(), []);
+    assert_eq!(paths(&fixture.store.hosting().shard_nodes(empty.shard).await.unwrap()), ["0", "0.0", "0.1"]);
+    assert_eq!(paths(&fixture.store.hosting().failures(fixture.run, None).await.unwrap()), ["0.1"]);
+    assert_eq!(
+        fixture.store.hosting().shards_to_wake(&[], &[Slot(3)]).await.unwrap(),
+        [(empty.shard, Slot(3))]
+    );
+    assert_eq!(fixture.store.hosting().shards_to_wake(&[Slot(3)], &[Slot(4)]).await.unwrap(), []);
 
     let asked = [path("0.1"), path("0.2")].into();
-    let (_, found) = fixture.store.nodes_under_lease(lease(3), empty.shard, &asked).await.unwrap().unwrap();
+    let (_, found) =
+        fixture.store.hosting().nodes_under_lease(lease(3), empty.shard, &asked).await.unwrap().unwrap();
     assert_eq!(paths(&found), ["0.1"]);
 
     let mut last = Commit { version: 2, top_data_changed: true, sealed: true, ..empty };
@@ -137,7 +141,7 @@ async fn a_commit_names_only_the_late_steps_that_have_changed(url: &str) {
     }
     let expected = [step(0, 3), step(late, 1), step(late + 1, 4)].into();
     assert_eq!(fixture.load(0, empty.shard).await.row.head.summary.steps, expected);
-    assert_eq!(fixture.store.heads(&[empty.shard]).await.unwrap()[0].2.summary.steps, expected);
+    assert_eq!(fixture.store.progress().heads(&[empty.shard]).await.unwrap()[0].2.summary.steps, expected);
 }
 
 async fn a_stale_epoch_or_version_is_refused_and_the_rest_lands(url: &str) {
@@ -152,15 +156,21 @@ async fn a_stale_epoch_or_version_is_refused_and_the_rest_lands(url: &str) {
     fixture.land(1, Commit { run: fixture.run, shard: commits[1].1.shard, ..Commit::default() }).await;
 
     assert_eq!(
-        fixture.store.commit(&commits).await.results,
+        fixture.store.commits().write(&commits).await.results,
         [Err(Error::Fenced), Err(Error::Conflict), Ok(())]
     );
     assert_eq!(fixture.written().await, ["2"]);
     assert_eq!(sql("SELECT id FROM coordinator_mail").all(&fixture.store).await.unwrap().len(), 1);
     let fenced = commits[0].1.shard;
-    assert_eq!(fixture.store.shard(fenced).await.unwrap().unwrap().version, 0);
-    assert_eq!(fixture.store.load_shard(lease(0), fenced, Reading::Usual).await.unwrap_err(), Error::Fenced);
-    assert_eq!(fixture.store.nodes_under_lease(lease(0), fenced, &[].into()).await, Err(Error::Fenced));
+    assert_eq!(fixture.store.records().shard(fenced).await.unwrap().unwrap().version, 0);
+    assert_eq!(
+        fixture.store.hosting().load_shard(lease(0), fenced, Reading::Usual).await.unwrap_err(),
+        Error::Fenced
+    );
+    assert_eq!(
+        fixture.store.hosting().nodes_under_lease(lease(0), fenced, &[].into()).await,
+        Err(Error::Fenced)
+    );
 }
 
 #[tokio::test]
@@ -180,7 +190,7 @@ async fn a_commit_waits_for_a_move_that_is_under_way_and_is_then_fenced() {
         std::future::pending().await
     };
     tokio::select! {
-        landed = fixture.store.commit(&commits) => assert_eq!(landed.results, [Err(Error::Fenced)]),
+        landed = fixture.store.commits().write(&commits) => assert_eq!(landed.results, [Err(Error::Fenced)]),
         () = finish_move => {}
     }
 }
@@ -193,7 +203,7 @@ async fn a_commit_that_cannot_be_stored_poisons_no_other(url: &str) {
         let nodes = nodes.iter().map(|at| write(at, Phase::Running)).collect();
         commits.push((lease(0), Commit { nodes, ..fixture.shard(0, "").await }));
     }
-    assert_eq!(fixture.store.commit(&commits).await.results, [Ok(()), Err(Error::Conflict), Ok(())]);
+    assert_eq!(fixture.store.commits().write(&commits).await.results, [Ok(()), Err(Error::Conflict), Ok(())]);
     assert_eq!(fixture.written().await, ["0", "3"]);
 }
 
@@ -203,7 +213,7 @@ async fn a_key_that_is_too_long_for_postgres_is_bad_data_and_no_outage() {
     let fixture = Fixture::new(&postgres.create_database().unwrap()).await;
     let deep: Vec<_> = (0..2000_u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 1).to_string()).collect();
     let commit = Commit { nodes: vec![write(&deep.join("."), Phase::Running)], ..fixture.shard(0, "").await };
-    let results = fixture.store.commit(&[(lease(0), commit)]).await.results;
+    let results = fixture.store.commits().write(&[(lease(0), commit)]).await.results;
     assert!(matches!(results[..], [Err(Error::Data(_))]), "{results:?}");
 }
 
@@ -214,15 +224,18 @@ async fn letters_keep_their_order_and_go_with_the_commit_that_consumes_them(url:
         (0..100).map(|count| ToShard::Grant { key: tiphys_model::Key::Parallelism, count }).collect();
     let mut to_shards: Vec<_> = letters.iter().map(|letter| (parent.shard, letter.clone())).collect();
     to_shards.push((ShardId(999), ToShard::Start));
-    let landed = fixture.store.commit(&[(lease(0), Commit { to_shards, ..child })]).await;
+    let landed = fixture.store.commits().write(&[(lease(0), Commit { to_shards, ..child })]).await;
     assert_eq!(landed.addressees, [(parent.shard, Slot(5))].into());
-    assert_eq!(fixture.store.shards_to_wake(&[Slot(5)], &[]).await.unwrap(), [(parent.shard, Slot(5))]);
+    assert_eq!(
+        fixture.store.hosting().shards_to_wake(&[Slot(5)], &[]).await.unwrap(),
+        [(parent.shard, Slot(5))]
+    );
 
     let mut mail = fixture.load(5, parent.shard).await.mail;
     assert!(mail.iter().map(|(_, letter)| letter).eq(&letters));
     let unread = mail.remove(40);
     fixture.land(5, Commit { consumed: mail.iter().map(|(id, _)| *id).collect(), ..parent.clone() }).await;
-    let left = fixture.store.mailboxes(&[parent.shard, ShardId(999)]).await.unwrap();
+    let left = fixture.store.hosting().mailboxes(&[parent.shard, ShardId(999)]).await.unwrap();
     assert_eq!(left, [(parent.shard, Ok(vec![unread]))].into());
 }
 
@@ -235,8 +248,9 @@ async fn children_come_in_order_across_shards_and_pages(url: &str) {
         nodes.extend(["0.0", "2.0", "1", "1.0.0", "1.h0", "1.x"].map(|other| write(other, Phase::Succeeded)));
         fixture.land(0, Commit { nodes, ..fixture.shard(0, "1").await }).await;
     }
-    let page =
-        async |first| fixture.store.items(fixture.run, &path("1"), first, &OutputsRead::ALL).await.unwrap();
+    let page = async |first| {
+        fixture.store.records().items(fixture.run, &path("1"), first, &OutputsRead::ALL).await.unwrap()
+    };
     let children = [page(0).await, page(2000).await, page(4000).await].concat();
     assert_eq!(paths(&children), (0..5002).map(item).collect::<Vec<_>>());
     assert_eq!(children[5001].data, data("b\0"));
@@ -255,13 +269,13 @@ async fn a_retry_removes_rows_and_the_shards_under_them(url: &str) {
         .land(0, Commit { version: 1, removed, abandoned, nodes: vec![write("3", Phase::Pending)], ..root })
         .await;
     assert_eq!(fixture.written().await, ["1", "3"]);
-    assert!(fixture.store.shard(kept.shard).await.unwrap().is_some());
+    assert!(fixture.store.records().shard(kept.shard).await.unwrap().is_some());
     assert!(matches!(
-        fixture.store.load_shard(lease(0), doomed.shard, Reading::Usual).await,
+        fixture.store.hosting().load_shard(lease(0), doomed.shard, Reading::Usual).await,
         Ok(Found::Nothing)
     ));
-    assert_eq!(fixture.store.shard_nodes(doomed.shard).await.unwrap(), []);
-    assert_eq!(fixture.store.mailboxes(&[doomed.shard]).await.unwrap(), [].into());
+    assert_eq!(fixture.store.hosting().shard_nodes(doomed.shard).await.unwrap(), []);
+    assert_eq!(fixture.store.hosting().mailboxes(&[doomed.shard]).await.unwrap(), [].into());
     assert!(fixture.shard(0, "2.4").await.shard > doomed.shard, "an id is never used again");
 }
 
@@ -282,19 +296,19 @@ async fn discards_wait_for_their_moment(url: &str) {
     ];
     fixture.land(2, Commit { discards, ..fixture.shard(2, "").await }).await;
     let due = async |slot| {
-        let due = fixture.store.due_discards(&[Slot(slot)], 10).await.unwrap();
+        let due = fixture.store.hosting().due_discards(&[Slot(slot)], 10).await.unwrap();
         due.into_iter().map(|discard| discard.pod.uid).collect::<Vec<_>>()
     };
     let end = async |succeeded| {
         let mut tx = fixture.store.begin().await.unwrap();
-        tx.arm_discards(fixture.run, succeeded).await.unwrap();
+        tiphys_store::arm_discards(&mut tx, fixture.run, succeeded).await.unwrap();
         tx.commit().await.unwrap();
     };
     assert_eq!((due(2).await, due(1).await), (vec!["a".to_owned()], vec![]));
-    fixture.store.forget_discards(&["a".into()]).await.unwrap();
+    fixture.store.hosting().forget_discards(&["a".into()]).await.unwrap();
     end(false).await;
     assert_eq!(due(2).await, ["b"]);
-    fixture.store.postpone_discards(&["b".into()], Duration::from_secs(3600)).await.unwrap();
+    fixture.store.hosting().postpone_discards(&["b".into()], Duration::from_secs(3600)).await.unwrap();
     end(true).await;
     assert_eq!(due(2).await, ["c"]);
 }
@@ -303,11 +317,14 @@ async fn parcels_are_kept_by_attempt_and_direction(url: &str) {
     let Fixture { store, run } = Fixture::new(url).await;
     let attempt = Attempt { run, ..Attempt::default() };
     for body in [b"\0a", b"\0b"] {
-        store.put_parcel(&attempt, Direction::Upload, body).await.unwrap();
+        store.parcels().put(&attempt, Direction::Upload, body).await.unwrap();
     }
-    assert_eq!(store.parcel(&attempt, Direction::Upload).await, Ok(Some(b"\0b".into())));
-    assert_eq!(store.parcel(&attempt, Direction::Download).await, Ok(None));
-    assert_eq!(store.parcel(&Attempt { incarnation: 1, ..attempt }, Direction::Upload).await, Ok(None));
+    assert_eq!(store.parcels().get(&attempt, Direction::Upload).await, Ok(Some(b"\0b".into())));
+    assert_eq!(store.parcels().get(&attempt, Direction::Download).await, Ok(None));
+    assert_eq!(
+        store.parcels().get(&Attempt { incarnation: 1, ..attempt }, Direction::Upload).await,
+        Ok(None)
+    );
 }
 
 async fn a_large_text_is_stored_once_and_a_page_ends_once_it_has_its_bytes(url: &str) {
@@ -336,11 +353,11 @@ async fn a_large_text_is_stored_once_and_a_page_ends_once_it_has_its_bytes(url: 
         results[0].as_str() == text.as_str()
             && Arc::ptr_eq(results[0].shared().unwrap(), results[2].shared().unwrap())
     );
-    assert_eq!(paths(&store.items(run, &path("0"), 1, &OutputsRead::ALL).await.unwrap()), ["0.1"]);
-    assert_eq!(store.items(run, &path("0"), 0, &OutputsRead::default()).await.unwrap().len(), 3);
+    assert_eq!(paths(&store.records().items(run, &path("0"), 1, &OutputsRead::ALL).await.unwrap()), ["0.1"]);
+    assert_eq!(store.records().items(run, &path("0"), 0, &OutputsRead::default()).await.unwrap().len(), 3);
     let scan = NodeScan { within: path("0.0"), ..NodeScan::all(run, Among::Live) };
-    assert_eq!(store.scan_nodes(&scan, 10).await.unwrap().nodes[0].data.outputs.result, Some(text.clone()));
-    let batch = store.scan_nodes(&NodeScan::all(run, Among::Live), 10).await.unwrap();
+    assert_eq!(store.nodes().scan(&scan, 10).await.unwrap().nodes[0].data.outputs.result, Some(text.clone()));
+    let batch = store.nodes().scan(&NodeScan::all(run, Among::Live), 10).await.unwrap();
     assert_eq!((batch.nodes.len(), batch.next), (1, Some(path("0.0"))));
 
     sql("UPDATE runs SET root = $1, labels = $2, message = $3")
@@ -351,11 +368,12 @@ async fn a_large_text_is_stored_once_and_a_page_ends_once_it_has_its_bytes(url: 
         .await
         .unwrap();
     sql("UPDATE runs SET uid = 'u'").run(&store).await.unwrap();
-    let picture = store.picture(run, 10).await.unwrap().unwrap();
+    let picture = store.pictures().get(run, 10).await.unwrap().unwrap();
     assert_eq!(picture.rows[0].data.outputs.result.as_deref(), Some(&*format!("{}... (cut)", &text[..4095])));
 
     sql("DELETE FROM texts WHERE part = 2").run(&store).await.unwrap();
-    let damaged = Store::connect(url).await.unwrap().load_shard(lease(0), shard, Reading::Usual).await;
+    let damaged =
+        Store::connect(url).await.unwrap().hosting().load_shard(lease(0), shard, Reading::Usual).await;
     assert!(matches!(damaged, Err(Error::Data(cause)) if cause.contains("missing or damaged")));
 }
 
@@ -364,8 +382,9 @@ async fn failures_come_in_pages(url: &str) {
     let mut nodes: Vec<_> = (0..5001).map(|index| write(&format!("0.{index}"), Phase::Failed)).collect();
     nodes.extend([write("1", Phase::Error), write("0", Phase::Succeeded), write("0.0.0", Phase::Failed)]);
     fixture.land(0, Commit { nodes, ..fixture.shard(0, "0").await }).await;
-    let first = fixture.store.failures(fixture.run, None).await.unwrap();
-    let rest = fixture.store.failures(fixture.run, first.last().map(|node| &node.path)).await.unwrap();
+    let first = fixture.store.hosting().failures(fixture.run, None).await.unwrap();
+    let rest =
+        fixture.store.hosting().failures(fixture.run, first.last().map(|node| &node.path)).await.unwrap();
     assert_eq!(
         (paths(&first[..2]), paths(&rest)),
         (vec!["1".into(), "0.0".into()], ["0.4999", "0.5000", "0.0.0"].map(String::from).into())
@@ -379,16 +398,16 @@ async fn a_shard_that_keeps_changing_hands_is_suspected_and_then_condemned(url: 
     let commit = Commit { busy: true, nodes, ..fixture.shard(0, "").await };
     let shard = commit.shard;
     fixture.land(0, commit).await;
-    let leader = store.try_lead("a", "url", Duration::from_secs(60)).await.unwrap().unwrap();
+    let leader = store.leases().try_lead("a", "url", Duration::from_secs(60)).await.unwrap().unwrap();
     let take_over = async |epoch| {
         let (slot, epoch) = (Slot(0), Epoch(epoch));
         leader.move_slots(&[SlotOwner { slot, owner: Some("w".into()), epoch }]).await.unwrap();
         SlotLease { slot, epoch }
     };
-    let load = async |lease, reading| store.load_shard(lease, shard, reading).await.unwrap();
+    let load = async |lease, reading| store.hosting().load_shard(lease, shard, reading).await.unwrap();
 
     assert!(matches!(load(take_over(1).await, Reading::Usual).await, Found::Shard(it) if it.is_marked));
-    store.acquit(&[shard]).await.unwrap();
+    store.crashes().acquit(&[shard]).await.unwrap();
     assert!(matches!(load(take_over(2).await, Reading::Usual).await, Found::Shard(_)));
     for epoch in [3, 4] {
         let lease = take_over(epoch).await;
@@ -405,10 +424,11 @@ async fn a_shard_that_keeps_changing_hands_is_suspected_and_then_condemned(url: 
         .run(store)
         .await
         .unwrap();
-    assert_eq!(store.seal_wreck(lease(0), &wreck, Time(1)).await, Err(Error::Fenced));
-    store.seal_wreck(last, &wreck, Time(1)).await.unwrap();
-    let phases: Vec<_> = store.shard_nodes(shard).await.unwrap().iter().map(|node| node.phase).collect();
-    let row = store.shard(shard).await.unwrap().unwrap();
+    assert_eq!(store.crashes().seal_wreck(lease(0), &wreck, Time(1)).await, Err(Error::Fenced));
+    store.crashes().seal_wreck(last, &wreck, Time(1)).await.unwrap();
+    let phases: Vec<_> =
+        store.hosting().shard_nodes(shard).await.unwrap().iter().map(|node| node.phase).collect();
+    let row = store.records().shard(shard).await.unwrap().unwrap();
     assert_eq!(
         (phases, row.sealed, row.head.top.phase),
         (vec![Phase::Error, Phase::Succeeded], true, Phase::Error)
@@ -429,7 +449,7 @@ async fn an_unreadable_letter_holds_back_only_its_senders(url: &str) {
         .unwrap();
     tx.commit().await.unwrap();
     let read = async |limit, held: &[i64]| {
-        let post = store.inbound(limit, held.iter().copied().map(ShardId)).await.unwrap();
+        let post = store.inbox().read(limit, held.iter().copied().map(ShardId)).await.unwrap();
         (
             Vec::from_iter(post.letters.iter().map(|it| it.from.0)),
             Vec::from_iter(post.unreadable.iter().map(|it| it.from.0)),

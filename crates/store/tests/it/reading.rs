@@ -14,7 +14,7 @@ on_both!(
 
 async fn insert(store: &Store, run: Run) -> Run {
     let mut tx = store.begin().await.unwrap();
-    let id = tx.insert_run(&run, &RunSpec::default()).await.unwrap();
+    let id = tiphys_store::insert_run(&mut tx, &run, &RunSpec::default()).await.unwrap();
     tx.commit().await.unwrap();
     Run { id, ..run }
 }
@@ -23,7 +23,7 @@ async fn insert(store: &Store, run: Run) -> Run {
 async fn walk(store: &Store, mut scan: NodeScan, limit: usize) -> (Vec<String>, usize) {
     let mut paths = Vec::new();
     for pages in 1.. {
-        let batch = store.scan_nodes(&scan, limit).await.unwrap();
+        let batch = store.nodes().scan(&scan, limit).await.unwrap();
         paths.extend(batch.nodes.iter().map(|node| node.path.to_string()));
         scan.after = batch.next;
         if scan.after.is_none() {
@@ -91,7 +91,7 @@ async fn the_archive_is_filtered_by_names_and_labels_as_text(url: &str) {
         runs.push(insert(&store, run).await);
     }
     let names = async |filter: ArchiveFilter| {
-        let runs = store.archived_runs(&filter, 0, 10).await.unwrap();
+        let runs = store.archive().runs(&filter, 0, 10).await.unwrap();
         runs.into_iter().map(|run| run.name).collect::<Vec<_>>().join(" ")
     };
     let team = |values: &[&str], negated| {
@@ -109,10 +109,10 @@ async fn the_archive_is_filtered_by_names_and_labels_as_text(url: &str) {
         "one"
     );
     assert_eq!(names(ArchiveFilter { name_part: Some("%".into()), ..ArchiveFilter::default() }).await, "");
-    assert_eq!(store.archived_label_values(Some("a"), "team").await.unwrap(), ["x", "y"]);
+    assert_eq!(store.archive().label_values(Some("a"), "team").await.unwrap(), ["x", "y"]);
 
-    assert_eq!(store.delete_archived(&runs[3]).await, Ok(false), "it is running");
-    assert_eq!(store.delete_archived(&runs[0]).await, Ok(true));
+    assert_eq!(store.archive().delete(&runs[3]).await, Ok(false), "it is running");
+    assert_eq!(store.archive().delete(&runs[0]).await, Ok(true));
     assert_eq!(
         names(ArchiveFilter { namespace: Some("a".into()), ..ArchiveFilter::default() }).await,
         "only"
@@ -128,8 +128,8 @@ async fn a_period_keeps_its_first_sample(url: &str) {
     // Periods are about a second at first, and minutes after a day.
     for second in [1, 2, 86_400, 86_410] {
         picture.summary.pods.add(Phase::Succeeded);
-        store.sample(&picture, Time(0) + Duration::from_secs(second)).await.unwrap();
+        store.progress().sample(&picture, Time(0) + Duration::from_secs(second)).await.unwrap();
     }
-    let samples = store.samples(picture.run.id, Time(0)).await.unwrap();
+    let samples = store.progress().samples(picture.run.id, Time(0)).await.unwrap();
     assert_eq!(samples.iter().map(|sample| sample.succeeded).collect::<Vec<_>>(), [1, 2, 3]);
 }
