@@ -10,7 +10,7 @@ use tiphys_store::ArchiveFilter;
 
 use crate::call::Call;
 use crate::error::Result;
-use crate::mirror::{Entry, admits, label_terms};
+use crate::mirror::{Entry, admits, label_selector};
 use crate::outbox::Charge;
 
 /// How much of a list is made ready before its client has read the part before.
@@ -50,7 +50,7 @@ pub struct Listing {
 
 impl Listing {
     pub fn of_archive(Request { mut filter, selector, offset, limit }: Request) -> Result<Self> {
-        filter.labels = label_terms(selector.as_deref().unwrap_or_default())?;
+        filter.labels = label_selector(selector.as_deref().unwrap_or_default())?;
         let room = limit.unwrap_or(usize::MAX);
         Ok(Self {
             live: VecDeque::new(),
@@ -134,8 +134,8 @@ pub async fn latest(call: &Call) -> Result<Option<Value>> {
 impl Call {
     /// The filter, with the caller's label selector, narrowed to the guard's namespace and to this Tiphys.
     pub fn narrowed(&self, filter: ArchiveFilter, selector: Option<&str>) -> Result<ArchiveFilter> {
-        let mut labels = label_terms(selector.unwrap_or_default())?;
-        labels.extend(label_terms(&self.api.instance_selector())?);
+        let mut labels = label_selector(selector.unwrap_or_default())?;
+        labels.terms.extend(label_selector(&self.api.instance_selector())?.terms);
         Ok(ArchiveFilter { namespace: self.namespace(), labels, ..filter })
     }
 

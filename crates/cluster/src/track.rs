@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use serde::ser::{Error as _, Serialize, SerializeMap, Serializer};
 use serde_json::{Value, json};
+use tiphys_model::json::list;
 use tiphys_model::{Slot, labels};
 
 use crate::{Error, Result};
@@ -14,16 +15,30 @@ static GATE: LazyLock<Value> = LazyLock::new(|| json!({"name": labels::GATE}));
 /// The pod's JSON, with our marks beside any that it has. This comes after the user's patches, so that
 /// none can take them off.
 pub fn tracked(pod: &Value, slot: Slot, database: &str) -> Result<Vec<u8>> {
+    with_marks(pod, slot, database, |marked| {
+        let mut json = Vec::with_capacity(2048);
+        serde_json::to_writer(&mut json, &marked).map(|()| json)
+    })
+}
+
+/// Like [`tracked`], for a runtime that goes on to change the pod.
+pub fn tracked_value(pod: &Value, slot: Slot, database: &str) -> Result<Value> {
+    with_marks(pod, slot, database, |marked| serde_json::to_value(marked))
+}
+
+fn with_marks<T>(
+    pod: &Value,
+    slot: Slot,
+    database: &str,
+    write: impl FnOnce(Marked<'_>) -> serde_json::Result<T>,
+) -> Result<T> {
     use Mark::{Item, Text, Within};
     let slot = slot.to_string();
     let ours = [(labels::SLOT, Text(&slot)), (labels::DATABASE, Text(database))];
     let metadata = [("finalizers", Item(&FINALIZER)), ("labels", Within(&ours))];
     let spec = [("schedulingGates", Item(&GATE))];
     let mark = Within(&[("metadata", Within(&metadata)), ("spec", Within(&spec))]);
-    let mut json = Vec::with_capacity(2048);
-    serde_json::to_writer(&mut json, &Marked { name: "manifest", value: pod, mark })
-        .map_err(|error| Error::Rejected(error.to_string()))?;
-    Ok(json)
+    write(Marked { name: "manifest", value: pod, mark }).map_err(|error| Error::Rejected(error.to_string()))
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +62,7 @@ impl Serialize for Marked<'_> {
         match (self.mark, self.value) {
             (Mark::Text(text), _) => serializer.serialize_str(text),
             (Mark::Item(item), Value::Null | Value::Array(_)) => {
-                let list = self.value.as_array().map_or(&[][..], Vec::as_slice);
+                let list = list(self.value);
                 serializer.collect_seq(list.iter().chain((!list.contains(item)).then_some(item)))
             }
             (Mark::Within(marks), Value::Null | Value::Object(_)) => {
@@ -88,6 +103,7 @@ mod tests {
             "spec": pod["spec"],
         });
         assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), expected);
+        assert_eq!(tracked_value(&pod, Slot(3), "db").unwrap(), expected);
     }
 
     #[test]

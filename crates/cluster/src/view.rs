@@ -39,30 +39,46 @@ impl SlimPod {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    namespace: Option<String>,
-    name: Option<String>,
-    uid: Option<String>,
-    resource_version: Option<String>,
-    deletion_timestamp: Option<Stamp>,
-    deletion_grace_period_seconds: Option<i64>,
+pub(crate) struct Metadata {
+    pub namespace: Option<String>,
+    pub name: Option<String>,
+    pub uid: Option<String>,
+    pub resource_version: Option<String>,
+    pub deletion_timestamp: Option<Stamp>,
+    pub deletion_grace_period_seconds: Option<i64>,
     #[serde(deserialize_with = "nullable")]
-    finalizers: Vec<String>,
+    pub finalizers: Vec<String>,
     #[serde(deserialize_with = "nullable")]
-    labels: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "nullable")]
-    annotations: Annotations,
+    pub annotations: Annotations,
 }
 
 // Serde takes only literals. A test below ties them to `labels`.
 #[derive(Default, Deserialize)]
-struct Annotations {
+pub(crate) struct Annotations {
     #[serde(rename = "tiphys.io/attempt")]
     attempt: Option<String>,
     #[serde(rename = "workflows.argoproj.io/progress")]
     progress: Option<String>,
     #[serde(rename = "tiphys.io/waiting")]
     waiting: Option<String>,
+}
+
+impl From<BTreeMap<String, String>> for Annotations {
+    fn from(mut all: BTreeMap<String, String>) -> Self {
+        Self {
+            attempt: all.remove(labels::ATTEMPT),
+            progress: all.remove(labels::PROGRESS),
+            waiting: all.remove(labels::WAITING),
+        }
+    }
+}
+
+impl From<Metadata> for SlimPod {
+    fn from(metadata: Metadata) -> Self {
+        Self { metadata, ..Self::default() }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -137,7 +153,7 @@ struct StateDetails {
 }
 
 /// `None` for a time that cannot be read, and for the epoch, which a runtime reports for "never".
-struct Stamp(Option<Time>);
+pub(crate) struct Stamp(Option<Time>);
 
 impl<'de> Deserialize<'de> for Stamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -14,6 +14,8 @@ mod simulated;
 mod state;
 pub mod supervisor;
 
+use tiphys_model::json::list;
+
 pub use files::Files;
 pub use logs::log_tail;
 pub use mixed::MixedPods;
@@ -39,9 +41,4 @@ fn timestamp(time: tiphys_model::Time) -> String {
 /// A JSON string, or "".
 fn text(value: &serde_json::Value) -> &str {
     value.as_str().unwrap_or_default()
-}
-
-/// A JSON list, or none.
-fn list(value: &serde_json::Value) -> &[serde_json::Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }

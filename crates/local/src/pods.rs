@@ -38,8 +38,7 @@ impl ProcessPods {
 #[async_trait]
 impl Pods for ProcessPods {
     async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
-        let mut pod: Value = serde_json::from_slice(&tiphys_cluster::tracked(pod, slot, database)?)
-            .map_err(|cause| Error::Rejected(format!("invalid pod: {cause}")))?;
+        let mut pod = tiphys_cluster::tracked_value(pod, slot, database)?;
         validate(&pod)?;
         pod["status"] = json!({"phase": "Pending"});
         // With its task on disk a pod needs no API, so it can finish while `tiphys run` is down.

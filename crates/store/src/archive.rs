@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiphys_model::{Run, RunId, Time};
+use tiphys_model::{LabelSelector, LabelTerm, Run, RunId, Time};
 
 use crate::conditions::Conditions;
 use crate::runs::{RUN_COLUMNS, run};
@@ -26,7 +26,7 @@ pub struct ArchiveFilter {
     pub other_name: Option<String>,
     pub name_prefix: Option<String>,
     pub name_part: Option<String>,
-    pub labels: Vec<LabelTerm>,
+    pub labels: LabelSelector,
     pub created_after: Option<Time>,
     pub started_after: Option<Time>,
     pub started_before: Option<Time>,
@@ -35,14 +35,6 @@ pub struct ArchiveFilter {
     pub before: Option<RunId>,
     /// Only runs whose objects are gone.
     pub only_deleted: bool,
-}
-
-/// The run has the label, with one of the values if there are any. Or, negated, it has not.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct LabelTerm {
-    pub key: String,
-    pub values: Vec<String>,
-    pub negated: bool,
 }
 
 /// The runs that have finished.
@@ -67,10 +59,12 @@ impl Archive<'_> {
         only.given("finished_at < ?", filter.finished_before);
         only.given("id < ?", filter.before);
         only.given("object_exists = ?", filter.only_deleted.then_some(false));
-        for LabelTerm { key, values, negated } in &filter.labels {
+        for LabelTerm { key, values, negated } in &filter.labels.terms {
             let mut label = format!("run = runs.id AND key = {}", only.param(key));
-            if !values.is_empty() {
-                label += &format!(" AND value IN ({})", only.params(values));
+            match values.as_deref() {
+                None => {}
+                Some([]) => label += " AND FALSE",
+                Some(values) => label += &format!(" AND value IN ({})", only.params(values)),
             }
             only.and(&format!(
                 "{}EXISTS (SELECT 1 FROM run_labels WHERE {label})",

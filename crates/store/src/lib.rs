@@ -33,7 +33,7 @@ mod target;
 mod texts;
 mod value;
 
-pub use archive::{Archive, ArchiveFilter, LabelTerm};
+pub use archive::{Archive, ArchiveFilter};
 pub use authority::{Authority, Certified};
 pub use chores::{Chore, ChoreWrites, Chores};
 pub use commands::{CommandWrites, Commands, PendingCommand};

@@ -10,7 +10,7 @@ use tiphys_cluster::{Kind, found};
 use crate::call::{Call, reply};
 use crate::error::{Code, Result, invalid};
 use crate::listing::Listing;
-use crate::mirror::label_terms;
+use crate::mirror::label_selector;
 use crate::subject::metadata;
 
 /// Enough for the clean-up of a workflow that was deleted a moment ago.
@@ -64,9 +64,9 @@ pub async fn label_keys(call: Call) -> Result<Response> {
 }
 
 pub async fn label_values(call: Call) -> Result<Response> {
-    let terms = label_terms(call.params.get("listOptions.labelSelector").unwrap_or_default())?;
-    match terms.as_slice() {
-        [term] if term.values.is_empty() && !term.negated => reply(
+    let selector = label_selector(call.params.get("listOptions.labelSelector").unwrap_or_default())?;
+    match selector.terms.as_slice() {
+        [term] if term.values.is_none() && !term.negated => reply(
             json!({"items": call.api.store.archive().label_values(call.namespace().as_deref(), &term.key).await?}),
         ),
         _ => Err(invalid("the label selector must be one key".into())),

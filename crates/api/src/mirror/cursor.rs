@@ -82,7 +82,7 @@ impl Cursor {
 #[cfg(test)]
 mod tests {
     use super::super::index::tests::{entry, list};
-    use super::super::label_terms;
+    use super::super::label_selector;
     use super::*;
 
     fn told(cursor: &mut Cursor, index: &Index) -> Vec<String> {
@@ -117,7 +117,7 @@ mod tests {
         let mut index = Index::default();
         let filter = ArchiveFilter {
             namespace: Some("ns".into()),
-            labels: label_terms("!done").unwrap(),
+            labels: label_selector("!done").unwrap(),
             ..Default::default()
         };
         let elsewhere = |namespace: &str, version| {

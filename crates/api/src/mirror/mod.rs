@@ -20,7 +20,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::cursor::{Cursor, Event};
-pub use self::filter::{admits, label_terms};
+pub use self::filter::{admits, label_selector};
 pub use self::index::Entry;
 use self::index::{Index, Probe};
 use crate::cache::Lru;

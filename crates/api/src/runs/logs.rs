@@ -21,7 +21,7 @@ use super::nodes::{Search, path};
 use crate::call::Call;
 use crate::error::{Code, Result, invalid};
 use crate::limits::{POD_LOGS_A_CALLER, SMALL_BYTES, STREAMS_A_LOG};
-use crate::mirror::label_terms;
+use crate::mirror::label_selector;
 use crate::stream::{Framing, LineBuffer};
 use crate::subject::metadata;
 use crate::types::{LogFrame, LogLine, LogQuery, NodeQuery, RunBrief};
@@ -70,7 +70,7 @@ pub async fn argo(call: Call) -> Result<Response> {
     };
     let (name, selector) =
         (params.get("podName").map(str::to_owned), params.get("selector").map(str::to_owned));
-    label_terms(selector.as_deref().unwrap_or_default())?;
+    label_selector(selector.as_deref().unwrap_or_default())?;
     let source = match (&name, &selector) {
         (None, None) => Source::Nodes { query: NodeQuery::default(), under: None },
         _ => Source::Pods { name, selector },

@@ -7,9 +7,8 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use tiphys_model::pod::PodView;
-use tiphys_model::{Slot, labels};
 
-use crate::pod_view;
+use crate::view::{self, SlimPod, pod_view};
 
 const MAGIC: &[u8] = b"k8s\0";
 
@@ -53,18 +52,19 @@ pub fn new_pod(answer: &[u8]) -> Option<PodView> {
 }
 
 fn decode(encoded: &[u8]) -> Option<PodView> {
-    let mut metadata = Envelope::decode(encoded).ok()?.object?.metadata?;
-    Some(PodView {
-        attempt: metadata.annotations.get(labels::ATTEMPT).and_then(|attempt| attempt.parse().ok()),
-        slot: metadata.labels.get(labels::SLOT).and_then(|slot| slot.parse().ok()).map(Slot),
-        database: metadata.labels.remove(labels::DATABASE),
-        tracked: metadata.finalizers.iter().any(|finalizer| finalizer == labels::FINALIZER),
-        namespace: metadata.namespace,
-        name: metadata.name,
-        uid: metadata.uid,
-        resource_version: metadata.resource_version,
-        ..PodView::default()
-    })
+    let Metadata { name, namespace, uid, resource_version, labels, annotations, finalizers } =
+        Envelope::decode(encoded).ok()?.object?.metadata?;
+    let metadata = view::Metadata {
+        namespace: Some(namespace),
+        name: Some(name),
+        uid: Some(uid),
+        resource_version: Some(resource_version),
+        finalizers,
+        labels,
+        annotations: annotations.into(),
+        ..Default::default()
+    };
+    Some(SlimPod::from(metadata).into())
 }
 
 #[cfg(test)]

@@ -15,6 +15,8 @@ mod template;
 mod values;
 mod variables;
 
+use tiphys_model::names::has_object_name_characters;
+
 use self::variables::Globals;
 use crate::calls::{Definition, Graph};
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
@@ -73,18 +75,12 @@ pub(crate) fn object_name(object: &At<'_>, limit: usize, out: &mut Vec<Diagnosti
 
 /// Kubernetes' rule for the characters of a name. For `lint` only: a run's object has been made already.
 pub(crate) fn name_characters(object: &At<'_>, out: &mut Vec<Diagnostic>) {
-    let is_edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_label = |label: &str| {
-        label.starts_with(is_edge)
-            && label.ends_with(is_edge)
-            && label.chars().all(|c| is_edge(c) || c == '-')
-    };
     for key in ["name", "generateName"] {
         let at = object.get("metadata").get(key);
         let Some(name) = values::literal(&at) else { continue };
         // A prefix may end in a dash, since letters follow it.
         let suffix = if key == "generateName" && name.ends_with('-') { "x" } else { "" };
-        if !format!("{name}{suffix}").split('.').all(is_label) {
+        if !has_object_name_characters(&format!("{name}{suffix}")) {
             let rule = "use only lower-case letters, digits, - and ., with a letter or a digit \
                         at each end and around each dot";
             out.push(Diagnostic::error(&at.field, format!("{} is not a valid name: {rule}", quoted(&name))));

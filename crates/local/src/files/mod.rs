@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tiphys_cluster::{Error, Kind, Preconditions, Result};
 use tiphys_model::Time;
+use tiphys_model::names::is_object_name;
 
 use crate::{StateDir, list, text, timestamp};
 
@@ -71,13 +72,7 @@ impl Key {
 
 /// Kubernetes' rule for most names.
 pub(crate) fn valid_name<'a>(what: &str, name: &'a str) -> Result<&'a str> {
-    let alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let label = |label: &str| {
-        label.starts_with(alphanumeric)
-            && label.ends_with(alphanumeric)
-            && label.chars().all(|c| alphanumeric(c) || c == '-')
-    };
-    if name.len() > 253 || !name.split('.').all(label) {
+    if !is_object_name(name) {
         return Err(Error::Rejected(format!(
             "{name:?} is not a valid {what}: it must have at most 253 lower-case letters, digits, '-' or '.', \
              and start and end with a letter or digit"

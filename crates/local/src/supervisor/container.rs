@@ -14,6 +14,7 @@ use std::thread;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tiphys_model::exec;
+use tiphys_model::names;
 
 use super::sandbox::{self, Layout};
 use super::{EXECUTOR_COMMAND, Pod, env, probe, reaper, status, volumes};
@@ -66,11 +67,7 @@ pub fn launch(pod: Arc<Pod>, index: usize, events: Sender<(usize, Event)>) {
         let spec = status::containers(&pod.object).nth(index).map_or(&Value::Null, |(_, spec)| spec);
         let exit = run(&pod, spec, &tell).unwrap_or_else(|cause| {
             // Its executor never ran, so those that depend on it would wait for ever.
-            let _ = File::create_new(pod.shared().join(format!(
-                "{}.{}",
-                text(&spec["name"]),
-                exec::EXIT_EXTENSION
-            )));
+            let _ = File::create_new(pod.shared().join(names::exit_file(text(&spec["name"]))));
             Exit::start_error(cause)
         });
         tell(Event::Exited(exit));
