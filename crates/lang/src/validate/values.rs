@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::Checker;
+use super::checker::Checker;
 use crate::diagnostic::quoted;
 use crate::duration::DurationError;
 use crate::field::{At, scalar};
@@ -55,71 +55,77 @@ pub(super) fn literal(at: &At<'_>) -> Option<String> {
     scalar(at.value).filter(|text| !text.contains("{{"))
 }
 
-impl<'w> Checker<'w> {
-    /// Each item needs a valid name of its own.
-    pub(super) fn names(&mut self, items: impl Iterator<Item = At<'w>>, naming: Naming) {
-        let mut seen = HashSet::new();
-        for item in items.filter(|item| item.value.is_object()) {
-            let name = self.graph.fill(item.text("name"));
-            let objection = match naming.objection(&name) {
-                _ if name.is_empty() => Some("is required".to_owned()),
-                None if seen.contains(&name) => Some(format!("{} is not unique", quoted(&name))),
-                objection => objection,
-            };
-            objection.into_iter().for_each(|objection| self.error(&item.field.key("name"), objection));
-            seen.insert(name);
-        }
+/// Each item needs a valid name of its own.
+pub(super) fn check_names<'w>(
+    checker: &mut Checker<'w>,
+    items: impl Iterator<Item = At<'w>>,
+    naming: Naming,
+) {
+    let mut seen = HashSet::new();
+    for item in items.filter(|item| item.value.is_object()) {
+        let name = checker.graph().fill(item.text("name"));
+        let objection = match naming.objection(&name) {
+            _ if name.is_empty() => Some("is required".to_owned()),
+            None if seen.contains(&name) => Some(format!("{} is not unique", quoted(&name))),
+            objection => objection,
+        };
+        objection.into_iter().for_each(|objection| checker.error(&item.field.key("name"), objection));
+        seen.insert(name);
     }
+}
 
-    /// Argo checks that these are there.
-    pub(super) fn require(&mut self, at: &At<'_>, keys: &[&'static str]) {
-        for key in keys.iter().filter(|key| at.value.is_object() && !at.has(key)) {
-            self.error(&at.field.key(*key), "is required");
-        }
+/// Argo checks that these are there.
+pub(super) fn require(checker: &mut Checker<'_>, at: &At<'_>, keys: &[&'static str]) {
+    for key in keys.iter().filter(|key| at.value.is_object() && !at.has(key)) {
+        checker.error(&at.field.key(*key), "is required");
     }
+}
 
-    /// Argo finds these missing only when it needs them.
-    pub(super) fn need(&mut self, at: &At<'_>, keys: &[&'static str]) {
-        for key in keys.iter().filter(|key| at.value.is_object() && !at.has(key)) {
-            self.flaw(&at.field.key(*key), "is required");
-        }
+/// Argo finds these missing only when it needs them.
+pub(super) fn require_if_reachable(checker: &mut Checker<'_>, at: &At<'_>, keys: &[&'static str]) {
+    for key in keys.iter().filter(|key| at.value.is_object() && !at.has(key)) {
+        checker.error_if_reachable(&at.field.key(*key), "is required");
     }
+}
 
-    pub(super) fn at_most_one(&mut self, at: &At<'_>, keys: &[&'static str]) {
-        let mut set = keys.iter().filter(|key| at.has(key));
-        if let (Some(first), Some(second)) = (set.next(), set.next()) {
-            self.error(&at.field.key(*second), format!("cannot be used together with {first}"));
-        }
+pub(super) fn at_most_one(checker: &mut Checker<'_>, at: &At<'_>, keys: &[&'static str]) {
+    let mut set = keys.iter().filter(|key| at.has(key));
+    if let (Some(first), Some(second)) = (set.next(), set.next()) {
+        checker.error(&at.field.key(*second), format!("cannot be used together with {first}"));
     }
+}
 
-    pub(super) fn one_of(&mut self, at: &At<'_>, choices: &[&str]) {
-        if let Some(text) = literal(at).filter(|text| !choices.contains(&text.as_str())) {
-            let hint = self.suggest(&text, choices);
-            self.error(&at.field, format!("{} is not one of {}{hint}", quoted(&text), choices.join(", ")));
-        }
+pub(super) fn one_of(checker: &mut Checker<'_>, at: &At<'_>, choices: &[&str]) {
+    if let Some(text) = literal(at).filter(|text| !choices.contains(&text.as_str())) {
+        let hint = checker.suggest(&text, choices);
+        checker.error(&at.field, format!("{} is not one of {}{hint}", quoted(&text), choices.join(", ")));
     }
+}
 
-    pub(super) fn integer(&mut self, at: &At<'_>, least: i64) {
-        match literal(at).map(|text| (text.parse::<i64>(), text)) {
-            Some((Err(_), text)) => {
-                self.flaw(&at.field, format!("expected a whole number, found {}", quoted(&text)))
-            }
-            Some((Ok(number), _)) if number < least => {
-                self.flaw(&at.field, format!("must be {least} or more"))
-            }
-            _ => {}
+pub(super) fn check_integer(checker: &mut Checker<'_>, at: &At<'_>, least: i64) {
+    match literal(at).map(|text| (text.parse::<i64>(), text)) {
+        Some((Err(_), text)) => {
+            checker.error_if_reachable(&at.field, format!("expected a whole number, found {}", quoted(&text)))
         }
+        Some((Ok(number), _)) if number < least => {
+            checker.error_if_reachable(&at.field, format!("must be {least} or more"))
+        }
+        _ => {}
     }
+}
 
-    pub(super) fn duration(&mut self, at: &At<'_>, parse: fn(&str) -> Result<Duration, DurationError>) {
-        if let Some(Err(cause)) = literal(at).map(|text| parse(&text)) {
-            self.flaw(&at.field, cause.to_string());
-        }
+pub(super) fn check_duration(
+    checker: &mut Checker<'_>,
+    at: &At<'_>,
+    parse: fn(&str) -> Result<Duration, DurationError>,
+) {
+    if let Some(Err(cause)) = literal(at).map(|text| parse(&text)) {
+        checker.error_if_reachable(&at.field, cause.to_string());
     }
+}
 
-    pub(super) fn condition(&mut self, at: &At<'_>) {
-        if let Some(Err(cause)) = literal(at).map(|text| crate::when::evaluate(&text)) {
-            self.flaw(&at.field, cause.to_string());
-        }
+pub(super) fn check_condition(checker: &mut Checker<'_>, at: &At<'_>) {
+    if let Some(Err(cause)) = literal(at).map(|text| crate::when::evaluate(&text)) {
+        checker.error_if_reachable(&at.field, cause.to_string());
     }
 }

@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::Checker;
+use super::checker::Checker;
 use crate::field::At;
 
 /// How many names of a cycle are shown.
 const MAX_SHOWN: usize = 12;
 
-pub(super) struct Order {
+pub(super) struct Dependencies {
     needs: Vec<Vec<usize>>,
     /// Each after all that it needs. Those on or after a cycle are left out.
     sorted: Vec<usize>,
 }
 
-impl Order {
+impl Dependencies {
     pub fn new(needs: Vec<Vec<usize>>) -> Self {
         let mut needed_by = vec![Vec::new(); needs.len()];
         for (node, needs) in needs.iter().enumerate() {
@@ -92,19 +92,14 @@ impl Order {
     }
 }
 
-impl Checker<'_> {
-    pub(super) fn cycles(&mut self, order: &Order, nodes: &[At<'_>]) {
-        for cycle in order.cycles() {
-            let first = &nodes[cycle[0]];
-            let mut names: Vec<_> =
-                cycle.iter().take(MAX_SHOWN).map(|node| nodes[*node].text("name")).collect();
-            names.extend((cycle.len() > MAX_SHOWN).then_some("..."));
-            names.push(first.text("name"));
-            let key = if first.has("depends") { "depends" } else { "dependencies" };
-            self.error(
-                &first.field.key(key),
-                format!("dependency cycle: {}", names.join(" -> ").escape_debug()),
-            );
-        }
+pub(super) fn check_cycles(checker: &mut Checker<'_>, dependencies: &Dependencies, nodes: &[At<'_>]) {
+    for cycle in dependencies.cycles() {
+        let first = &nodes[cycle[0]];
+        let mut names: Vec<_> = cycle.iter().take(MAX_SHOWN).map(|node| nodes[*node].text("name")).collect();
+        names.extend((cycle.len() > MAX_SHOWN).then_some("..."));
+        names.push(first.text("name"));
+        let key = if first.has("depends") { "depends" } else { "dependencies" };
+        checker
+            .error(&first.field.key(key), format!("dependency cycle: {}", names.join(" -> ").escape_debug()));
     }
 }
