@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use tiphys_model::{Node, Path, Phase, Picture, Run, RunId, RunSpec, SiteId, Time};
+use tiphys_model::{LabelSelector, LabelTerm, Node, Path, Phase, Picture, Run, RunId, RunSpec, SiteId, Time};
 use tiphys_store::sql::{json, sql};
-use tiphys_store::{Among, ArchiveFilter, LabelTerm, NodeScan, Store, values};
+use tiphys_store::{Among, ArchiveFilter, NodeScan, Store, values};
 
 on_both!(
     a_scan_of_a_wide_run_goes_on_past_its_window_and_misses_nothing,
@@ -97,10 +97,10 @@ async fn the_archive_is_filtered_by_names_and_labels_as_text(url: &str) {
     let team = |values: &[&str], negated| {
         let term = LabelTerm {
             key: "team".into(),
-            values: values.iter().map(|it| it.to_string()).collect(),
+            values: (!values.is_empty()).then(|| values.iter().map(|it| it.to_string()).collect()),
             negated,
         };
-        ArchiveFilter { labels: vec![term], ..ArchiveFilter::default() }
+        ArchiveFilter { labels: LabelSelector { terms: vec![term] }, ..ArchiveFilter::default() }
     };
     assert_eq!(names(team(&[], false)).await, "two only one");
     assert_eq!(names(team(&["x", "z"], true)).await, "only");
