@@ -62,6 +62,11 @@ impl Pods for MixedPods {
     }
 
     async fn logs(&self, namespace: &str, name: &str, options: LogOptions) -> Result<Logs> {
-        self.real.logs(namespace, name, options).await
+        match self.real.logs(namespace, name, options.clone()).await {
+            Err(Error::NotFound(_)) if self.simulated.get(namespace, name).await.is_ok() => {
+                self.simulated.logs(namespace, name, options).await
+            }
+            found => found,
+        }
     }
 }
