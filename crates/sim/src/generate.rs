@@ -1,5 +1,7 @@
-//! Random workflows whose outcome does not depend on timing: nested steps and DAGs with loops,
-//! conditions, retries, limits, locks, exit handlers and outputs.
+//! Random workflows: nested steps and DAGs with loops, conditions, retries, limits, locks, hooks, outputs,
+//! daemons, Suspend nodes, containerSets, caches, time limits and failure budgets.
+//!
+//! Most use each feature only in ways that give one tree whatever the timing. The others are *racy*.
 
 use serde_json::{Value, json};
 use tiphys_model::Summary;
@@ -47,37 +49,88 @@ struct Generator<'a> {
     failures: usize,
     /// The product of the widths of the loops around the template that is being made.
     width: usize,
+    is_racy: bool,
+    /// The workflow's.
+    parallelism: Option<usize>,
 }
 
-pub fn spec(rng: &mut Rng) -> String {
-    let failures = rng.pick(&[0, 5, 25]);
-    let mut generator = Generator { rng, templates: Vec::new(), failures, width: 1 };
+pub struct Workflow {
+    /// As [`Sim::submit`](crate::Sim::submit) takes it.
+    pub spec: String,
+    /// Timing may rightly decide its tree.
+    pub is_racy: bool,
+}
+
+/// What a Steps or a DAG allows its steps to be.
+#[derive(Clone, Copy)]
+struct Caller {
+    /// `steps` or `tasks`.
+    kind: &'static str,
+    parallelism: Option<usize>,
+    fail_fast: bool,
+    /// It has something that acts on the failures in its loops, so it should have loops.
+    wants_loops: bool,
+}
+
+pub fn workflow(rng: &mut Rng) -> Workflow {
+    let is_racy = rng.percent(40);
+    let failures = rng.pick(if is_racy { &[5, 25, 40] } else { &[0, 5, 25] });
+    let parallelism = rng.percent(30).then(|| 1 + rng.below(4));
+    let mut generator = Generator { rng, templates: Vec::new(), failures, width: 1, is_racy, parallelism };
     let mut entrypoint = generator.composite(2);
     if generator.rng.percent(4) {
         entrypoint = generator.after_many_steps(&entrypoint);
     }
     let on_exit = generator.rng.percent(30).then(|| generator.template(1));
+    let hooks = generator
+        .racy(15)
+        .then(|| json!({"running": generator.hook("top", Some("workflow.status == 'Running'".into()))}));
+    let deadline = generator.racy(25).then(|| generator.rng.pick(&[2, 6, 20]));
     let Generator { rng, templates, .. } = generator;
     let spec = json!({
         "entrypoint": entrypoint,
         "onExit": on_exit,
         "arguments": {"parameters": [{"name": "x", "value": "top"}]},
-        "parallelism": rng.percent(30).then(|| 1 + rng.below(4)),
+        "hooks": hooks,
+        "activeDeadlineSeconds": deadline,
+        "parallelism": parallelism,
         "podGC": rng.percent(30).then(|| json!({"strategy": "OnPodCompletion", "deleteDelayDuration": "0s"})),
         "synchronization": rng.percent(15).then(|| json!({"mutexes": [{"name": "whole"}]})),
         "templates": templates,
     });
-    spec.to_string()
+    Workflow { spec: spec.to_string(), is_racy }
 }
 
 impl Generator<'_> {
+    fn racy(&mut self, percent: usize) -> bool {
+        self.is_racy && self.rng.percent(percent)
+    }
+
+    fn retry_strategy(&mut self, avoids_hosts: bool) -> Value {
+        json!({
+            "limit": self.rng.pick(&[1, 1, 2]),
+            "backoff": self.rng.percent(50).then(|| json!({"duration": "2s"})),
+            "affinity": avoids_hosts.then(|| json!({"nodeAntiAffinity": {}})),
+        })
+    }
+
     fn add(&mut self, mut template: Value) -> String {
         let name = format!("t{}", self.templates.len());
         template["name"] = json!(name);
         template["inputs"] = json!({"parameters": [{"name": "x"}, {"name": "limit", "default": "none"}, {"name": "v", "default": "0.50"}]});
-        if self.rng.percent(15) {
-            let backoff = self.rng.percent(50).then(|| json!({"duration": "2s"}));
-            template["retryStrategy"] = json!({"limit": 1, "backoff": backoff});
+        if template["retryStrategy"].is_null() && self.rng.percent(12) {
+            let avoids_hosts = self.rng.percent(50);
+            template["retryStrategy"] = self.retry_strategy(avoids_hosts);
+        }
+        // The items of a loop race for an entry.
+        if template["daemon"].is_null()
+            && template["suspend"].is_null()
+            && (self.is_racy || self.width == 1)
+            && self.rng.percent(10)
+        {
+            let key = format!("{{{{workflow.name}}}}-{name}");
+            template["memoize"] =
+                json!({"key": key, "maxAge": "24h", "cache": {"configMap": {"name": "cache"}}});
         }
         self.templates.push(template);
         name
@@ -106,27 +159,118 @@ impl Generator<'_> {
             }
             _ => (Value::Null, String::new()),
         };
-        let (sleep, chance) = (self.rng.pick(&[0, 0, 1, 5]), self.failures);
+        let mut template = json!({"synchronization": lock});
+        let mut script = format!("sleep {}; holds {holds}", self.rng.pick(&[0, 0, 1, 5]));
+        script += self.time_limit(&mut template);
+        if self.rng.percent(10) {
+            script += self.container_set(&mut template);
+        }
+        self.add_pod(template, &script)
+    }
+
+    fn add_pod(&mut self, mut template: Value, script: &str) -> String {
         let script = format!(
-            "sleep {sleep}; chance {chance}; holds {holds}; holds {{{{inputs.parameters.limit}}}}; set y {{{{node.name}}}}; \
-             set v {{{{inputs.parameters.v}}}}; echo {{{{inputs.parameters.v}}}}"
+            "{script}; chance {}; holds {{{{inputs.parameters.limit}}}}; set y {{{{node.name}}}}; \
+             set v {{{{inputs.parameters.v}}}}; echo {{{{inputs.parameters.v}}}}",
+            if template["daemon"].is_null() { self.failures } else { 30 },
         );
-        self.add(json!({
-            "metadata": {"annotations": {"do": script}},
-            "synchronization": lock,
-            "container": {"image": "none", "command": ["true"]},
-            "outputs": {"parameters": [
-                {"name": "y", "valueFrom": {"path": "/y", "default": "none"}},
-                {"name": "v", "valueFrom": {"path": "/v"}},
-            ]},
-        }))
+        template["metadata"] = json!({"annotations": {"do": script}});
+        template["outputs"] = json!({"parameters": [
+            {"name": "y", "valueFrom": {"path": "/y", "default": "none"}},
+            {"name": "v", "valueFrom": {"path": "/v"}},
+        ]});
+        if template["containerSet"].is_null() {
+            template["container"] = json!({"image": "none", "command": ["true"]});
+        }
+        self.add(template)
+    }
+
+    /// Gives some pods a time limit, and returns what to add to their script.
+    fn time_limit(&mut self, template: &mut Value) -> &'static str {
+        let (field, limit, script) = match self.rng.below(40) {
+            // The kubelet keeps this time, so it comes out the same whatever the faults.
+            0 => ("activeDeadlineSeconds", json!(3), "; sleep 900"),
+            1..4 => ("activeDeadlineSeconds", json!(30), ""),
+            4..8 if self.is_racy => {
+                ("timeout", json!("3s"), self.rng.pick(&["", "; sleep 900", "; sleep 900", "; pend"]))
+            }
+            8..11 if self.is_racy => ("pendingTimeout", json!("2s"), self.rng.pick(&["", "; pend"])),
+            _ => return "",
+        };
+        template[field] = limit;
+        script
+    }
+
+    /// Three members in a row. Returns what to add to the script.
+    fn container_set(&mut self, template: &mut Value) -> &'static str {
+        let member = |name, after: &[&str]| json!({"name": name, "image": "none", "command": ["true"], "dependencies": after});
+        template["containerSet"] =
+            json!({"containers": [member("a", &[]), member("b", &["a"]), member("main", &["b"])]});
+        match self.rng.below(5) {
+            0 => "; unstartable a",
+            // The first member races with the stopping of the pod.
+            1 if self.is_racy => "; unstartable b",
+            _ => "",
+        }
+    }
+
+    /// One that is to fail does so before it is ready, or in a racy workflow perhaps after.
+    fn daemon(&mut self) -> String {
+        let script = if self.racy(40) { "serve; sleep 2" } else { "serve; unready" };
+        let retry = self.rng.percent(60).then(|| self.retry_strategy(true));
+        self.add_pod(json!({"daemon": true, "retryStrategy": retry}), script)
+    }
+
+    fn suspend(&mut self) -> String {
+        let supplied = |name| json!({"name": name, "valueFrom": {"supplied": {}, "default": "unsupplied"}});
+        let duration = self.rng.percent(50).then_some("3s");
+        self.add(json!({"suspend": {"duration": duration}, "outputs": {"parameters": [supplied("y"), supplied("v")]}}))
+    }
+
+    fn hook(&mut self, x: &str, expression: Option<String>) -> Value {
+        // The exit hook of a loop of tasks runs for the items and for the group, so never just once.
+        let outside = std::mem::replace(&mut self.width, MAX_WIDTH);
+        let template = self.pod();
+        self.width = outside;
+        json!({"template": template, "expression": expression, "arguments": {"parameters": [{"name": "x", "value": x}]}})
+    }
+
+    /// A lifecycle hook is named for the phase on which it fires, which tells the checker.
+    fn hooks(&mut self, step: &str) -> Value {
+        let (mut hooks, x) = (Value::Null, "{{inputs.parameters.x}}");
+        if self.rng.percent(10) {
+            hooks["exit"] = self.hook(x, None);
+        }
+        // A short pod may never be seen to run.
+        for (phase, is_wanted) in
+            [("Running", self.racy(10)), ("Succeeded", self.rng.percent(4)), ("Failed", self.rng.percent(6))]
+        {
+            if is_wanted {
+                hooks[phase.to_lowercase()] = self.hook(x, Some(format!("{step}.status == '{phase}'")));
+            }
+        }
+        hooks
     }
 
     fn composite(&mut self, depth: usize) -> String {
         let parallelism = self.rng.percent(35).then(|| 1 + self.rng.below(3));
         let is_dag = self.rng.percent(50);
+        // With more than one at a time, timing decides what has started when it trips.
+        let fail_fast = self.racy(35) || parallelism == Some(1) && !is_dag && self.rng.percent(50);
+        let budget = if self.racy(30) {
+            Some(self.rng.pick(&["0", "1", "30%"]))
+        } else {
+            self.rng.percent(6).then_some("100%")
+        };
+        let retry = self.rng.percent(8).then(|| self.retry_strategy(true));
         let kind = if is_dag { "tasks" } else { "steps" };
-        let (mut groups, mut tasks) = (Vec::<Vec<Value>>::new(), Vec::new());
+        let caller = Caller {
+            kind,
+            parallelism,
+            fail_fast,
+            wants_loops: fail_fast || budget.is_some() || retry.is_some(),
+        };
+        let (mut groups, mut tasks, mut daemons) = (Vec::<Vec<Value>>::new(), Vec::new(), Vec::new());
         for index in 0..1 + self.rng.below(3) {
             if !is_dag && (groups.is_empty() || self.rng.percent(60)) {
                 groups.push(Vec::new());
@@ -134,8 +278,11 @@ impl Generator<'_> {
             let visible = if is_dag { index } else { index - groups.last().map_or(0, Vec::len) };
             let before =
                 (visible > 0 && self.rng.percent(70)).then(|| format!("s{}", self.rng.below(visible)));
-            let mut site =
-                self.site(index, depth, parallelism, before.as_ref().map(|name| format!("{kind}.{name}")));
+            // A daemon has no outputs while it runs.
+            let source = before.as_ref().filter(|name| !daemons.contains(*name));
+            let (mut site, is_daemon) =
+                self.site(index, depth, caller, source.map(|name| format!("{kind}.{name}")));
+            daemons.extend(is_daemon.then(|| format!("s{index}")));
             match groups.last_mut() {
                 Some(group) => {
                     site["continueOn"] = json!(self.rng.percent(25).then(|| json!({"failed": true})));
@@ -151,8 +298,9 @@ impl Generator<'_> {
         let from = json!({"parameter": format!("{{{{{kind}.s0.outputs.parameters.y}}}}"), "default": "none"});
         let mut template = json!({
             "parallelism": parallelism,
-            // With more than one at a time, timing decides what has started when it trips.
-            "failFast": (parallelism == Some(1) && !is_dag).then(|| self.rng.percent(50)),
+            "failFast": fail_fast,
+            "retryStrategy": retry,
+            "metadata": budget.map(|budget| json!({"annotations": {"tiphys.io/failure-budget": budget}})),
             "outputs": {"parameters": [{"name": "y", "valueFrom": from}]},
         });
         template[if is_dag { "dag" } else { "steps" }] =
@@ -164,15 +312,10 @@ impl Generator<'_> {
         (0..count).map(|_| self.rng.pick(&AWKWARD)).collect()
     }
 
-    fn site(
-        &mut self,
-        index: usize,
-        depth: usize,
-        parallelism: Option<usize>,
-        before: Option<String>,
-    ) -> Value {
+    /// A step or a task, and whether it is a daemon.
+    fn site(&mut self, index: usize, depth: usize, caller: Caller, before: Option<String>) -> (Value, bool) {
         let width = self.rng.pick(&[0, 1, 2, 3, 3, 5, 9]).min(MAX_WIDTH / self.width);
-        let looped = match self.rng.below(6) {
+        let looped = match self.rng.below(if caller.wants_loops { 4 } else { 6 }) {
             0 => {
                 let item = |text| json!({"n": serde_json::from_str::<Value>(text).expect("it is JSON")});
                 Some(("withItems", self.awkward(width.max(1)).into_iter().map(item).collect()))
@@ -183,7 +326,16 @@ impl Generator<'_> {
         };
         let outside = self.width;
         self.width *= if looped.is_some() { width.max(1) } else { 1 };
-        let mut site = json!({"name": format!("s{index}"), "template": self.template(depth)});
+        // A daemon keeps its permits, so under a limit it could leave none for the steps that it serves.
+        let is_daemon = self.parallelism.or(caller.parallelism).is_none() && self.rng.percent(15);
+        // A Suspend node takes no permit, so it races with a failure even under `parallelism: 1`.
+        let is_suspend = (self.is_racy || !caller.fail_fast) && self.rng.percent(7);
+        let template = match (is_daemon, is_suspend) {
+            (true, _) => self.daemon(),
+            (_, true) => self.suspend(),
+            _ => self.template(depth),
+        };
+        let mut site = json!({"name": format!("s{index}"), "template": template});
         self.width = outside;
         let x = match (before, &looped) {
             (Some(before), _) => ["parameters['y']", "parameters['v']", "result"]
@@ -192,7 +344,7 @@ impl Generator<'_> {
             (None, Some(_)) => "{{inputs.parameters.x}}/{{item}}".into(),
             (None, None) => "{{inputs.parameters.x}}".into(),
         };
-        let limit = parallelism.map_or("none".into(), |size| format!("{{{{node.name}}}}={size}"));
+        let limit = caller.parallelism.map_or("none".into(), |size| format!("{{{{node.name}}}}={size}"));
         let v = match &looped {
             Some(("withItems", _)) => "{{item.n}}",
             Some(_) => "{{item}}",
@@ -212,10 +364,9 @@ impl Generator<'_> {
         if let Some((kind, items)) = looped {
             site[kind] = items;
         }
-        if self.rng.percent(10) {
-            let arguments = json!({"parameters": [{"name": "x", "value": "{{inputs.parameters.x}}"}]});
-            site["hooks"] = json!({"exit": {"template": self.pod(), "arguments": arguments}});
+        if !is_daemon {
+            site["hooks"] = self.hooks(&format!("{}.s{index}", caller.kind));
         }
-        site
+        (site, is_daemon)
     }
 }

@@ -1,112 +1,127 @@
 //! The coordinator's shell, around the real mailbox and placement.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tiphys_coordinator::decide::{Mailbox, Order, Placement};
-use tiphys_model::ShardId;
 use tiphys_store::SlotLease;
 
-use crate::db::SLOTS;
-use crate::sim::Sim;
+use crate::database::SLOTS;
+use crate::event::{Event, ToLeader, ToWorker};
+use crate::world::World;
 
-pub const LEASE: Duration = Duration::from_secs(10);
+const LEASE: Duration = Duration::from_secs(10);
 
+/// Whichever coordinator leads, if one does.
+#[derive(Default)]
 pub struct Leader {
-    mailbox: Mailbox,
-    pub placement: Placement,
+    memory: Option<Memory>,
+    /// Users' orders are kept until a batch that has them has landed, as their objects are.
+    orders: Vec<Order>,
+    /// Sizes by Argo's name for the lock.
+    semaphores: BTreeMap<String, u32>,
+    deaths: u32,
 }
 
-impl Sim {
-    pub(crate) fn elect_leader(&mut self) {
-        self.db.mark_letters();
-        let placement = Placement::new(self.now, LEASE, self.db.slots.clone());
-        self.leader = Some(Leader { mailbox: Mailbox::load(self.db.snapshot(), SLOTS), placement });
-    }
+/// What dies with a leader.
+struct Memory {
+    mailbox: Mailbox,
+    placement: Placement,
+}
 
-    pub(crate) fn leader_tick(&mut self) {
-        self.after(Duration::from_secs(1), Self::leader_tick);
-        self.move_slots();
-        self.read_mail();
-    }
-
-    pub(crate) fn move_slots(&mut self) {
-        let (now, down) = (self.now, self.is_database_down());
-        let Some(Leader { mailbox, placement }) = &mut self.leader else { return };
-        if down {
-            return placement.excuse_all(now);
+impl Leader {
+    pub fn handle(&mut self, world: &mut World, message: ToLeader) {
+        match message {
+            ToLeader::Elect => {
+                world.database.mark_letters();
+                let placement = Placement::new(world.now(), LEASE, world.database.slots().to_vec());
+                self.memory =
+                    Some(Memory { mailbox: Mailbox::load(world.database.snapshot(), SLOTS), placement });
+            }
+            ToLeader::Tick => {
+                world.after(Duration::from_secs(1), Event::Leader(ToLeader::Tick));
+                self.move_slots(world);
+                self.read_mail(world);
+            }
+            ToLeader::ReadMail => self.read_mail(world),
+            ToLeader::Heartbeat { worker, given_up } => {
+                if let Some(Memory { placement, .. }) = &mut self.memory {
+                    placement.heard(world.now(), &worker);
+                    given_up.iter().for_each(|lease| placement.handed_back(&worker, lease.slot, lease.epoch));
+                }
+            }
         }
-        let plan = placement.plan(now, mailbox.loads());
+    }
+
+    pub fn order(&mut self, world: &mut World, order: Order) {
+        self.orders.push(order);
+        world.notify_leader();
+    }
+
+    pub fn set_semaphore(&mut self, name: &str, size: u32) {
+        self.semaphores.insert(name.into(), size);
+    }
+
+    pub fn kill(&mut self, world: &mut World, until_election: Duration) {
+        self.memory = None;
+        world.after(until_election, Event::Leader(ToLeader::Elect));
+    }
+
+    /// How many leaders have died of a letter.
+    pub fn deaths(&self) -> u32 {
+        self.deaths
+    }
+
+    fn move_slots(&mut self, world: &mut World) {
+        let Some(Memory { mailbox, placement }) = &mut self.memory else { return };
+        if world.is_database_down() {
+            return placement.excuse_all(world.now());
+        }
+        let plan = placement.plan(world.now(), mailbox.loads());
         placement.moved(&plan.moves);
         for moved in plan.moves {
-            let index = usize::from(moved.slot.0);
-            self.db.move_slot(moved);
-            self.tell_owner(index, Self::poll_store);
+            let slot = moved.slot;
+            world.database.move_slot(moved);
+            world.tell_owner(slot, ToWorker::SlotAssigned);
         }
         for recalled in plan.recalls {
             let lease = SlotLease { slot: recalled.slot, epoch: recalled.epoch };
-            self.tell_owner(usize::from(lease.slot.0), move |sim, worker| sim.give_up(worker, lease));
+            world.tell_owner(lease.slot, ToWorker::SlotRecalled(lease));
         }
     }
 
-    /// Users' orders are kept until a batch that has them has landed, as their objects are.
-    pub(crate) fn order(&mut self, order: Order) {
-        self.orders.push(order);
-        self.hint_leader();
-    }
-
-    pub(crate) fn hint_leader(&mut self) {
-        self.send(Self::read_mail);
-    }
-
-    fn read_mail(&mut self) {
-        let (now, down) = (self.now, self.is_database_down());
-        let Some(Leader { mailbox, placement }) = self.leader.as_mut().filter(|_| !down) else { return };
+    fn read_mail(&mut self, world: &mut World) {
+        let now = world.now();
+        let Some(Memory { mailbox, placement }) = &mut self.memory else { return };
+        if world.is_database_down() {
+            return;
+        }
         let sizes =
             mailbox.semaphores().filter_map(|(lock, known)| match self.semaphores.get(&lock.to_string()) {
                 Some(&size) => (known != Some(size)).then(|| Order::Resize { lock: lock.clone(), size }),
                 None => Some(Order::Deny { lock: lock.clone(), message: format!("{lock} does not exist") }),
             });
         let orders = self.orders.iter().cloned().chain(sizes).collect();
-        let Ok(post) = self.db.inbound(&mailbox.held().collect::<Vec<_>>()) else {
-            (self.leader, self.killed) = (None, self.killed + 1);
-            return self.after(LEASE, Self::elect_leader);
+        let Ok(post) = world.database.inbound(&mailbox.held().collect::<Vec<_>>()) else {
+            self.deaths += 1;
+            return self.kill(world, LEASE);
         };
         let (read, more) = (post.letters.len(), post.more);
         let batch = mailbox.step(now, &placement.layout(now), post, orders);
         if more || batch.consumed.len() < read {
-            self.hint_leader();
+            world.notify_leader();
         }
-        let (lands, is_known) = self.fate_of_write();
-        if lands {
+        let fate = world.fate_of_write();
+        if fate.lands {
             self.orders.clear();
-            batch.started.iter().for_each(|(run, ..)| self.checker.reopened(*run));
-            self.db.apply(&batch);
-            batch.finished.iter().for_each(|(run, _)| self.checker.passed_barrier(&self.db, *run));
+            world.database.apply(&batch);
+            world.checker.saw_batch(&world.database, &batch);
         }
-        match &mut self.leader {
-            Some(leader) if !is_known => {
-                self.db.acquit_letters();
-                leader.mailbox = Mailbox::load(self.db.snapshot(), SLOTS);
-            }
-            _ => batch.letters.iter().for_each(|(shard, _)| self.hint_shard(*shard)),
-        }
-    }
-
-    pub(crate) fn hint_shard(&mut self, shard: ShardId) {
-        if let Some(slot) = self.db.shards.get(&shard).map(|shard| shard.open.slot) {
-            self.tell_owner(usize::from(slot.0), move |sim, worker| sim.wake_shard(worker, shard, slot));
-        }
-    }
-
-    fn tell_owner(&mut self, slot: usize, message: impl Fn(&mut Self, usize) + Clone + 'static) {
-        let owner = self.db.slots[slot].owner.as_ref();
-        if let Some(worker) = self.workers.iter().position(|worker| Some(&worker.name) == owner) {
-            let life = self.workers[worker].life;
-            self.send(move |sim| {
-                if sim.now >= sim.workers[worker].cut_off_until {
-                    sim.on_worker(worker, life, Duration::ZERO, message.clone());
-                }
-            });
+        if fate.is_known {
+            batch.letters.iter().for_each(|(shard, _)| world.notify_shard(*shard));
+        } else {
+            world.database.acquit_letters();
+            *mailbox = Mailbox::load(world.database.snapshot(), SLOTS);
         }
     }
 }

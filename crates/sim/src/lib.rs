@@ -1,20 +1,30 @@
 //! A deterministic simulation: the real engine, worker and coordinator state machines on a simulated
 //! store, network, clock and Kubernetes. One seed replays a run.
 //!
+//! [`Sim`] holds the processes, which are the `leader` and each `worker`, and the `world` that they act on:
+//! the `clock`, the `network`, the `database` and the `cluster`, with the `checker` looking on. It hands each
+//! `event` to the part that it is for. Processes reach each other only through events.
+//!
 //! The SQL, the gRPC stream and the async shells are not in it. The tests on real processes cover those.
 
-mod chaos;
 mod checker;
-mod db;
+mod clock;
+mod cluster;
+mod database;
+mod event;
+mod faults;
 mod generate;
-mod kube;
-mod kubelet;
 mod leader;
+mod network;
+mod options;
 pub mod play;
 mod rng;
 pub mod scenario;
 mod sim;
 mod worker;
+mod world;
 
-pub use db::Damage;
-pub use sim::{Options, Sabotage, Sim, Tree};
+pub use checker::Feature;
+pub use database::Damage;
+pub use options::{Options, Sabotage};
+pub use sim::{Sim, Tree};

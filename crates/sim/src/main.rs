@@ -29,7 +29,7 @@ fn main() -> ExitCode {
         }
     };
     if count == 1 {
-        scenario::specs(first).iter().for_each(|spec| println!("{spec}"));
+        scenario::workflows(first).iter().for_each(|workflow| println!("{}", workflow.spec));
     }
     let (seeds, failed) = (Mutex::new(first..first.saturating_add(count)), Mutex::new(Vec::new()));
     let next = || seeds.lock().ok()?.next();

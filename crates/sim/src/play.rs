@@ -1,6 +1,6 @@
 //! Runs workflows for another program, which decides what their pods do. Each message is a line of JSON.
 //!
-//! A [`Request`] arrives on standard input. For each pod, `{"pod": MANIFEST}` goes out and an [`Outcome`]
+//! A [`Request`] arrives on standard input. For each pod, `{"pod": MANIFEST}` goes out and a [`PodBehaviour`]
 //! comes back. `{"status": STATUS}` ends the run.
 
 use std::sync::Arc;
@@ -10,11 +10,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tiphys_engine::{Program, view};
-use tiphys_model::pod::{Container, ContainerState, PodPhase, PodView};
+use tiphys_model::pod::{ContainerState, PodPhase, PodView};
 use tiphys_model::{Phase, Picture, Run, RunId, RunSpec, Settings, Source, Time, exec};
 
-use crate::kubelet::Script;
-use crate::sim::{Options, Sim};
+use crate::cluster::{Pod, kubelet};
+use crate::{Options, Sim};
 
 /// Of simulated time. A run that takes longer is reported as it stands.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -33,7 +33,7 @@ struct Request {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Outcome {
+struct PodBehaviour {
     /// How long it runs. With none, until it is killed. An instant pod gets no node.
     seconds: Option<f64>,
     node: String,
@@ -72,18 +72,19 @@ fn play(request: &Request) -> Value {
     let mut sim = Sim::new(Options { reload_always: request.reload, ..Options::default() });
     for map in request.definitions.iter().filter(|object| object["kind"] == "ConfigMap") {
         for (key, value) in map["data"].as_object().into_iter().flatten() {
-            let place = format!("{}/{key}", text(&map["metadata"]["name"]));
-            let lock = format!("{}/ConfigMap/{place}", program.namespace());
-            sim.semaphores.extend(text(value).parse().map(|size| (lock, size)));
-            sim.config_maps.insert(place, text(value).into());
+            let name = text(&map["metadata"]["name"]);
+            if let Ok(size) = text(value).parse() {
+                sim.set_semaphore(&format!("{}/ConfigMap/{name}/{key}", program.namespace()), size);
+            }
+            sim.set_config_map(name, key, text(value));
         }
     }
-    let (run, deadline) = (sim.start(program), sim.now + PATIENCE);
+    let (run, deadline) = (sim.start(program), sim.world().now() + PATIENCE);
     loop {
-        sim.run_while(deadline, |sim| !sim.phase(run).is_terminal() && sim.new_pod().is_none());
-        match sim.new_pod() {
-            Some(name) => sim.hand_over(&name),
-            None => return sim.status(run),
+        sim.run_while(deadline, |sim| !sim.phase(run).is_terminal() && new_pod(sim).is_none());
+        match new_pod(&sim).cloned() {
+            Some(pod) => hand_over(&mut sim, pod),
+            None => return status(&sim, run),
         }
     }
 }
@@ -112,83 +113,71 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-impl Sim {
-    /// A pod that may run, and has not been handed over.
-    fn new_pod(&self) -> Option<String> {
-        let is_new = |pod: &&PodView| !pod.gated && pod.phase == PodPhase::Pending && !pod.has_ended();
-        self.kube.pods.values().map(|pod| &pod.view).find(is_new).map(|pod| pod.name.clone())
-    }
+/// A pod that may run, and has not been handed over.
+fn new_pod(sim: &Sim) -> Option<&Pod> {
+    let is_new = |pod: &PodView| !pod.gated && pod.phase == PodPhase::Pending && !pod.has_ended();
+    sim.world().cluster.pods().find(|pod| is_new(&pod.view))
+}
 
-    /// Takes a pod from the simulation's own kubelet, and plays the outcome that the caller gives it.
-    fn hand_over(&mut self, name: &str) {
-        let pod = self.kube.pods.get_mut(name).expect("the pod was just seen");
-        println!("{}", json!({"pod": pod.manifest}));
-        let outcome: Outcome = receive().expect("every pod gets an outcome");
+/// Takes a pod from the simulation's own kubelet, and has it do what the caller says.
+fn hand_over(sim: &mut Sim, Pod { view: PodView { name, uid, .. }, manifest, .. }: Pod) {
+    println!("{}", json!({"pod": *manifest}));
+    let behaviour: PodBehaviour = receive().expect("every pod gets an answer");
 
-        let mut idle = json!({"metadata": pod.manifest["metadata"]});
-        idle["metadata"]["annotations"]["do"] = "pend".into();
-        pod.script = Script::of(&idle, pod.view.attempt.as_ref().expect("our pods name their attempt"));
-        let containers = pod.manifest["spec"]["containers"].as_array().into_iter().flatten();
-        let containers = containers.map(|container| Container {
-            name: text(&container["name"]).into(),
-            ready: true,
-            known_to_runtime: true,
-            state: ContainerState::Running { started_at: Some(self.now) },
-            ..Container::default()
-        });
-        let (containers, uid, now) = (containers.collect(), pod.view.uid.clone(), self.now);
-
-        let is_instant = outcome.seconds == Some(0.0);
-        self.change_pod(name, |pod| {
+    let (now, is_instant) = (sim.world().now(), behaviour.seconds == Some(0.0));
+    let containers = manifest["spec"]["containers"].as_array().into_iter().flatten();
+    let containers = containers.map(|container| kubelet::running(text(&container["name"]), now)).collect();
+    sim.change_cluster(|cluster| {
+        cluster.take_over(&name);
+        cluster.change(&name, |pod| {
             (pod.phase, pod.start_time, pod.containers) = (PodPhase::Running, Some(now), containers);
             if is_instant {
-                end(pod, &outcome, now);
+                end(pod, &behaviour, now);
             } else {
-                (pod.node_name, pod.ip) = (Some(outcome.node.clone()), Some(outcome.ip.clone()));
+                (pod.node_name, pod.ip) = (Some(behaviour.node.clone()), Some(behaviour.ip.clone()));
             }
         });
-        if let Some(seconds) = outcome.seconds.filter(|_| !is_instant) {
-            let name = name.to_owned();
-            self.after(Duration::from_secs_f64(seconds), move |sim| {
-                let now = sim.now;
-                if sim.kube.pods.get(&name).is_some_and(|pod| pod.view.uid == uid && !pod.view.has_ended()) {
-                    sim.change_pod(&name, |pod| end(pod, &outcome, now));
-                }
-            });
-        }
-    }
-
-    fn status(&self, id: RunId) -> Value {
-        let row = &self.db.runs[&id];
-        let root = self.db.shards.get(&row.open.root).map(|shard| shard.head());
-        let run = Run {
-            id,
-            name: row.program.name().into(),
-            namespace: row.program.namespace().into(),
-            phase: row.phase,
-            message: row.message.clone(),
-            finished_at: row.finished_at,
-            root: Some(row.open.root),
-            ..Run::default()
-        };
-        let picture =
-            Picture { run, root, summary: self.summary(id), rows: self.db.nodes(id), ..Picture::default() };
-        view::status(Some(&row.program), &picture)
+    });
+    if !is_instant && let Some(seconds) = behaviour.seconds {
+        sim.after(Duration::from_secs_f64(seconds), move |cluster, now| {
+            if cluster.pod(&name).is_some_and(|pod| pod.view.uid == uid && !pod.view.has_ended()) {
+                cluster.change(&name, |pod| end(pod, &behaviour, now));
+            }
+        });
     }
 }
 
+fn status(sim: &Sim, id: RunId) -> Value {
+    let database = &sim.world().database;
+    let row = database.run(id);
+    let root = database.shard(row.open.root).map(|shard| shard.head());
+    let run = Run {
+        id,
+        name: row.program.name().into(),
+        namespace: row.program.namespace().into(),
+        phase: row.phase,
+        message: row.message.clone(),
+        finished_at: row.finished_at,
+        root: Some(row.open.root),
+        ..Run::default()
+    };
+    let picture =
+        Picture { run, root, summary: sim.summary(id), rows: database.nodes(id), ..Picture::default() };
+    view::status(Some(&row.program), &picture)
+}
+
 /// The exit code and the message are those of `main`, or of every container if none has that name.
-fn end(pod: &mut PodView, outcome: &Outcome, now: Time) {
-    pod.phase = if outcome.exit_code == 0 { PodPhase::Succeeded } else { PodPhase::Failed };
+fn end(pod: &mut PodView, behaviour: &PodBehaviour, now: Time) {
+    pod.phase = if behaviour.exit_code == 0 { PodPhase::Succeeded } else { PodPhase::Failed };
     let has_main = pod.containers.iter().any(|container| container.name == exec::MAIN_CONTAINER);
     for container in &mut pod.containers {
         let counts = !has_main || container.name == exec::MAIN_CONTAINER;
-        let exit_code = if counts { outcome.exit_code } else { 0 };
+        let exit_code = if counts { behaviour.exit_code } else { 0 };
         container.ready = false;
         container.state = ContainerState::Terminated {
             exit_code,
             reason: Some(if exit_code == 0 { "Completed" } else { "Error" }.into()),
-            message: outcome.message.clone().filter(|_| counts),
+            message: behaviour.message.clone().filter(|_| counts),
             started_at: pod.start_time,
             finished_at: Some(now),
         };

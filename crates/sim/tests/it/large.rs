@@ -116,14 +116,14 @@ fn a_shard_or_a_letter_that_kills_its_process_ends_only_its_own_run() {
         let other = sim.submit(&spec(SLOW_LOOP));
         sim.pass(seconds(2));
         assert!(sim.damage(run, which, damage));
-        assert_eq!((sim.finish(run), sim.finish(other), sim.killed), (Phase::Error, Phase::Succeeded, 4));
+        assert_eq!((sim.finish(run), sim.finish(other), sim.deaths()), (Phase::Error, Phase::Succeeded, 4));
         assert!(
             sim.tree(run).message.contains(&format!("handled {cause} of this run")),
             "{:?}",
             sim.tree(run)
         );
         sim.retry(run, true, &[], &[]);
-        assert_eq!((sim.finish(run), sim.killed), (Phase::Error, 4));
+        assert_eq!((sim.finish(run), sim.deaths()), (Phase::Error, 4));
         sim.settle();
     }
 }

@@ -147,7 +147,7 @@ const SEMAPHORE: &str = "
 #[test]
 fn a_semaphore_holds_across_shards_and_its_waiters_are_bounded() {
     let mut sim = Sim::new(Options { shard_size: 100, ..Options::default() });
-    sim.semaphores.insert("default/ConfigMap/sizes/s".into(), 4);
+    sim.set_semaphore("default/ConfigMap/sizes/s", 4);
     let run = sim.submit(&spec(SEMAPHORE));
     sim.pass(seconds(2));
     assert!(sim.summary(run).pods.unstarted > 50);

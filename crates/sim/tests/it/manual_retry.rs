@@ -119,10 +119,10 @@ fn a_retry_loads_only_the_shards_with_failures_and_their_ancestors() {
     let run = sim.submit(&spec(text));
     assert_eq!((sim.finish(run), sim.shards()), (Phase::Failed, 21));
     sim.settle();
-    sim.loads.clear();
+    let before = sim.loads().len();
     sim.retry(run, true, &[], &[]);
     assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Succeeded, 202));
-    assert_eq!(sim.loads.iter().collect::<std::collections::BTreeSet<_>>().len(), 3);
+    assert_eq!(sim.loads()[before..].iter().collect::<std::collections::BTreeSet<_>>().len(), 3);
 }
 
 #[test]

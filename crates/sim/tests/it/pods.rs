@@ -89,3 +89,26 @@ fn a_killed_steps_log_is_kept_before_its_pod_is_deleted() {
         assert_eq!(sim.pod_names(), [""; 0]);
     });
 }
+
+#[test]
+fn a_member_of_a_container_set_that_cannot_start_fails_its_step_and_hangs_no_dependent() {
+    for member in ["a", "b", "main"] {
+        let text = format!(
+            "
+            templates:
+            - {{name: main, steps: [[{{name: set, template: set}}]]}}
+            - name: set
+              metadata: {{annotations: {{do: sleep 5; unstartable {member}}}}}
+              containerSet:
+                containers:
+                - {{name: a, image: none, command: ['true']}}
+                - {{name: b, image: none, command: ['true'], dependencies: [a]}}
+                - {{name: main, image: none, command: ['true'], dependencies: [b]}}"
+        );
+        check(&text, |sim, run| {
+            assert_ends(sim, run, Phase::Failed, "set=Failed");
+            let message = sim.node(run, "set").message;
+            assert!(message.starts_with(&format!("{member}: StartError (exit code 128)")), "{message}");
+        });
+    }
+}

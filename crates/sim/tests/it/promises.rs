@@ -1,9 +1,11 @@
 //! The promises, mostly on generated workflows from a fixed set of seeds. `tiphys-sim` runs any number more.
 
 use std::panic::catch_unwind;
+use std::sync::LazyLock;
 
 use tiphys_model::Phase;
-use tiphys_sim::{Options, Sabotage, Sim, scenario};
+use tiphys_sim::scenario::Trace;
+use tiphys_sim::{Feature, Options, Sabotage, Sim, scenario};
 
 use crate::{assert_ends, seconds, spec};
 
@@ -17,9 +19,22 @@ fn the_tree_is_the_same_at_shard_size_1_7_and_unlimited_with_a_reload_after_ever
     each_seed(0..40, scenario::shards_are_invisible);
 }
 
+/// `None` for a seed that has failed.
+static FIRST_SEEDS: LazyLock<Vec<Option<Trace>>> = LazyLock::new(|| {
+    (0..100).map(|seed| catch_unwind(|| scenario::faults_change_nothing(seed, None)).ok()).collect()
+});
+
 #[test]
 fn the_promises_hold_through_faults_and_commands() {
-    each_seed(0..100, |seed| _ = scenario::faults_change_nothing(seed, None));
+    let failed: Vec<_> = (0..FIRST_SEEDS.len()).filter(|&seed| FIRST_SEEDS[seed].is_none()).collect();
+    assert!(failed.is_empty(), "seeds {failed:?} failed");
+}
+
+#[test]
+fn every_feature_takes_effect_in_the_first_seeds() {
+    let is_seen = |feature| FIRST_SEEDS.iter().flatten().any(|trace| trace.features.contains(feature));
+    let missing: Vec<_> = Feature::ALL.iter().filter(|feature| !is_seen(feature)).collect();
+    assert!(missing.is_empty(), "no seed has {missing:?}");
 }
 
 #[test]

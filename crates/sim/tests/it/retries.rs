@@ -129,3 +129,20 @@ fn attempts_that_fail_before_any_pod_are_paced_and_a_terminate_ends_them_at_once
         assert_eq!(sim.phase(run), Phase::Failed);
     });
 }
+
+#[test]
+fn a_manual_retry_of_the_last_attempt_still_avoids_the_hosts_of_those_before() {
+    let text = "
+        templates:
+        - name: main
+          retryStrategy: {limit: 1, affinity: {nodeAntiAffinity: {}}}
+          steps: [[{name: 'try{{retries}}', withItems: [0, 1], <<flaky>>}]]";
+    check(text, |sim, run| {
+        sim.finish(run);
+        sim.retry(run, true, &[], &[]);
+        assert_ends(sim, run, Phase::Succeeded, "try0(0:0)=Failed try1(0:0)=Succeeded");
+        let host = sim.node(run, "try0(0:0)").pod().unwrap().host.clone().unwrap();
+        let affinity = sim.manifest(run, "try1(0:0)")["spec"]["affinity"].to_string();
+        assert!(affinity.contains(&format!("\"{host}\"")), "{affinity} lacks {host}");
+    });
+}

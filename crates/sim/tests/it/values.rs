@@ -99,7 +99,7 @@ fn inputs_come_from_config_maps_and_from_each_other() {
             - {name: lost, valueFrom: {configMapKeyRef: {name: map, key: other}, default: fallback}}
           steps: [[{name: a, <<echo {{inputs.parameters.found}} {{inputs.parameters.lost}}>>}]]";
     check(text, |sim, run| {
-        sim.config_maps.insert("map/k".into(), "stored".into());
+        sim.set_config_map("map", "k", "stored");
         sim.finish(run);
         assert_eq!(script(sim, run, "a"), "echo stored fallback");
     });
@@ -192,7 +192,7 @@ fn inputs_read_later_inputs_and_config_maps_and_one_that_fails_harms_only_its_re
             - {name: guarded, when: 'false', <<echo {{inputs.parameters.bad}}>>}
             - {name: reader, <<echo {{inputs.parameters.bad}}>>}";
     check(text, |sim, run| {
-        sim.config_maps.insert("map/k".into(), "stored".into());
+        sim.set_config_map("map", "k", "stored");
         assert_ends(sim, run, Phase::Error, "guarded=Skipped reader=Error");
         assert_eq!(script(sim, run, "good(1:1)"), "echo BSTORED");
     });

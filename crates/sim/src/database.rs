@@ -11,11 +11,13 @@ use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Post, Snapshot, 
 use tiphys_model::crash::{self, CONDEMNED, SUSPECT, Wreck};
 use tiphys_model::mail::{LetterId, ToCoordinator, ToShard};
 use tiphys_model::{
-    Commit, Discard, Due, Head, HoldsTexts, Key, Node, NodeWrite, Path, Phase, RunId, ShardId, ShardRow,
-    SiteId, Slot, Summary, Tally, Text, TextRef, Time,
+    CacheEntry, Commit, Discard, Due, Head, HoldsTexts, Key, Node, NodeWrite, Path, Phase, RunId, ShardId,
+    ShardRow, SiteId, Slot, Stage, State, Summary, Tally, Text, TextRef, Time,
 };
 use tiphys_store::{Error, Found, Loaded, Mailbox, Reading, SlotLease, SlotOwner};
 
+/// By which pods say which database they belong to.
+pub const NAME: &str = "simulated";
 pub const SLOTS: u16 = 6;
 
 pub struct RunRow {
@@ -28,15 +30,34 @@ pub struct RunRow {
 
 pub struct ShardEntry {
     pub open: OpenShard,
-    pub version: i64,
+    version: i64,
     pub sealed: bool,
     pub busy: bool,
-    pub crashes: u32,
-    pub trouble: Option<String>,
+    crashes: u32,
+    trouble: Option<String>,
     head: Vec<u8>,
     data: Vec<u8>,
     steps: BTreeMap<SiteId, Tally>,
-    pub mail: BTreeMap<LetterId, Vec<u8>>,
+    mail: BTreeMap<LetterId, Vec<u8>>,
+}
+
+/// A pod that is to be deleted.
+pub struct DiscardRow {
+    pub run: RunId,
+    pub slot: Slot,
+    pub pod: Discard,
+    /// `None` while it depends on how its run ends.
+    pub due: Option<Time>,
+}
+
+/// What the runs have cost so far.
+#[derive(Default)]
+pub struct Usage {
+    pub rows_written: u64,
+    /// Of records and large texts.
+    pub bytes_written: usize,
+    /// Every load of a shard.
+    pub loads: Vec<ShardId>,
 }
 
 struct Letter {
@@ -66,27 +87,31 @@ struct NodeRow {
 }
 
 #[derive(Default)]
-pub struct Db {
-    pub runs: BTreeMap<RunId, RunRow>,
-    pub shards: BTreeMap<ShardId, ShardEntry>,
+pub struct Database {
+    runs: BTreeMap<RunId, RunRow>,
+    shards: BTreeMap<ShardId, ShardEntry>,
     nodes: BTreeMap<(RunId, Path), NodeRow>,
+    /// The Suspend nodes that wait for a user.
+    suspended: BTreeSet<(ShardId, Path)>,
     texts: BTreeMap<(RunId, TextRef), Text>,
     inbox: BTreeMap<LetterId, Letter>,
-    pub slots: Vec<SlotOwner>,
-    pub accounts: BTreeMap<(RunId, ShardId), Vec<Standing>>,
+    slots: Vec<SlotOwner>,
+    accounts: BTreeMap<(RunId, ShardId), Vec<Standing>>,
     closed: BTreeSet<(RunId, Key)>,
-    /// By UID, with the time at which each falls due if that is known.
-    pub discards: BTreeMap<String, (RunId, Slot, Discard, Option<Time>)>,
-    /// Its commits are refused as bad data, until it has given itself up as broken.
-    pub unstorable: Option<ShardId>,
-    /// It lasts until the shard is condemned.
-    pub damaged: Option<(ShardId, Damage)>,
+    /// By UID.
+    discards: BTreeMap<String, DiscardRow>,
+    /// By cache and key.
+    caches: BTreeMap<(String, String), Vec<CacheEntry>>,
     last_letter: i64,
     last_shard: ShardId,
-    /// Rows written, to show what an event costs.
-    pub writes: u64,
-    /// Of the records and texts written.
-    pub bytes: usize,
+    usage: Usage,
+    /// It checks epochs and versions.
+    fences: bool,
+    down_until: Time,
+    /// Its commits are refused as bad data, until it has given itself up as broken.
+    unstorable: Option<ShardId>,
+    /// It lasts until the shard is condemned.
+    damaged: Option<(ShardId, Damage)>,
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -111,15 +136,97 @@ impl ShardEntry {
         head
     }
 
+    pub fn has_mail(&self) -> bool {
+        !self.mail.is_empty()
+    }
+
     pub fn mailbox(&self) -> Mailbox {
         self.mail.iter().map(|(id, letter)| (*id, decode(letter))).collect()
     }
 }
 
-impl Db {
-    pub fn new() -> Self {
+impl Database {
+    pub fn new(fences: bool) -> Self {
         let slot = |slot| SlotOwner { slot: Slot(slot), owner: None, epoch: Default::default() };
-        Self { slots: (0..SLOTS).map(slot).collect(), ..Self::default() }
+        Self { slots: (0..SLOTS).map(slot).collect(), fences, ..Self::default() }
+    }
+
+    pub fn stop_until(&mut self, time: Time) {
+        self.down_until = time;
+    }
+
+    pub fn is_down(&self, now: Time) -> bool {
+        now < self.down_until
+    }
+
+    /// The shard can store nothing more.
+    pub fn spoil(&mut self, shard: ShardId) {
+        self.unstorable = Some(shard);
+    }
+
+    /// Also has the shard's worker load it again.
+    pub fn damage(&mut self, shard: ShardId, damage: Damage) {
+        self.damaged = Some((shard, damage));
+        self.shard_mut(shard).version += 1;
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.unstorable.is_none() && self.damaged.is_none()
+    }
+
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    pub fn next_run(&self) -> RunId {
+        RunId(self.runs.len() as i64 + 1)
+    }
+
+    /// A new run or a new generation of one, which is Pending until the leader starts it.
+    pub fn put_run(&mut self, program: Arc<Program>, open: OpenRun) {
+        let row = RunRow { program, open, phase: Phase::Pending, message: String::new(), finished_at: None };
+        self.runs.insert(row.open.id, row);
+    }
+
+    pub fn run(&self, id: RunId) -> &RunRow {
+        &self.runs[&id]
+    }
+
+    pub fn shard(&self, id: ShardId) -> Option<&ShardEntry> {
+        self.shards.get(&id)
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = &ShardEntry> + Clone {
+        self.shards.values()
+    }
+
+    pub fn slots(&self) -> &[SlotOwner] {
+        &self.slots
+    }
+
+    pub fn has_permits(&self, run: RunId) -> bool {
+        self.accounts.keys().any(|(of, _)| *of == run)
+    }
+
+    pub fn suspended(&self) -> impl Iterator<Item = (RunId, ShardId, &Path)> {
+        self.suspended.iter().filter_map(|(shard, path)| Some((self.shard(*shard)?.open.run, *shard, path)))
+    }
+
+    pub fn discards(&self) -> impl Iterator<Item = &DiscardRow> {
+        self.discards.values()
+    }
+
+    pub fn forget_discard(&mut self, uid: &str) {
+        self.discards.remove(uid);
+    }
+
+    /// Every entry that the key has had. The last is in force.
+    pub fn cached(&self, cache: &str, key: &str) -> &[CacheEntry] {
+        self.caches.get(&(cache.into(), key.into())).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn cache(&mut self, cache: String, key: String, entry: CacheEntry) {
+        self.caches.entry((cache, key)).or_default().push(entry);
     }
 
     pub fn holds(&self, lease: SlotLease) -> bool {
@@ -190,7 +297,14 @@ impl Db {
             .for_each(|it| it.crashes = 0);
     }
 
+    pub fn condemn(&mut self, id: ShardId, cause: &str) {
+        if let Some(shard) = self.shards.get_mut(&id) {
+            (shard.crashes, shard.trouble) = (CONDEMNED, Some(cause.into()));
+        }
+    }
+
     pub fn load(&mut self, lease: SlotLease, id: ShardId, reading: Reading) -> Result<Found, Killed> {
+        self.usage.loads.push(id);
         let is_ours = self.holds(lease);
         let Some(entry) = self.shards.get_mut(&id) else { return Ok(Found::Nothing) };
         entry.crashes += u32::from(reading == Reading::FirstAlone && is_ours);
@@ -248,9 +362,8 @@ impl Db {
             to_shards: Vec::from_iter(wreck.to_parent()),
             ..Commit::default()
         };
-        self.commit(now, lease, &commit, true)?;
-        let shard = self.shard(wreck.shard);
-        (shard.crashes, shard.trouble) = (CONDEMNED, Some(wreck.cause.clone()));
+        self.commit(now, lease, &commit)?;
+        self.condemn(wreck.shard, &wreck.cause);
         Ok(())
     }
 
@@ -261,20 +374,14 @@ impl Db {
         }
     }
 
-    pub fn commit(
-        &mut self,
-        now: Time,
-        lease: SlotLease,
-        commit: &Commit,
-        fenced: bool,
-    ) -> Result<(), Error> {
-        if fenced && !self.holds(lease) {
+    pub fn commit(&mut self, now: Time, lease: SlotLease, commit: &Commit) -> Result<(), Error> {
+        if self.fences && !self.holds(lease) {
             return Err(Error::Fenced);
         }
         if self.unstorable == Some(commit.shard) && commit.head.broken.is_none() {
             return Err(Error::Data("a row is too large".into()));
         }
-        let current = |shard: &&mut ShardEntry| !fenced || shard.version == commit.version;
+        let current = |shard: &&mut ShardEntry| !self.fences || shard.version == commit.version;
         let shard = self.shards.get_mut(&commit.shard).filter(current).ok_or(Error::Conflict)?;
         (shard.version, shard.sealed, shard.busy) = (commit.version + 1, commit.sealed, commit.busy);
         let mut head = commit.head.clone();
@@ -288,7 +395,7 @@ impl Db {
         let run = commit.run;
         for text in &commit.texts {
             text.mark_stored();
-            self.bytes += text.len();
+            self.usage.bytes_written += text.len();
             self.texts.insert((run, text.reference()), text.clone());
         }
         for path in &commit.removed {
@@ -302,21 +409,30 @@ impl Db {
             let key = (run, write.node.path.clone());
             let data = write.changed_data().map(encode).or_else(|| self.nodes.remove(&key)?.data);
             let node = encode(&write.node);
-            self.bytes += node.len() + data.as_ref().filter(|_| write.data_changed).map_or(0, Vec::len);
+            self.usage.bytes_written +=
+                node.len() + data.as_ref().filter(|_| write.data_changed).map_or(0, Vec::len);
             self.nodes.insert(key, NodeRow { shard: commit.shard, live: write.live, node, data });
-            self.writes += 1;
+            self.usage.rows_written += 1;
+            if let Node { state: State::Suspend { until }, stage, path, .. } = &write.node {
+                if *stage == Stage::Body && until.is_none() {
+                    self.suspended.insert((commit.shard, path.clone()));
+                } else {
+                    self.suspended.remove(&(commit.shard, path.clone()));
+                }
+            }
         }
         for letter in &commit.to_coordinator {
             self.last_letter += 1;
             let bytes = encode(letter);
-            self.bytes += bytes.len();
+            self.usage.bytes_written += bytes.len();
             let letter = Letter { from: commit.shard, letter: decode(&bytes), crashes: 0 };
             self.inbox.insert(LetterId(self.last_letter), letter);
         }
         commit.to_shards.iter().for_each(|(to, letter)| self.post(*to, letter));
         for discard in &commit.discards {
             let due = (discard.due == Due::Now).then(|| now + discard.delay);
-            self.discards.insert(discard.uid.clone(), (run, lease.slot, discard.clone(), due));
+            let row = DiscardRow { run, slot: lease.slot, pod: discard.clone(), due };
+            self.discards.insert(discard.uid.clone(), row);
         }
         Ok(())
     }
@@ -411,10 +527,10 @@ impl Db {
     pub fn apply(&mut self, batch: &Batch) {
         self.inbox.retain(|id, _| !batch.consumed.contains(id));
         for (id, cause) in &batch.troubles {
-            self.shard(*id).trouble = Some(cause.clone());
+            self.shard_mut(*id).trouble = Some(cause.clone());
         }
         for id in &batch.condemned {
-            let shard = self.shard(*id);
+            let shard = self.shard_mut(*id);
             (shard.crashes, shard.version) = (CONDEMNED, shard.version + 1);
             self.inbox.retain(|_, letter| letter.from != *id);
             self.post(*id, &ToShard::Start);
@@ -423,7 +539,7 @@ impl Db {
             let steps = head.summary.steps.clone().split_off(&Summary::FIRST_STEP_APART);
             let (head, data, open) = (encode(head), encode(&head.top.data), open.clone());
             self.last_shard = self.last_shard.max(open.id);
-            self.bytes += head.len() + data.len();
+            self.usage.bytes_written += head.len() + data.len();
             let (mail, crashes, trouble) = Default::default();
             self.shards.insert(
                 open.id,
@@ -442,15 +558,15 @@ impl Db {
             );
         }
         for id in &batch.unsealed {
-            let shard = self.shard(*id);
+            let shard = self.shard_mut(*id);
             (shard.sealed, shard.version, shard.mail) = (false, shard.version + 1, BTreeMap::new());
         }
         for (id, root, _) in &batch.started {
-            let run = self.run(*id);
+            let run = self.run_mut(*id);
             (run.phase, run.open.root, run.open.halt, run.finished_at) = (Phase::Running, *root, None, None);
         }
         for (id, halt, paused) in &batch.steered {
-            let run = self.run(*id);
+            let run = self.run_mut(*id);
             (run.open.halt, run.open.paused) = (*halt, *paused);
         }
         for (run, shard, standings) in &batch.accounts {
@@ -462,20 +578,20 @@ impl Db {
         batch.finished.iter().for_each(|(run, time)| self.finish(*run, *time));
     }
 
-    fn shard(&mut self, id: ShardId) -> &mut ShardEntry {
+    fn shard_mut(&mut self, id: ShardId) -> &mut ShardEntry {
         self.shards.get_mut(&id).expect("only stored shards are changed")
     }
 
-    fn run(&mut self, id: RunId) -> &mut RunRow {
+    fn run_mut(&mut self, id: RunId) -> &mut RunRow {
         self.runs.get_mut(&id).expect("batches name stored runs")
     }
 
     fn finish(&mut self, id: RunId, time: Time) {
         let top = self.shards[&self.runs[&id].open.root].head().top;
-        let run = self.run(id);
+        let run = self.run_mut(id);
         (run.phase, run.message, run.finished_at) = (top.phase, top.message, Some(time));
         self.closed.retain(|(run, _)| *run != id);
-        for (_, _, discard, due) in self.discards.values_mut().filter(|(run, ..)| *run == id) {
+        for DiscardRow { pod: discard, due, .. } in self.discards.values_mut().filter(|row| row.run == id) {
             if discard.due == Due::OnCompletion || top.phase == Phase::Succeeded {
                 due.get_or_insert(time + discard.delay);
             }

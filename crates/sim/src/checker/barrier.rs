@@ -1,0 +1,32 @@
+//! What the database must say of a run that has passed the barrier.
+
+use std::collections::BTreeMap;
+
+use tiphys_model::{Phase, Role, RunId, SiteId, Tally};
+
+use crate::database::Database;
+
+pub fn check(database: &Database, run: RunId) {
+    assert!(database.run(run).phase.is_terminal(), "P1: run {run} passed the barrier without a final phase");
+    assert!(!database.has_permits(run), "P1: run {run} has finished and holds permits");
+    assert!(database.shards().all(|shard| shard.open.run != run || shard.sealed), "P1: a shard is unsealed");
+
+    let (nodes, summary) = (database.nodes(run), database.summary(run));
+    let (mut pods, mut steps) = (Tally::default(), BTreeMap::<SiteId, Tally>::new());
+    for node in &nodes {
+        assert!(node.phase.is_terminal(), "P1: {} is {} in a finished workflow", node.name, node.phase);
+        if node.pod().is_some() && !node.data.memo.as_ref().is_some_and(|memo| memo.hit) {
+            pods.add(node.phase);
+        }
+        if let Some(site) = node.site.filter(|_| node.fanout().is_none() && node.role != Role::Attempt) {
+            steps.entry(site).or_default().add(node.phase);
+        }
+    }
+    assert_eq!(summary.nodes as usize, nodes.len(), "the summaries miscount the nodes");
+    let started = |tally: Option<&Tally>| Phase::ALL.map(|phase| tally.map_or(0, |it| it.get(phase)));
+    assert_eq!(started(Some(&summary.pods)), started(Some(&pods)), "they miscount the pods");
+    for site in steps.keys().chain(summary.steps.keys()) {
+        assert_eq!(started(summary.steps.get(site)), started(steps.get(site)), "they miscount {site:?}");
+    }
+    assert!(summary.waits.is_empty(), "a finished run waits for {:?}", summary.waits);
+}

@@ -1,0 +1,138 @@
+//! Judges the runs as things happen. A violation panics.
+//!
+//! P1, P2 and P5 are judged from what Kubernetes sees, and hold for any workflow. `features` has the rules
+//! for generated ones.
+
+mod barrier;
+mod features;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tiphys_model::control::Batch;
+use tiphys_model::pod::PodPhase;
+use tiphys_model::{Commit, Halt, Path, RunId, Time};
+
+pub use self::features::Feature;
+use self::features::FeatureChecker;
+use crate::cluster::PodWrite;
+use crate::database::Database;
+
+#[derive(Default)]
+pub struct Checker {
+    /// The pods that could run now, by UID, with their run and the limits that they count against.
+    live: BTreeMap<String, (RunId, Vec<String>)>,
+    /// The UID of the pod that ran each node of each generation.
+    ran: BTreeMap<(RunId, u32, String), String>,
+    /// The names of the nodes that ran, in order.
+    history: Vec<(RunId, String)>,
+    parallelism: BTreeMap<RunId, usize>,
+    peak: usize,
+    finished: BTreeSet<RunId>,
+    /// The runs whose unreachable pods someone has given up on.
+    forced: BTreeSet<RunId>,
+    checks_features: bool,
+    features: BTreeMap<RunId, FeatureChecker>,
+    /// Until then, faults may delay anything.
+    recovered_at: Time,
+}
+
+impl Checker {
+    pub fn new(checks_features: bool, recovered_at: Time) -> Self {
+        Self { checks_features, recovered_at, ..Self::default() }
+    }
+
+    pub fn ran(&self, run: RunId) -> impl Iterator<Item = &str> {
+        self.history.iter().filter(move |(of, _)| *of == run).map(|(_, name)| name.as_str())
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak
+    }
+
+    pub fn features(&self) -> BTreeSet<Feature> {
+        self.features.values().flat_map(FeatureChecker::seen).collect()
+    }
+
+    pub fn saw_halt(&mut self, run: RunId, halt: Halt) {
+        self.forced.extend((halt == Halt::Abandon).then_some(run));
+    }
+
+    pub fn saw_edit(&mut self, run: RunId, path: &Path) {
+        if let Some(features) = self.features.get_mut(&run) {
+            features.saw_resume(path);
+        }
+    }
+
+    /// A wreck ends without an engine, so no feature's rules hold in its run. The others are delayed.
+    pub fn saw_damage(&mut self, run: RunId, recovered_at: Time) {
+        self.features.remove(&run);
+        self.recovered_at = recovered_at;
+    }
+
+    pub fn saw_pod(&mut self, write: &PodWrite) {
+        let (view, script) = (&write.pod.view, &write.pod.script);
+        let Some(attempt) = &view.attempt else { return };
+        let (run, name) = (attempt.run, &script.node_name);
+        let can_run = !(view.gated || view.has_ended() || write.is_gone);
+        if !can_run {
+            self.live.remove(&view.uid);
+        } else if !self.live.contains_key(&view.uid) {
+            assert!(!self.finished.contains(&run), "P1: {name} can run after its workflow has finished");
+            let whole = self.parallelism.get(&run).map(|size| (format!("parallelism of {run}"), *size));
+            let limits: Vec<_> = script.holds.iter().cloned().chain(whole).collect();
+            for (key, size) in &limits {
+                let others = self.live.values().filter(|(_, held)| held.contains(key)).count();
+                assert!(others < *size, "P5: {name} exceeds {key}, whose size is {size}");
+            }
+            self.live.insert(view.uid.clone(), (run, limits.into_iter().map(|(key, _)| key).collect()));
+            self.peak = self.peak.max(self.live.len());
+        }
+        if view.phase == PodPhase::Running {
+            match self.ran.insert((run, attempt.generation, name.clone()), view.uid.clone()) {
+                Some(earlier) => assert_eq!(earlier, view.uid, "P2: {name} has run in two pods"),
+                None => self.history.push((run, name.clone())),
+            }
+        }
+        if let Some(features) = self.features.get_mut(&run) {
+            features.saw_pod(&write.pod, &attempt.path, can_run);
+        }
+    }
+
+    pub fn saw_commit(&mut self, now: Time, database: &Database, commit: &Commit) {
+        if database.is_intact()
+            && let Some(cause) = &commit.head.broken
+        {
+            let is_limit = cause.starts_with("Maximum recursion depth") || cause.contains("passed the limit");
+            assert!(is_limit, "an engine has panicked: {cause}");
+        }
+        if let Some(features) = self.features.get_mut(&commit.run) {
+            features.saw_commit(now, self.recovered_at, database, commit);
+        }
+    }
+
+    /// One of the leader's, once it has landed.
+    pub fn saw_batch(&mut self, database: &Database, batch: &Batch) {
+        for &(run, ..) in &batch.started {
+            let program = &database.run(run).program;
+            self.finished.remove(&run);
+            self.parallelism.extend(program.plan.parallelism.map(|size| (run, size as usize)));
+            if let Some(features) = self.features.get_mut(&run) {
+                features.saw_retry();
+            } else if self.checks_features && program.spec.generation == 0 {
+                self.features.insert(run, FeatureChecker::new(program.clone()));
+            }
+        }
+        for &(run, _) in &batch.finished {
+            self.finished.insert(run);
+            let is_live = self.live.values().any(|(of, _)| *of == run);
+            assert!(
+                !is_live || self.forced.contains(&run),
+                "P1: run {run} has finished with a pod that can still run"
+            );
+            barrier::check(database, run);
+            if let Some(features) = self.features.get_mut(&run) {
+                features.saw_barrier();
+            }
+        }
+    }
+}

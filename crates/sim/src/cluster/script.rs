@@ -1,0 +1,109 @@
+//! What a pod does: its annotation `do` says so, in commands split by `;`.
+//!
+//! | Command | Effect |
+//! |---|---|
+//! | `sleep N`, `exit N`, `echo TEXT`, `set NAME VALUE` | as in a shell; `set` gives an output parameter |
+//! | `flaky` | exits 1 until the run is retried |
+//! | `chance N` | exits 1 for N in 100 of all node names, until the run is retried |
+//! | `serve` | runs, ready, until it is killed, unless it is to exit with a code other than 0 |
+//! | `unready` | is never ready if it is to exit with such a code |
+//! | `linger N` | takes N seconds to die |
+//! | `pend`, `deny`, `evict`, `vanish` | is never scheduled; is refused; is evicted as it ends; loses its node |
+//! | `reject N` | is turned away by its node the first N times |
+//! | `wipe` | runs, and is then turned away by a restarted kubelet, which leaves no sign of that run |
+//! | `proxy` | has a container injected, which runs until it is killed and then exits 1 |
+//! | `unstartable NAME` | the runtime cannot start that container |
+//! | `holds KEY=N` | tells the checker that at most N such pods may be live at once |
+//!
+//! Each member of a containerSet sleeps once those before it have succeeded. The exit code is the first's.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tiphys_model::exec::{self, Task};
+use tiphys_model::pod::Attempt;
+use tiphys_model::{Parameter, Values, labels};
+
+use crate::rng::Rng;
+
+#[derive(Clone, Debug, Default)]
+pub struct Script {
+    pub node_name: String,
+    /// The step's own containers, each with those that it waits for.
+    pub containers: Vec<(String, Vec<String>)>,
+    pub holds: Vec<(String, usize)>,
+    pub denied: bool,
+    pub has_proxy: bool,
+    pub duration: Duration,
+    pub linger: Duration,
+    pub exit_code: i32,
+    pub outputs: Values,
+    pub serves: bool,
+    pub unready: bool,
+    pub pends: bool,
+    pub evicted: bool,
+    pub vanishes: bool,
+    pub rejected: bool,
+    pub wiped: bool,
+    pub unstartable: Option<String>,
+}
+
+impl Script {
+    pub fn of(manifest: &Value, attempt: &Attempt) -> Self {
+        let annotation = |name: &str| manifest["metadata"]["annotations"][name].as_str().unwrap_or_default();
+        let mut script = Self {
+            node_name: annotation(labels::NODE_NAME).into(),
+            containers: own_containers(manifest),
+            ..Self::default()
+        };
+        for command in annotation("do").split(';').map(str::trim).filter(|command| !command.is_empty()) {
+            let (verb, rest) = command.split_once(' ').unwrap_or((command, ""));
+            let number = || rest.parse::<u32>().unwrap_or_else(|_| panic!("'{command}' needs a number"));
+            let first_try = attempt.generation == 0;
+            match verb {
+                "sleep" => script.duration = Duration::from_secs(number().into()),
+                "exit" => script.exit_code = number() as i32,
+                "echo" => script.outputs.result = Some(rest.into()),
+                "set" => {
+                    script.outputs.parameters.extend(rest.split_once(' ').map(|(n, v)| Parameter::new(n, v)))
+                }
+                "flaky" => script.exit_code = first_try.into(),
+                "chance" => {
+                    script.exit_code =
+                        (first_try && Rng::of(&script.node_name).percent(number() as usize)).into()
+                }
+                "serve" => script.serves = true,
+                "unready" => script.unready = true,
+                "linger" => script.linger = Duration::from_secs(number().into()),
+                "pend" => script.pends = true,
+                "deny" => script.denied = true,
+                "evict" => script.evicted = true,
+                "vanish" => script.vanishes = true,
+                "reject" => script.rejected = attempt.incarnation < number(),
+                "wipe" => script.wiped = true,
+                "proxy" => script.has_proxy = true,
+                "unstartable" => script.unstartable = Some(rest.into()),
+                "holds" => script
+                    .holds
+                    .extend(rest.rsplit_once('=').and_then(|(k, n)| Some((k.into(), n.parse().ok()?)))),
+                _ => panic!("a pod cannot '{command}'"),
+            }
+        }
+        script.serves &= script.exit_code == 0;
+        script.unready &= script.exit_code != 0;
+        script
+    }
+}
+
+fn own_containers(manifest: &Value) -> Vec<(String, Vec<String>)> {
+    let all = manifest["spec"]["containers"].as_array().map_or(&[][..], Vec::as_slice);
+    // Reading the task is dear, and most pods have one container.
+    let mut processes =
+        if all.len() > 1 { Task::of_pod(manifest) } else { None }.unwrap_or_default().processes;
+    let names = all.iter().filter_map(|container| container["name"].as_str());
+    let own = names.filter_map(|name| match processes.remove(name) {
+        Some(process) => Some((name.into(), process.after)),
+        None => (all.len() == 1 || name == exec::MAIN_CONTAINER).then(|| (name.into(), Vec::new())),
+    });
+    own.collect()
+}
