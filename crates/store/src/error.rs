@@ -2,6 +2,11 @@
 
 use crate::Refusal;
 
+const TLS_ADVICE: &str = "Off loopback, a database must speak TLS with a certificate for its host's name, \
+    unless its URL has another sslmode. Give a private authority's certificate as ca.crt in the Secret \
+    tiphys-database, or as sslrootcert=FILE in the URL. To do without, add sslmode=require (not verified) or \
+    sslmode=disable (not encrypted)";
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -61,7 +66,17 @@ impl From<sqlx::Error> for Error {
                 }
             }
             sqlx::Error::Encode(_) | sqlx::Error::ColumnDecode { .. } => Self::Data(error.to_string()),
+            _ if is_about_tls(&error) => Self::Unavailable(format!("{error}. {TLS_ADVICE}")),
             _ => Self::Unavailable(error.to_string()),
         }
+    }
+}
+
+/// A certificate that is refused comes as an I/O error, which only its words tell from others.
+fn is_about_tls(error: &sqlx::Error) -> bool {
+    match error {
+        sqlx::Error::Tls(_) => true,
+        sqlx::Error::Io(cause) => cause.to_string().contains("certificate"),
+        _ => false,
     }
 }

@@ -1,5 +1,6 @@
 //! Opening a database, transactions, and connections that break.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -9,6 +10,8 @@ use tiphys_store::sql::sql;
 use tiphys_store::{Error, SLOTS, Store, values};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::{ServerConfig, crypto};
 
 on_both!(
     servers_that_start_at_once_migrate_once,
@@ -99,5 +102,60 @@ async fn a_silent_network_hangs_no_statement_and_uses_up_no_connections() {
         assert!(matches!(write, Err(Error::InDoubt(_))), "{write:?}");
         silent.store(false, Ordering::SeqCst);
         assert_eq!(count(&store, "slots").await, i64::from(SLOTS));
+    }
+}
+
+/// Speaks TLS for a PostgreSQL that does not, as `db.test`. Returns its port and its certificate.
+async fn serve_tls_for(server: SocketAddr) -> (u16, String) {
+    let made = rcgen::generate_simple_self_signed(["db.test".into()]).unwrap();
+    let config = ServerConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into());
+    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let config = config.with_single_cert(vec![made.cert.der().clone()], made.signing_key.into()).unwrap();
+    let acceptor = TlsAcceptor::from(Arc::new(config));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let acceptor = acceptor.clone();
+            tokio::spawn(async move {
+                // PostgreSQL's request for TLS, and its yes.
+                client.read_exact(&mut [0; 8]).await?;
+                client.write_all(b"S").await?;
+                let mut client = acceptor.accept(client).await?;
+                tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(server).await?).await
+            });
+        }
+    });
+    (port, made.cert.pem())
+}
+
+#[tokio::test]
+async fn a_database_on_another_host_is_verified_unless_its_url_says_otherwise() {
+    let Some(postgres) = Postgres::shared() else { return };
+    let (plain, (tls, certificate)) = (postgres.address().port(), serve_tls_for(postgres.address()).await);
+    let authority = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&authority, certificate).unwrap();
+    let trusted = format!("&sslrootcert={}", authority.path().display());
+    let url = postgres.create_database().unwrap();
+    for (host, port, more, refusal) in [
+        ("db.test", plain, "", Some("does not support TLS")),
+        ("db.test", plain, "&sslmode=disable", None),
+        ("db.test", plain, "&sslmode=prefer", None),
+        ("localhost", plain, "", None),
+        ("db.test", tls, "", Some("UnknownIssuer")),
+        ("db.test", tls, &trusted, None),
+        ("other.test", tls, &trusted, Some("not valid for name")),
+        ("db.test", tls, "&sslmode=require", None),
+    ] {
+        // With an address, the name is never looked up.
+        let url = url.replace(&postgres.address().to_string(), &format!("{host}:{port}"));
+        let url = format!("{url}?hostaddr=127.0.0.1{more}");
+        match (Store::try_connect(&url).await, refusal) {
+            (Ok(store), None) => assert_eq!(count(&store, "slots").await, i64::from(SLOTS)),
+            (Err(Error::Unavailable(cause)), Some(refusal)) => {
+                assert!(cause.contains(refusal) && cause.contains("sslrootcert=FILE"), "{url}: {cause}");
+            }
+            (result, _) => panic!("{url}: {result:?}"),
+        }
     }
 }

@@ -129,7 +129,7 @@ fn the_manifests_run_a_workflow_through_a_scale_up_and_a_restart_of_every_server
     let host = tools::real_node().context("no node")?;
     let database = Proxy::start_on(host, stack.postgres().address())?;
     let (near, far) = (stack.postgres().address().to_string(), database.address().to_string());
-    install(&stack, &stack.database_url().replace(&near, &far))?;
+    install(&stack, &(stack.database_url().replace(&near, &far) + "?sslmode=disable"))?;
     let first = settle(&stack, 4, &BTreeSet::new())?;
 
     let doors = [Door(host, Port::reserve()?), Door(host, Port::reserve()?)];
