@@ -10,6 +10,7 @@ use tiphys_loadtest::control_plane::{ADMIN, ControlPlane};
 use tiphys_loadtest::process::until_ok;
 use tiphys_loadtest::stack::parse_manifest;
 use tiphys_loadtest::tools::{self, repository};
+use tiphys_model::json::list;
 
 use super::read;
 
@@ -64,6 +65,9 @@ fn every_overlay_passes_a_dry_run_and_its_pods_are_restricted() -> Result<()> {
     serve_monitoring_kinds(&api)?;
     cluster.kubectl(&["apply", "--server-side", "-f", text(&deploy.join("base/namespace.yaml"))])?;
 
+    let managed = deploy.join("components/single-namespace/namespace.yaml");
+    cluster.kubectl(&["apply", "--server-side", "-f", text(&managed)])?;
+
     let mut folders = vec![deploy.clone()];
     for overlay in deploy.join("overlays").read_dir()? {
         folders.push(overlay?.path());
@@ -89,14 +93,40 @@ fn every_overlay_passes_a_dry_run_and_its_pods_are_restricted() -> Result<()> {
         }
     }
 
-    cluster.kubectl(&["apply", "--server-side", "-k", text(&deploy.join("overlays/single-namespace"))])?;
+    Ok(())
+}
+
+#[test]
+fn with_one_namespace_no_workflow_can_reach_the_servers_or_their_secret() -> Result<()> {
+    const MANAGED: &str = "tiphys-workflows";
+    let Some(cluster) = tools::require("kubectl").and_then(|_| ControlPlane::for_test()) else {
+        return Ok(());
+    };
+    let (api, overlay) = (cluster.api(ADMIN)?, repository().join("deploy/overlays/single-namespace"));
+    cluster.kubectl(&["apply", "--server-side", "-k", text(&overlay)])?;
+    for server in ["coordinator", "worker"] {
+        let deployment = api.get(&format!("/apis/apps/v1/namespaces/tiphys/deployments/tiphys-{server}"))?;
+        let env = list(&deployment["spec"]["template"]["spec"]["containers"][0]["env"]);
+        assert!(env.contains(&json!({"name": "TIPHYS_NAMESPACE", "value": MANAGED})), "{env:?}");
+    }
+    let privileged = json!({"name": "main", "image": "any", "securityContext": {"privileged": true}});
+    let pod = json!({"metadata": {"name": "pod"}, "spec": {"containers": [privileged]}});
+    let refusal = api.create(&format!("/api/v1/namespaces/{MANAGED}/pods?dryRun=All"), &pod);
+    assert!(refusal.is_err_and(|error| format!("{error:#}").contains("baseline")));
+
     let [coordinator, worker] = USERS;
-    until_ok(|| may(&api, worker, "create", "pods", "tiphys")?.then_some(()).context("not granted yet"))?;
+    for (user, verb, resource) in [(worker, "create", "pods"), (coordinator, "watch", "configmaps")] {
+        until_ok(|| may(&api, user, verb, resource, MANAGED)?.then_some(()).context("not granted yet"))?;
+    }
     for (user, verb, resource, namespace) in [
+        // A workflow acts through these rights, so the servers must lack them where their Secret is.
+        (worker, "create", "pods", "tiphys"),
+        (worker, "get", "secrets", "tiphys"),
+        (coordinator, "get", "secrets", "tiphys"),
         (worker, "create", "pods", "default"),
-        (worker, "list", "secrets", "tiphys"),
+        (worker, "list", "secrets", MANAGED),
         (coordinator, "get", "secrets", "default"),
-        (coordinator, "create", "pods", "tiphys"),
+        (coordinator, "create", "pods", MANAGED),
         (coordinator, "list", "namespaces", ""),
     ] {
         assert!(
