@@ -10,6 +10,7 @@ resources:
   - rbac/users.yaml
   - rbac/worker.yaml
   - authority.yaml
+  - metrics-token.yaml
   - coordinator.yaml
   - worker.yaml
 # Every flag reads TIPHYS_<FLAG>. Merge yours into these, and the pods roll when they change.
@@ -19,6 +20,7 @@ configMapGenerator:
       - TIPHYS_AUTHORITY_CONFIG_MAP=tiphys-authority
       - TIPHYS_EXECUTOR_IMAGE=tiphys-executor:0.2.0-dev
       - TIPHYS_LOG_FORMAT=json
+      - TIPHYS_METRICS_SECRET=tiphys-metrics
   - name: tiphys-worker
     literals:
       - TIPHYS_LOG_FORMAT=json

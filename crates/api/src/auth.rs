@@ -50,14 +50,15 @@ impl fmt::Debug for LocalToken {
     }
 }
 
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    (scheme.eq_ignore_ascii_case("bearer") && !token.trim().is_empty()).then(|| token.trim())
+}
+
 pub(crate) fn bearer(headers: &HeaderMap) -> Result<&str> {
-    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    match value.split_once(' ') {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") && !token.trim().is_empty() => {
-            Ok(token.trim())
-        }
-        _ => Err(Code::Unauthenticated.because("no bearer token: set ARGO_TOKEN to \"Bearer \" and a token")),
-    }
+    bearer_token(headers).ok_or_else(|| {
+        Code::Unauthenticated.because("no bearer token: set ARGO_TOKEN to \"Bearer \" and a token")
+    })
 }
 
 pub(crate) fn bad_token() -> Error {

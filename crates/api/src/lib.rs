@@ -38,7 +38,7 @@ use serde_json::Value;
 use tiphys_cluster::{Objects, Pods};
 use tiphys_store::Store;
 
-pub use auth::{Authentication, LocalToken};
+pub use auth::{Authentication, LocalToken, bearer_token};
 pub use listen::{Tls, serve};
 
 #[derive(Clone, Debug, Default)]

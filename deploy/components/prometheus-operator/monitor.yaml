@@ -13,6 +13,8 @@ spec:
       tlsConfig:
         serverName: tiphys
         ca: {configMap: {name: tiphys-authority, key: ca.crt}}
+      authorization:
+        credentials: {name: tiphys-metrics, key: token}
       interval: 30s
       # Some series have a `namespace` of their own: the workflow's.
       honorLabels: true

@@ -8,6 +8,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
+use sha2::{Digest, Sha256};
 use tiphys_store::Certified;
 
 pub struct Authority(pub Certified);
@@ -21,6 +22,11 @@ impl Authority {
     /// As PEM. Clients verify servers with it.
     pub fn certificate(&self) -> &str {
         &self.0.certificate
+    }
+
+    /// The token that reads `/metrics`. Every server comes to the same, and it tells nothing of the key.
+    pub fn metrics_token(&self) -> String {
+        Sha256::digest(&self.0.key).iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     /// A server's certificate for these DNS names and IP addresses.

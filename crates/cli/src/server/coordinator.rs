@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use clap::value_parser;
 use serde_json::{Value, json};
 use tiphys_api::Tls;
@@ -34,6 +36,9 @@ pub struct Flags {
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9090")]
     metrics: SocketAddr,
+    /// A Secret of our own namespace, in which to publish the token that reads /metrics
+    #[arg(long, value_name = "NAME")]
+    metrics_secret: Option<String>,
     /// Manage only this namespace [default: all]
     #[arg(long)]
     namespace: Option<String>,
@@ -159,18 +164,23 @@ pub async fn run(flags: Flags) -> Outcome {
             });
         }
         if let Some(name) = given(&flags.tls.authority_config_map) {
-            tokio::spawn(publish(cluster.clone(), name, authority.certificate().into()));
+            let data = json!({"ca.crt": authority.certificate()});
+            tokio::spawn(publish(cluster.clone(), Kind::ConfigMap, name, data));
+        }
+        if let Some(name) = given(&flags.metrics_secret) {
+            let data = json!({"token": BASE64_STANDARD.encode(authority.metrics_token())});
+            tokio::spawn(publish(cluster.clone(), Kind::Secret, name, data));
         }
 
         let api = tiphys_api::Config {
             namespace: config.namespace.clone(),
             instance_id: config.settings.instance_id.clone(),
             workflow_defaults: config.workflow_defaults.clone(),
-            identity_repository: config
-                .settings
-                .artifact_repository
-                .clone()
-                .filter(|_| config.use_cloud_identity),
+            identity_repository: if config.use_cloud_identity {
+                config.settings.artifact_repository.clone()
+            } else {
+                None
+            },
             ..tiphys_api::Config::default()
         };
         let router = tiphys_api::router(api, store.clone(), cluster.clone(), cluster.clone());
@@ -189,13 +199,13 @@ pub async fn run(flags: Flags) -> Outcome {
         .await
 }
 
-/// Again and again, since whatever applies the manifests may empty the ConfigMap.
-async fn publish(cluster: Arc<Kubernetes>, name: String, certificate: String) {
-    let patch = json!({"data": {"ca.crt": certificate}});
+/// Again and again, since whatever applies the manifests may empty the object.
+async fn publish(cluster: Arc<Kubernetes>, kind: Kind, name: String, data: Value) {
+    let patch = json!({"data": data});
     loop {
-        let published = cluster.patch(Kind::ConfigMap, cluster.default_namespace(), &name, &patch).await;
+        let published = cluster.patch(kind, cluster.default_namespace(), &name, &patch).await;
         if let Err(error) = &published {
-            tracing::warn!(%error, name, "cannot publish the authority's certificate");
+            tracing::warn!(%error, name, "cannot fill in the {kind}");
         }
         tokio::time::sleep(Duration::from_secs(if published.is_ok() { 60 } else { 10 })).await;
     }

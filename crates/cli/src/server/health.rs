@@ -1,14 +1,21 @@
 //! `/metrics`, `/healthz` and `/readyz`.
+//!
+//! Metrics name every namespace's locks, crons and large runs, and workflows put what they like into their
+//! own. Any pod can reach the port, so they take a token. It is ours and not Kubernetes', so that they can be
+//! read while the API server is in trouble.
 
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
 use axum::Router;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::IntoResponse;
 use axum::routing::get;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
+use subtle::ConstantTimeEq;
 use tiphys_api::Tls;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -23,11 +30,36 @@ const SIZES: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
 /// Samples pile up until the next scrape or upkeep.
 const UPKEEP: Duration = Duration::from_secs(5);
 
+const REFUSAL: &str =
+    "/metrics needs the bearer token of the Secret tiphys-metrics, or --metrics-readers anyone\n";
+
+/// Who may read `/metrics`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Readers {
+    Token,
+    Anyone,
+}
+
+impl Readers {
+    pub fn default_at(address: SocketAddr) -> Self {
+        if address.ip().to_canonical().is_loopback() { Self::Anyone } else { Self::Token }
+    }
+
+    fn admit(self, headers: &HeaderMap, token: Option<&String>) -> bool {
+        let given = tiphys_api::bearer_token(headers);
+        self == Self::Anyone
+            || given.zip(token).is_some_and(|(given, token)| given.as_bytes().ct_eq(token.as_bytes()).into())
+    }
+}
+
 /// Installs the recorder, and answers for as long as the process lives: through its shutdown too.
-/// `more` renders the metrics that do not go through the recorder.
+/// `token` is set once the database has been reached. `more` renders the metrics that do not go through the
+/// recorder.
 pub fn serve(
     listener: TcpListener,
     tls: Option<Tls>,
+    readers: Readers,
+    token: Arc<OnceLock<String>>,
     ready: Arc<AtomicBool>,
     more: fn() -> String,
 ) -> Result<()> {
@@ -38,8 +70,13 @@ pub fn serve(
     metrics::gauge!("tiphys_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
 
     let scraped = recorder.clone();
-    let metrics =
-        async move || ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], scraped.render() + &more());
+    let metrics = async move |headers: HeaderMap| {
+        if !readers.admit(&headers, token.get()) {
+            return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], REFUSAL)
+                .into_response();
+        }
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], scraped.render() + &more()).into_response()
+    };
     let readiness = async move || match ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
@@ -56,4 +93,27 @@ pub fn serve(
         }
     });
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn off_loopback_only_the_token_reads_metrics() {
+        let token = String::from("secret");
+        for (address, given, token, expected) in [
+            ("127.0.0.1:1", "", None, true),
+            ("[::1]:1", "", Some(&token), true),
+            ("0.0.0.0:1", "Bearer secret", Some(&token), true),
+            ("0.0.0.0:1", "Bearer secre", Some(&token), false),
+            ("0.0.0.0:1", "", Some(&token), false),
+            ("[::]:1", "", None, false),
+            ("[::]:1", "Bearer secret", None, false),
+        ] {
+            let headers = HeaderMap::from_iter([(header::AUTHORIZATION, given.parse().unwrap())]);
+            let readers = Readers::default_at(address.parse().unwrap());
+            assert_eq!(readers.admit(&headers, token), expected, "{address} {given}");
+        }
+    }
 }

@@ -11,8 +11,8 @@ use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -23,6 +23,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use self::authority::Authority;
+use self::health::Readers;
 use self::tls::Listener;
 use crate::exit::{Outcome, usage};
 use crate::logging;
@@ -41,6 +42,9 @@ struct Common {
     log_level: String,
     #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
     log_format: logging::Format,
+    /// Who may read /metrics [default: anyone on loopback, else those with the token]
+    #[arg(long, value_name = "WHO", value_enum)]
+    metrics_readers: Option<Readers>,
     #[command(flatten)]
     tls: tls::Flags,
 }
@@ -77,7 +81,10 @@ impl Common {
             (Authority::generate()?, Listener { name: "metrics", address: metrics, url: None });
         let interim = self.tls.certify(&listener, &candidate).map_err(usage)?;
         let tls = interim.as_ref().map(Tls::new).transpose()?;
-        health::serve(listen("--metrics", metrics).await?, tls.clone(), Arc::clone(&ready), more_metrics)?;
+        let (readers, token) =
+            (self.metrics_readers.unwrap_or(Readers::default_at(metrics)), Arc::new(OnceLock::new()));
+        let socket = listen("--metrics", metrics).await?;
+        health::serve(socket, tls.clone(), readers, token.clone(), Arc::clone(&ready), more_metrics)?;
         tiphys_store::metrics::register();
         tiphys_cluster::metrics::register();
         register();
@@ -86,6 +93,7 @@ impl Common {
         let cluster = Arc::new(Kubernetes::connect(self.kubeconfig.as_deref()).await.map_err(usage)?);
         let Some(opened) = shutdown.run_until_cancelled(self.open(&candidate)).await else { return Ok(()) };
         let (store, authority) = opened.map_err(usage)?;
+        token.get_or_init(|| authority.metrics_token());
         if let Some((tls, certified)) = tls.zip(self.tls.certify(&listener, &authority)?) {
             tls.replace(&certified)?;
         }

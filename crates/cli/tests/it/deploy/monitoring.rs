@@ -6,12 +6,15 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::ports::Port;
 use tiphys_loadtest::process::Process;
 use tiphys_loadtest::stack::{Stack, parse_manifest};
 use tiphys_loadtest::tools;
+use tiphys_model::json::list;
 use tokio::runtime::Runtime;
 
 use super::read;
@@ -19,13 +22,13 @@ use crate::rig::{builder, fan_out, wait_for_running_pods};
 
 const OWN_METRIC: &str = "metrics: {prometheus: [{name: runs_total, help: Runs, counter: {value: '1'}}]}";
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
 fn alerts() -> Result<Vec<Value>> {
     let manifest = parse_manifest(&read("deploy/monitoring/alerts.yaml")?)?.remove(0);
-    Ok(items(&manifest["spec"]["groups"]).flat_map(|group| items(&group["rules"])).cloned().collect())
+    Ok(list(&manifest["spec"]["groups"])
+        .iter()
+        .flat_map(|group| list(&group["rules"]).iter())
+        .cloned()
+        .collect())
 }
 
 #[test]
@@ -45,7 +48,7 @@ fn each_alert_has_a_unit_test_that_fires_it_and_says_what_to_do() -> Result<()> 
     }
 
     let (tests, manual) = (parse_manifest(&tests)?.remove(0), read("docs/operating.md")?);
-    let cases = items(&tests["tests"]).flat_map(|test| items(&test["alert_rule_test"]));
+    let cases = list(&tests["tests"]).iter().flat_map(|test| list(&test["alert_rule_test"]).iter());
     let fired: Vec<_> = cases.filter(|it| it["exp_alerts"] != json!([])).map(|it| &it["alertname"]).collect();
     for alert in alerts()? {
         let name = alert["alert"].as_str().context("an alert has no name")?;
@@ -64,11 +67,13 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    fn scrape(program: &Path, stack: &Stack) -> Result<Self> {
+    /// Each of `jobs` scrapes every server.
+    fn scrape(program: &Path, stack: &Stack, mut jobs: Vec<Value>) -> Result<Self> {
         let targets: Vec<_> = stack.servers().map(|server| server.metrics_address().to_string()).collect();
-        let job =
-            json!({"job_name": "tiphys", "scrape_interval": "1s", "static_configs": [{"targets": targets}]});
-        let config = stack.file("prometheus.yaml", &json!({"scrape_configs": [job]}).to_string())?;
+        for job in &mut jobs {
+            (job["scrape_interval"], job["static_configs"]) = ("1s".into(), json!([{"targets": targets}]));
+        }
+        let config = stack.file("prometheus.yaml", &json!({"scrape_configs": jobs}).to_string())?;
         let port = Port::reserve()?;
         let mut command = Command::new(program);
         command.current_dir(stack.logs()).args(["--config.file", &config, "--storage.tsdb.path", "data"]);
@@ -84,7 +89,8 @@ impl Prometheus {
         let answer: Value =
             self.runtime.block_on(async { request.query(&[("query", query)]).send().await?.json().await })?;
         ensure!(answer["status"] == "success", "{query}: {answer}");
-        let values = items(&answer["data"]["result"]).filter_map(|it| it["value"][1].as_str()?.parse().ok());
+        let values =
+            list(&answer["data"]["result"]).iter().filter_map(|it| it["value"][1].as_str()?.parse().ok());
         Ok(values.filter(|value: &f64| !value.is_nan()).collect())
     }
 
@@ -104,7 +110,7 @@ impl Prometheus {
 
 fn dashboard_queries() -> Result<BTreeSet<String>> {
     let dashboard: Value = serde_json::from_str(&read("deploy/monitoring/dashboard.json")?)?;
-    let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
+    let targets = list(&dashboard["panels"]).iter().flat_map(|panel| list(&panel["targets"]).iter());
     targets.map(|it| Ok(it["expr"].as_str().context("no expr")?.replace("$__rate_interval", "15m"))).collect()
 }
 
@@ -117,7 +123,7 @@ fn prometheus_answers_the_dashboard_and_counts_each_pod_once() -> Result<()> {
     let builder =
         builder.script(|pod| if pod.workflow() == Some("large") { Script::hold() } else { Script::exit(0) });
     let Some(stack) = builder.start() else { return Ok(()) };
-    let prometheus = Prometheus::scrape(&program, &stack)?;
+    let prometheus = Prometheus::scrape(&program, &stack, vec![json!({"job_name": "tiphys"})])?;
     // A rate needs a sample from before the work.
     prometheus.wait_for(&stack, "count(tiphys_build_info)", 4)?;
     prometheus.wait_for(&stack, "sum(tiphys_workers)", 2)?;
@@ -170,6 +176,42 @@ fn prometheus_answers_the_dashboard_and_counts_each_pod_once() -> Result<()> {
         let complaints = String::from_utf8(checked.stderr)?;
         assert_eq!(complaints.lines().find(|line| !is_argos(line)), None, "{}", server.name());
         assert!(matches!(checked.status.code(), Some(0 | 3)), "{}: {complaints}", server.name());
+    }
+    Ok(())
+}
+
+/// The servers listen on loopback here, so they are told to do as they would anywhere else.
+#[test]
+fn prometheus_reads_metrics_with_the_service_monitors_token_and_not_without() -> Result<()> {
+    let Some(program) = tools::require("prometheus") else { return Ok(()) };
+    let Some(mut stack) = builder().coordinators(1).workers(1).start() else { return Ok(()) };
+    let monitor = parse_manifest(&read("deploy/components/prometheus-operator/monitor.yaml")?)?.remove(0);
+    let credentials = &monitor["spec"]["endpoints"][0]["authorization"]["credentials"];
+    let [name, key] = ["name", "key"].map(|field| credentials[field].as_str().unwrap_or_default());
+    assert!(read("deploy/base/kustomization.yaml")?.contains(&format!("TIPHYS_METRICS_SECRET={name}\n")));
+    stack.kubectl(&["apply", "-f", &stack.file("token.yaml", &read("deploy/base/metrics-token.yaml")?)?])?;
+    stack.coordinator_mut(0).set_flag("--metrics-secret", name);
+    stack.coordinator_mut(0).set_flag("--metrics-readers", "token");
+    stack.worker_mut(0).set_flag("--metrics-readers", "token");
+    stack.servers().try_for_each(|server| server.restart())?;
+
+    let path = format!("/api/v1/namespaces/{}/secrets/{name}", stack.namespace());
+    let token = stack.wait_for("the token is published", || {
+        Ok(stack.api().get(&path)?["data"][key].as_str().map(str::to_owned))
+    })?;
+    let token = String::from_utf8(BASE64_STANDARD.decode(token)?)?;
+    let query = "SELECT encode(sha256(key::bytea), 'hex') FROM authority";
+    assert!(read("docs/operating.md")?.contains(query));
+    assert_eq!(stack.sql(query)?.trim(), token);
+
+    let job = |name: &str, token: &str| json!({"job_name": name, "authorization": {"credentials": token}});
+    let jobs = vec![job("right", &token), job("wrong", "another"), json!({"job_name": "none"})];
+    let prometheus = Prometheus::scrape(&program, &stack, jobs)?;
+    prometheus.wait_for(&stack, r#"count(tiphys_build_info{job="right"})"#, 2)?;
+    prometheus.wait_for(&stack, r#"count(up{job=~"wrong|none"} == 0)"#, 4)?;
+    for server in stack.servers() {
+        assert!(server.metrics().is_err_and(|error| error.to_string().contains("401")), "{}", server.name());
+        stack.wait_until("the probes need no token", || server.is_ready())?;
     }
     Ok(())
 }

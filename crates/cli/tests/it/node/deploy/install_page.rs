@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use tiphys_loadtest::api::Api;
 use tiphys_loadtest::process::{Process, tail};
 use tiphys_loadtest::tools;
+use tiphys_model::json::list;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 
@@ -33,10 +34,6 @@ fn kubectl(line: &str) -> Result<String> {
     tools::output(
         Command::new(tools::locate("kubectl")?).args(line.split(' ')).current_dir(tools::repository()),
     )
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
@@ -82,10 +79,11 @@ fn serve_as_service(runtime: &Runtime, api: &Api, address: SocketAddr, selector:
         let pods = api.get(&path).ok()?;
         let is_ready = |pod: &&Value| {
             pod["metadata"]["deletionTimestamp"].is_null()
-                && items(&pod["status"]["conditions"])
+                && list(&pod["status"]["conditions"])
+                    .iter()
                     .any(|it| it["type"] == "Ready" && it["status"] == "True")
         };
-        items(&pods["items"]).find(is_ready)?["status"]["podIP"].as_str()?.parse().ok()
+        list(&pods["items"]).iter().find(is_ready)?["status"]["podIP"].as_str()?.parse().ok()
     };
     runtime.spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
@@ -170,11 +168,13 @@ fn follow(heading: &str, folder: &Path) -> Result<String> {
     Ok(output)
 }
 
+fn secret(api: &Api, name: &str, key: &str) -> Result<String> {
+    let secret = api.get(&format!("/api/v1/namespaces/tiphys/secrets/{name}"))?;
+    Ok(String::from_utf8(BASE64_STANDARD.decode(secret["data"][key].as_str().context("no such key")?)?)?)
+}
+
 fn password(api: &Api) -> Result<String> {
-    let secret = api.get("/api/v1/namespaces/tiphys/secrets/tiphys-database")?;
-    Ok(String::from_utf8(
-        BASE64_STANDARD.decode(secret["data"]["password"].as_str().context("no password")?)?,
-    )?)
+    secret(api, "tiphys-database", "password")
 }
 
 /// Asks the trial database as any pod of the cluster could.
@@ -189,11 +189,13 @@ fn assert_refused(answer: Result<String>, words: &str) {
 }
 
 /// As the ServiceMonitor has it.
-fn scrape(runtime: &Runtime, pod: &Value, authority: &[u8]) -> Result<String> {
+fn scrape(runtime: &Runtime, pod: &Value, authority: &[u8], token: &str) -> Result<String> {
     let address = SocketAddr::new(pod["status"]["podIP"].as_str().context("no address")?.parse()?, 9090);
     let client = reqwest::Client::builder().no_proxy().resolve("tiphys", address);
     let client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(authority)?).build()?;
-    Ok(runtime.block_on(async { client.get("https://tiphys:9090/metrics").send().await?.text().await })?)
+    Ok(runtime.block_on(async {
+        client.get("https://tiphys:9090/metrics").bearer_auth(token).send().await?.text().await
+    })?)
 }
 
 #[test]
@@ -212,15 +214,17 @@ fn map_reduce_runs_over_tls_beside_injected_containers_and_the_password_is_the_i
     let workflows = api.get("/apis/argoproj.io/v1alpha1/namespaces/default/workflows")?;
     assert_eq!(workflows["items"][0]["status"]["outputs"]["parameters"][0]["value"], "55");
     let pods = api.get("/api/v1/pods")?;
-    assert_eq!(items(&pods["items"]).count(), 5 + 7);
+    assert_eq!(list(&pods["items"]).iter().count(), 5 + 7);
     let authority = fs::read(folder.path().join("ca.crt"))?;
-    for pod in items(&pods["items"]) {
-        assert!(items(&pod["spec"]["containers"]).any(|it| it["name"] == INJECTED), "{pod}");
+    for pod in list(&pods["items"]).iter() {
+        assert!(list(&pod["spec"]["containers"]).iter().any(|it| it["name"] == INJECTED), "{pod}");
         if pod["metadata"]["namespace"] == "default" {
             assert!(["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase), "{pod}");
             assert!(pod["spec"].to_string().contains("https://tiphys.tiphys.svc:2746"), "{pod}");
         } else if pod["metadata"]["labels"]["app.kubernetes.io/name"] == "tiphys" {
-            assert!(scrape(&runtime, pod, &authority)?.contains("tiphys_database_reachable 1"));
+            let token = secret(&api, "tiphys-metrics", "token")?;
+            assert!(scrape(&runtime, pod, &authority, &token)?.contains("tiphys_database_reachable 1"));
+            assert!(scrape(&runtime, pod, &authority, "another")?.contains("needs the bearer token"));
         }
     }
 
