@@ -1,5 +1,6 @@
 //! `tiphys run`: one workflow on this machine, through the same coordinator and workers as on a cluster.
 
+mod artifact_gc;
 mod folder;
 mod json;
 mod manifests;
@@ -16,7 +17,7 @@ use anyhow::{Context, anyhow};
 use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tiphys_cluster::{Kind, Objects};
+use tiphys_cluster::{Kind, Objects, found};
 use tiphys_model::mail::Reopen;
 use tiphys_model::{Command, Phase, Run, Settings};
 use tiphys_store::Store;
@@ -145,9 +146,19 @@ pub async fn run(flags: Flags) -> Outcome {
         failure = stack.coordinator.failure() => return Err(failure.into()),
         failure = steer(&mut signals, &folder, &record) => return Err(failure),
     };
+    // A `ttlStrategy` may have removed it already, and artifact GC may be about to.
+    let object = found(folder.files.get(Kind::Workflow, &run.namespace, &run.name).await)?;
+    // A dry run has uploaded nothing.
+    if flags.runtime != Runtime::Simulated {
+        tokio::select! {
+            done = artifact_gc::finish(&store, &folder, &run, artifact_gc::is_mentioned(&manifests)) => done?,
+            failure = stack.coordinator.failure() => return Err(failure.into()),
+            _ = signals.next() => remark("\nwarning: left before artifact GC was done"),
+        }
+    }
     stack.stop().await;
 
-    report::print(&flags, &folder, &store, &run).await?;
+    report::print(&flags, &folder, &store, &run, object).await?;
     folder.keep(&Record { reported: true, ..record })?;
     if run.phase == Phase::Succeeded { Ok(()) } else { Err(Failure::Told(ExitCode::FAILURE)) }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result};
-use tiphys_cluster::{Kind, Objects, found};
+use serde_json::Value;
 use tiphys_engine::{Program, names, view};
 use tiphys_model::{Node, Phase, Picture, Run};
 use tiphys_store::Store;
@@ -19,7 +19,13 @@ const FAILURES_SHOWN: usize = 5;
 const LOG_LINES: usize = 10;
 const VALUE_CHARS: usize = 200;
 
-pub async fn print(flags: &Flags, folder: &Folder, store: &Store, run: &Run) -> Result<()> {
+pub async fn print(
+    flags: &Flags,
+    folder: &Folder,
+    store: &Store,
+    run: &Run,
+    object: Option<Value>,
+) -> Result<()> {
     let spec = store.records().run_spec(run.id).await?.context("the run has left the database")?;
     let submitted = spec.source.workflow.clone();
     let program = Program::new(run.id, spec).ok();
@@ -29,8 +35,6 @@ pub async fn print(flags: &Flags, folder: &Folder, store: &Store, run: &Run) -> 
     let mut stdout = BufWriter::new(io::stdout());
     let written = match flags.output {
         Format::Json => {
-            // A `ttlStrategy` may have removed the object already.
-            let object = found(folder.files.get(Kind::Workflow, &run.namespace, &run.name).await)?;
             super::json::write(&mut stdout, store, program.as_ref(), picture, object.unwrap_or(submitted))
                 .await
         }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::net::Ipv4Addr;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
+use serde_json::{Value, json};
+use tiphys_loadtest::storage::{Kind, Storage};
 
 use crate::local::{Bench, TIPHYS, eventually, has_ended};
 
@@ -256,4 +259,51 @@ fn an_unknown_field_is_passed_over_with_a_warning() {
         finished.stderr.contains("warning: spec.templates[0].container.imagine: unknown field"),
         "{finished:?}"
     );
+}
+
+/// One step that uploads an artifact to each location, under its strategy.
+fn uploader(artifacts: &[(&str, Value)], secret: &Value) -> Bench {
+    let artifacts = artifacts.iter().map(|(strategy, location)| {
+        let mut artifact = location.clone();
+        (artifact["name"], artifact["path"]) = ((*strategy).into(), "/tmp/gc-out".into());
+        artifact["artifactGC"] = json!({"strategy": strategy});
+        artifact
+    });
+    let container = json!({"image": "busybox", "command": ["sh", "-c", "echo data > /tmp/gc-out"]});
+    let main =
+        json!({"name": "main", "container": container, "outputs": {"artifacts": Vec::from_iter(artifacts)}});
+    Bench::with(&format!("\n  templates: [{main}]\n---\n{secret}\n"))
+}
+
+const STRATEGIES: [&str; 3] = ["OnWorkflowCompletion", "OnWorkflowDeletion", "Never"];
+
+#[test]
+fn artifact_gc_is_done_when_the_command_exits() {
+    let Some(storage) = Storage::start(Kind::S3, Ipv4Addr::LOCALHOST.into()).unwrap() else { return };
+    let bench = uploader(&STRATEGIES.map(|strategy| (strategy, storage.at(strategy))), &storage.secret());
+    let left = || Vec::from_iter(STRATEGIES.into_iter().filter(|key| storage.get(key).unwrap().is_some()));
+
+    // Its Workflow goes with the temporary folder.
+    let workflow = bench.run("-o json").exits(0).workflow();
+    assert_eq!(workflow.node("wf")["outputs"]["artifacts"].as_array().unwrap().len(), 3);
+    assert_eq!(left(), ["Never"]);
+
+    bench.run("--state state").exits(0);
+    assert_eq!(left(), ["OnWorkflowDeletion", "Never"]);
+    // The folder's next run deletes that Workflow, whatever it is itself.
+    fs::copy(Bench::with(GREETING).path("workflow.yaml"), bench.path("workflow.yaml")).unwrap();
+    bench.run("--state state").exits(0);
+    assert_eq!(left(), ["Never"]);
+}
+
+#[test]
+fn artifact_gc_that_keeps_failing_is_told_and_does_not_hold_the_command() {
+    let Some(storage) = Storage::start(Kind::S3, Ipv4Addr::LOCALHOST.into()).unwrap() else { return };
+    let bench = uploader(&[(STRATEGIES[1], storage.at("kept"))], &storage.secret());
+    bench.run("--state state").exits(0);
+    fs::remove_dir_all(bench.path("state/objects/secrets")).unwrap();
+    fs::copy(Bench::with(GREETING).path("workflow.yaml"), bench.path("workflow.yaml")).unwrap();
+    let finished = bench.run("--state state").exits(0);
+    assert!(finished.stderr.contains("some artifacts of wf could not be deleted"), "{finished:?}");
+    assert!(storage.get("kept").unwrap().is_some());
 }
