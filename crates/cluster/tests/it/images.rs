@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::IntoResponse;
+use futures::StreamExt;
 use http::Method;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -103,7 +105,9 @@ async fn trouble_with_the_token_service_is_waited_out_and_its_refusal_is_not() {
     let address = listener.local_addr().unwrap();
     // The token service answers with the status that the image is named after.
     let answer = async move |uri: Uri, headers: HeaderMap| {
-        if let Some(query) = uri.query().filter(|_| uri.path() == "/token") {
+        if uri.path() == "/token"
+            && let Some(query) = uri.query()
+        {
             let status = query
                 .strip_prefix("scope=repository%3A")
                 .and_then(|rest| rest.strip_suffix("%3Apull&service=s"));
@@ -149,4 +153,83 @@ async fn a_tag_that_has_moved_is_noticed_within_seconds() {
     version.store(2, Ordering::Relaxed);
     tokio::time::sleep(std::time::Duration::from_millis(5100)).await;
     assert_eq!(cmd().await, ["2"]);
+}
+
+/// Serves on loopback, and returns its address.
+async fn serve(router: axum::Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(axum::serve(listener, router).into_future());
+    address
+}
+
+#[tokio::test]
+async fn an_index_leads_to_the_nodes_architecture_and_every_digest_is_verified() {
+    let Some((_plane, client, namespace)) = setup().await else { return };
+    let configs = ["windows/amd64", "linux/arm64", "linux/amd64"]
+        .map(|platform| (platform, json!({"config": {"Entrypoint": null, "Cmd": [platform]}}).to_string()));
+    let entries = configs.each_ref().map(|(platform, config)| {
+        let ((os, architecture), manifest) = (platform.split_once('/').unwrap(), manifest(config));
+        json!({
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "digest": format!("sha256:{}", hash(&manifest)),
+            "size": manifest.len(),
+            "platform": {"os": os, "architecture": architecture},
+        })
+    });
+    let index = json!({"schemaVersion": 2, "manifests": entries}).to_string();
+    let pinned = hash(&index);
+    let answer = async move |uri: Uri| {
+        let mut stored = configs.iter().flat_map(|(_, config)| [config.clone(), manifest(config)]);
+        let found = stored.find(|content| uri.path().ends_with(&hash(content))).unwrap_or(index);
+        if uri.path().starts_with("/v2/altered/blobs/") { found.replace("linux", "other") } else { found }
+    };
+    let address = serve(axum::Router::new().fallback(answer)).await;
+
+    let on_arm = json!({"nodeSelector": {"kubernetes.io/arch": "arm64"}});
+    for (image, spec, expected) in [
+        ("app:1".to_owned(), json!({}), Some("linux/amd64")),
+        ("app:1".to_owned(), on_arm, Some("linux/arm64")),
+        (format!("app@sha256:{pinned}"), json!({}), Some("linux/amd64")),
+        (format!("app@sha256:{}", hash("another")), json!({}), None),
+        ("altered:1".to_owned(), json!({}), None),
+    ] {
+        match (client.entrypoint(&namespace, &spec, &format!("{address}/{image}")).await, expected) {
+            (Ok(found), Some(expected)) => assert_eq!(found.cmd, [expected]),
+            (Err(Error::Rejected(cause)), None) => assert!(cause.contains("another digest"), "{cause}"),
+            (answer, _) => panic!("{image}: {answer:?}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_answer_without_end_is_read_only_up_to_the_limit() {
+    const CHUNK: usize = 64 << 10;
+    let Some((_plane, client, namespace)) = setup().await else { return };
+    let sent = Arc::new(AtomicUsize::new(0));
+    let counter = sent.clone();
+    let answer = async move |uri: Uri| {
+        let endless = futures::stream::repeat(Bytes::from_static(&[b' '; CHUNK])).map(move |chunk| {
+            counter.fetch_add(CHUNK, Ordering::Relaxed);
+            Ok::<_, std::io::Error>(chunk)
+        });
+        match uri.path() {
+            "/v2/" => ().into_response(),
+            "/v2/configuration/manifests/1" => manifest(CONFIG).into_response(),
+            "/v2/refusal/manifests/1" => (StatusCode::NOT_FOUND, Body::from_stream(endless)).into_response(),
+            _ => Body::from_stream(endless).into_response(),
+        }
+    };
+    let address = serve(axum::Router::new().fallback(answer)).await;
+    for (image, words) in [
+        ("manifest", "its manifest passes the limit of 4 MiB"),
+        ("configuration", "its configuration passes the limit of 4 MiB"),
+        ("refusal", "does not have it"),
+    ] {
+        let answer = client.entrypoint(&namespace, &json!({}), &format!("{address}/{image}:1")).await;
+        assert!(matches!(&answer, Err(Error::Rejected(cause)) if cause.contains(words)), "{answer:?}");
+        // The limit, and as much as the two ends' sockets may hold.
+        let sent = sent.swap(0, Ordering::Relaxed);
+        assert!(sent < 48 << 20, "{image}: {sent}");
+    }
 }

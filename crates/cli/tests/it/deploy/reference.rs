@@ -100,6 +100,11 @@ fn the_limits_are_those_of_the_code() -> Result<()> {
         ("The body of a request to the REST API", "crates/api/src/dispatch.rs", "MAX_BODY_BYTES"),
         ("Nodes in a page of the REST API", "crates/api/src/runs/nodes.rs", "MAX_PAGE"),
         ("Pods in one request for logs", "crates/api/src/runs/logs.rs", "MAX_PODS"),
+        (
+            "The index, the manifest or the configuration of an image whose entrypoint is looked up",
+            "crates/cluster/src/images/registry.rs",
+            "MAX_ANSWER_BYTES",
+        ),
         ("Runs in `tiphys_large_run_pods`", "coordinator/src/census.rs", "LARGE_RUNS"),
         (
             "Series of a metric labelled by worker, namespace, lock or cron",

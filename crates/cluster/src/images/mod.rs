@@ -1,20 +1,20 @@
 //! An image's `ENTRYPOINT` and `CMD`, from its registry. The executor replaces a container's command,
 //! so it must be told what the runtime would have run.
 
+mod registry;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError, OciErrorCode};
-use oci_client::manifest::ImageIndexEntry;
+use oci_client::Reference;
 use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference};
 use serde_json::Value;
 use tokio::sync::{Mutex, OnceCell};
 
+use self::registry::{Found, Repository};
 use crate::{Error, Kind, Objects, Result, found};
 
 /// A tag may be moved, and the old command must not run in the new image. This is long enough that a wide
@@ -22,11 +22,6 @@ use crate::{Error, Kind, Objects, Result, found};
 const ANSWER_LIFE: Duration = Duration::from_secs(5);
 const MAX_ENTRIES: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// Of a token service's answer, and of an image's configuration. Both are usually a few KiB.
-const MAX_ANSWER_BYTES: usize = 4 << 20;
-const TOO_LARGE: &str = "its configuration passes the limit of 4 MiB";
-const REGISTRY: &str = "the registry";
-const TOKEN_SERVICE: &str = "the registry's token service";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entrypoint {
@@ -42,12 +37,6 @@ struct Question {
     account: String,
     secrets: Vec<String>,
     architecture: Option<String>,
-}
-
-#[derive(Clone)]
-struct Found {
-    digest: String,
-    entrypoint: Entrypoint,
 }
 
 #[derive(Default)]
@@ -122,8 +111,8 @@ async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Fo
     let mut refusal = None;
     for login in logins.into_iter().chain([RegistryAuth::Anonymous]) {
         let attempt = async {
-            let login = sign_in(&reference, login).await?;
-            pull(&reference, &login, question.architecture.clone(), earlier).await.map_err(classify)
+            let repository = Repository::sign_in(&reference, login).await?;
+            repository.entrypoint(question.architecture.as_deref(), earlier).await
         };
         match tokio::time::timeout(TIMEOUT, attempt).await {
             Ok(Ok(found)) => return Ok(found),
@@ -136,131 +125,6 @@ async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Fo
         Some(cause) => Error::Unavailable(explain(&cause)),
         None => Error::Rejected(explain(&refusal.unwrap_or_default())),
     })
-}
-
-/// As in container runtimes, a registry on the machine itself speaks plain HTTP.
-fn is_local(image: &Reference) -> bool {
-    matches!(host(image.registry()), "localhost" | "127.0.0.1")
-}
-
-/// Trades a login for a token, where the registry wants one. The library would do that too, but it takes
-/// any answer of the token service for a refusal, a 503 included.
-async fn sign_in(image: &Reference, login: RegistryAuth) -> Result<RegistryAuth> {
-    let unreachable = |who: &'static str| move |_| Error::Unavailable(format!("{who} cannot be reached"));
-    let client = reqwest::Client::builder().user_agent("tiphys").build().map_err(unreachable(REGISTRY))?;
-    let url =
-        format!("{}://{}/v2/", if is_local(image) { "http" } else { "https" }, image.resolve_registry());
-    let answer = client.get(url).send().await.map_err(unreachable(REGISTRY))?;
-    if let passing @ Error::Unavailable(_) = by_status(REGISTRY, answer.status().as_u16()) {
-        return Err(passing);
-    }
-    let header = answer.headers().get(http::header::WWW_AUTHENTICATE).and_then(|header| header.to_str().ok());
-    let challenges = http_auth::parse_challenges(header.unwrap_or_default()).unwrap_or_default();
-    let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-    let parameter = |wanted: &str| {
-        let (_, value) = bearer?.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
-        Some(value.to_unescaped())
-    };
-    let Some(realm) = parameter("realm").and_then(|realm| realm.parse::<reqwest::Url>().ok()) else {
-        return Ok(login);
-    };
-
-    let scope = format!("repository:{}:pull", image.repository());
-    let mut request = client.get(realm).query(&[("scope", scope)]);
-    if let Some(service) = parameter("service") {
-        request = request.query(&[("service", service)]);
-    }
-    if let RegistryAuth::Basic(user, password) = &login {
-        request = request.basic_auth(user, Some(password));
-    }
-    let mut answer = request.send().await.map_err(unreachable(TOKEN_SERVICE))?;
-    if !answer.status().is_success() {
-        return Err(by_status(TOKEN_SERVICE, answer.status().as_u16()));
-    }
-    let mut grant = Vec::new();
-    while grant.len() <= MAX_ANSWER_BYTES
-        && let Some(chunk) = answer.chunk().await.map_err(unreachable(TOKEN_SERVICE))?
-    {
-        grant.extend_from_slice(&chunk);
-    }
-    let grant: Value = serde_json::from_slice(&grant).unwrap_or_default();
-    // The library panics on a token that a header cannot hold.
-    let token = grant["token"].as_str().or(grant["access_token"].as_str());
-    let token = token.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
-    token
-        .map(|token| RegistryAuth::Bearer(token.into()))
-        .ok_or(Error::Rejected(format!("{TOKEN_SERVICE} gave no token")))
-}
-
-fn by_status(who: &str, code: u16) -> Error {
-    let message = format!("{who} answered {code}");
-    if matches!(code, 408 | 429 | 500..) { Error::Unavailable(message) } else { Error::Rejected(message) }
-}
-
-async fn pull(
-    image: &Reference,
-    login: &RegistryAuth,
-    architecture: Option<String>,
-    earlier: Option<&Found>,
-) -> Result<Found, OciDistributionError> {
-    let choose = move |entries: &[ImageIndexEntry]| {
-        let linux = entries.iter().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
-        let linux = linux.filter(|(_, platform)| platform.os.to_string() == "linux");
-        // With no node selector the node is not known yet, and entrypoints rarely differ.
-        let wanted = architecture.as_deref().unwrap_or("amd64");
-        linux
-            .min_by_key(|(_, platform)| platform.architecture.to_string() != wanted)
-            .map(|(entry, _)| entry.digest.clone())
-    };
-    // A client remembers its first login for a registry, so none is shared.
-    let client = Client::try_from(ClientConfig {
-        protocol: if is_local(image) { ClientProtocol::Http } else { ClientProtocol::Https },
-        platform_resolver: Some(Box::new(choose)),
-        ..ClientConfig::default()
-    })?;
-    // This is a HEAD, which registries do not count as a pull.
-    let digest = client.fetch_manifest_digest(image, login).await?;
-    if let Some(earlier) = earlier.filter(|earlier| earlier.digest == digest) {
-        return Ok(earlier.clone());
-    }
-    let (manifest, _) = client.pull_image_manifest(image, login).await?;
-    // No more than the manifest declares is taken, whatever the registry sends.
-    let size = usize::try_from(manifest.config.size).ok().filter(|size| *size <= MAX_ANSWER_BYTES);
-    let mut config = vec![0; size.ok_or_else(|| OciDistributionError::SpecViolationError(TOO_LARGE.into()))?];
-    client.pull_blob(image, &manifest.config, std::io::Cursor::new(&mut config[..])).await?;
-    let config: Value = serde_json::from_slice(&config)?;
-    let words = |field: &str| serde_json::from_value(config["config"][field].clone()).unwrap_or_default();
-    Ok(Found { digest, entrypoint: Entrypoint { entrypoint: words("Entrypoint"), cmd: words("Cmd") } })
-}
-
-fn host(registry: &str) -> &str {
-    registry.split(':').next().unwrap_or(registry)
-}
-
-/// A server's own words stay out of the message: a user chose the server, and the worker can reach more.
-fn classify(error: OciDistributionError) -> Error {
-    use OciDistributionError as Oci;
-    let by_status = |code: u16| by_status(REGISTRY, code);
-    match error {
-        Oci::RequestError(error) => match error.status() {
-            Some(status) => by_status(status.as_u16()),
-            None => Error::Unavailable("the registry cannot be reached".into()),
-        },
-        Oci::ServerError { code, .. } => by_status(code),
-        Oci::RegistryError { envelope, .. } => match envelope.errors.first().map(|error| &error.code) {
-            Some(OciErrorCode::Toomanyrequests) => by_status(429),
-            Some(OciErrorCode::Unauthorized | OciErrorCode::Denied) => by_status(403),
-            _ => Error::Rejected("the registry does not have it".into()),
-        },
-        Oci::UnauthorizedError { .. } | Oci::AuthenticationFailure(_) => {
-            Error::Rejected("the registry refuses access".into())
-        }
-        Oci::ImageManifestNotFoundError(_) => {
-            Error::Rejected("the registry has no such image for Linux".into())
-        }
-        Oci::SpecViolationError(cause) if cause == TOO_LARGE => Error::Rejected(cause),
-        _ => Error::Rejected("the registry's answer is not an image".into()),
-    }
 }
 
 /// As the kubelet finds them: in the pod's pull secrets, or else in its service account's.
