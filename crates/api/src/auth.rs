@@ -68,14 +68,14 @@ pub(crate) fn bad_token() -> Error {
 /// Tokens are remembered by their hash.
 type Fingerprint = [u8; 32];
 
-pub(crate) struct Judge {
+pub(crate) struct Authorizer {
     authentication: Authentication,
     objects: Arc<dyn Objects>,
     users: Recent<Fingerprint, User>,
     rights: Recent<(Fingerprint, Access), ()>,
 }
 
-impl Judge {
+impl Authorizer {
     pub fn new(authentication: Authentication, objects: Arc<dyn Objects>) -> Self {
         Self { authentication, objects, users: Recent::default(), rights: Recent::default() }
     }

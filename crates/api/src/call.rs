@@ -71,7 +71,7 @@ impl Call {
         self.api.limits.reads.take(self.caller(), 1).await
     }
 
-    /// A place for a stream that counts as `weight` streams.
+    /// The share of a stream that counts as `weight` streams.
     pub fn open_stream(&self, weight: u32) -> Result<Share> {
         self.api.limits.streams.try_take(self.caller(), weight).ok_or_else(|| {
             Code::TooMany.because(format!(
@@ -91,7 +91,7 @@ impl Call {
     /// For a right that only some requests of a route need.
     pub async fn require(&self, verb: &'static str, kind: Kind) -> Result<()> {
         let access = Access { verb, kind, subresource: None, namespace: self.namespace(), name: None };
-        self.api.judge.require(&self.token, &access).await
+        self.api.authorizer.require(&self.token, &access).await
     }
 
     /// Ends when the caller has lost a right that the guard checked. A stream stops then.
@@ -101,7 +101,7 @@ impl Call {
             loop {
                 tokio::time::sleep(RECHECK).await;
                 for access in &rights {
-                    let judged = api.judge.require(&token, access).await;
+                    let judged = api.authorizer.require(&token, access).await;
                     if judged.is_err_and(|error| error.code != Code::Unavailable) {
                         return;
                     }

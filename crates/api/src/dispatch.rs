@@ -136,7 +136,7 @@ async fn admit(
 ) -> Result<(Call, Body)> {
     let (head, body) = request.into_parts();
     let token = auth::bearer(&head.headers)?.to_owned();
-    let user = api.judge.identify(&token).await?;
+    let user = api.authorizer.identify(&token).await?;
     let params = Params::parse(head.uri.query().unwrap_or_default())?;
     captures.values().try_for_each(|value| check_name(value))?;
 
@@ -167,7 +167,7 @@ async fn admit(
         name: name.clone().filter(|name| right.by_name && name != Call::LATEST),
     };
     let rights: Vec<Access> = guard.rights.iter().map(access).collect();
-    futures::future::try_join_all(rights.iter().map(|access| api.judge.require(&token, access))).await?;
+    futures::future::try_join_all(rights.iter().map(|access| api.authorizer.require(&token, access))).await?;
     if let Some((asked, managed)) = namespace.as_ref().zip(api.config.namespace.as_ref())
         && asked != managed
     {
@@ -176,7 +176,7 @@ async fn admit(
 
     let call = Call {
         body: Vec::new(),
-        objects: api.judge.objects(&token)?,
+        objects: api.authorizer.objects(&token)?,
         headers: head.headers,
         namespace: namespace.unwrap_or_default(),
         name: name.or(captures.remove("key")).unwrap_or_default(),

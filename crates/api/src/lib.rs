@@ -57,7 +57,7 @@ pub struct Config {
 pub fn router(config: Config, store: Store, objects: Arc<dyn Objects>, pods: Arc<dyn Pods>) -> Router {
     let outbox = Arc::new(outbox::Outbox::new(limits::UNSENT_BYTES));
     let api = Api {
-        judge: auth::Judge::new(config.authentication.clone(), objects.clone()),
+        authorizer: auth::Authorizer::new(config.authentication.clone(), objects.clone()),
         programs: cache::Lru::new(limits::PROGRAM_CACHE_BYTES),
         shards: cache::Lru::new(limits::SHARD_CACHE_BYTES),
         mirror: mirror::Mirror::new(objects.clone(), config.namespace.clone(), outbox.clone()),
@@ -77,9 +77,9 @@ struct Api {
     /// These two have our own credentials, so a handler uses them only within what its guard has checked.
     objects: Arc<dyn Objects>,
     pods: Arc<dyn Pods>,
-    judge: auth::Judge,
+    authorizer: auth::Authorizer,
     programs: subject::Programs,
-    shards: runs::overview::Known,
+    shards: runs::overview::ShardCache,
     mirror: mirror::Mirror,
     limits: limits::Limits,
     outbox: Arc<outbox::Outbox>,

@@ -148,17 +148,21 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, shut
         );
         let (closed, socket) = (peer.closed.clone(), Observed { socket, peer });
         connections.spawn(closed.run_until_cancelled_owned(async move {
-            let Some(acceptor) = acceptor else { return converse(socket, router, shutdown).await };
+            let Some(acceptor) = acceptor else { return serve_connection(socket, router, shutdown).await };
             let mut first = [0];
             let Ok(Ok(1)) = tokio::time::timeout(PATIENCE, socket.socket.peek(&mut first)).await else {
                 return;
             };
             if first != [HANDSHAKE] {
-                return converse(socket, router.layer(middleware::from_fn(refuse_plain_text)), shutdown)
-                    .await;
+                return serve_connection(
+                    socket,
+                    router.layer(middleware::from_fn(refuse_plain_text)),
+                    shutdown,
+                )
+                .await;
             }
             match tokio::time::timeout(PATIENCE, acceptor.accept(socket)).await {
-                Ok(Ok(socket)) => converse(socket, router, shutdown).await,
+                Ok(Ok(socket)) => serve_connection(socket, router, shutdown).await,
                 Ok(Err(error)) => tracing::debug!(%error, "TLS handshake failed"),
                 Err(_) => tracing::debug!("TLS handshake timed out"),
             }
@@ -177,7 +181,7 @@ async fn refuse_plain_text(request: Request, next: Next) -> Response {
     }
 }
 
-async fn converse(
+async fn serve_connection(
     socket: impl AsyncRead + AsyncWrite + Unpin + 'static,
     router: Router,
     shutdown: CancellationToken,

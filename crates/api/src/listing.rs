@@ -65,9 +65,9 @@ impl Listing {
     }
 
     pub async fn of_all(call: &Call, request: Request) -> Result<Self> {
-        let ours = call.narrowed(request.filter.clone(), request.selector.as_deref())?;
+        let ours = narrowed(call, request.filter.clone(), request.selector.as_deref())?;
         let mut listing = Self::of_archive(request)?;
-        call.catch_up().await?;
+        catch_up(call).await?;
         call.api.mirror.read(|index| {
             let mut admitted = index.ranked().filter(|entry| admits(&ours, entry));
             listing.skipped -= admitted.by_ref().take(listing.skipped).count();
@@ -77,7 +77,7 @@ impl Listing {
             listing.resource_version = index.version().to_string();
         });
         listing._charge = Some(call.api.outbox.charge(listing.live.capacity() * size_of::<Arc<Entry>>()));
-        let archive = listing.archive.take().filter(|_| !listing.has_more);
+        let archive = if listing.has_more { None } else { listing.archive.take() };
         listing.archive = archive.map(|filter| ArchiveFilter { only_deleted: true, ..filter });
         Ok(listing)
     }
@@ -101,7 +101,7 @@ impl Listing {
         self.has_more = runs.len() > self.room;
         runs.truncate(self.room);
         self.room -= runs.len();
-        let last = runs.last().filter(|_| !self.has_more);
+        let last = if self.has_more { None } else { runs.last() };
         self.archive = last.map(|last| ArchiveFilter { before: Some(last.id), ..filter.clone() });
         if filter.only_deleted {
             call.api.mirror.read(|index| {
@@ -120,8 +120,8 @@ impl Listing {
 
 /// The newest Workflow of the namespace. Of those made in one second, it is the last to have been seen.
 pub async fn latest(call: &Call) -> Result<Option<Value>> {
-    let ours = call.narrowed(ArchiveFilter::default(), None)?;
-    call.catch_up().await?;
+    let ours = narrowed(call, ArchiveFilter::default(), None)?;
+    catch_up(call).await?;
     let latest = call.api.mirror.read(|index| {
         let admitted =
             index.named_after(ours.namespace.as_deref(), None).filter(|entry| admits(&ours, entry));
@@ -131,16 +131,14 @@ pub async fn latest(call: &Call) -> Result<Option<Value>> {
     Ok(found(call.objects.get(Kind::Workflow, &latest.brief.namespace, &latest.brief.name).await)?)
 }
 
-impl Call {
-    /// The filter, with the caller's label selector, narrowed to the guard's namespace and to this Tiphys.
-    pub fn narrowed(&self, filter: ArchiveFilter, selector: Option<&str>) -> Result<ArchiveFilter> {
-        let mut labels = label_selector(selector.unwrap_or_default())?;
-        labels.terms.extend(label_selector(&self.api.instance_selector())?.terms);
-        Ok(ArchiveFilter { namespace: self.namespace(), labels, ..filter })
-    }
+/// The filter, with the caller's label selector, narrowed to the guard's namespace and to this Tiphys.
+pub fn narrowed(call: &Call, filter: ArchiveFilter, selector: Option<&str>) -> Result<ArchiveFilter> {
+    let mut labels = label_selector(selector.unwrap_or_default())?;
+    labels.terms.extend(label_selector(&call.api.instance_selector())?.terms);
+    Ok(ArchiveFilter { namespace: call.namespace(), labels, ..filter })
+}
 
-    /// Fails unless Kubernetes lets the caller list the namespace's Workflows.
-    pub async fn catch_up(&self) -> Result<()> {
-        self.api.mirror.catch_up(&*self.objects, self.namespace().as_deref()).await
-    }
+/// Fails unless Kubernetes lets the caller list the namespace's Workflows.
+pub async fn catch_up(call: &Call) -> Result<()> {
+    call.api.mirror.catch_up(&*call.objects, call.namespace().as_deref()).await
 }

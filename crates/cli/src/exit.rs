@@ -5,7 +5,9 @@ use std::process::ExitCode;
 
 use crate::client::text;
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type CommandResult<T = ()> = Result<T, Failure>;
+
+pub use CommandResult as Outcome;
 
 pub enum Failure {
     /// Bad usage or an invalid manifest.
@@ -25,8 +27,8 @@ pub fn usage(error: impl Into<anyhow::Error>) -> Failure {
     Failure::Usage(error.into())
 }
 
-pub fn report(outcome: Outcome) -> ExitCode {
-    let (code, error) = match outcome {
+pub fn report(result: CommandResult) -> ExitCode {
+    let (code, error) = match result {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Told(code)) => return code,
         Err(Failure::Trouble(error)) => (1, error),

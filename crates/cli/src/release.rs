@@ -10,7 +10,7 @@ use tiphys_model::labels;
 use tiphys_model::pod::PodRef;
 
 use crate::client::text::counted;
-use crate::exit::{Outcome, usage};
+use crate::exit::{CommandResult, usage};
 
 /// Quick for a large run, and gentle on the API server.
 const AT_ONCE: usize = 16;
@@ -31,7 +31,7 @@ pub struct Flags {
     dry_run: bool,
 }
 
-pub async fn run(flags: Flags) -> Outcome {
+pub async fn run(flags: Flags) -> CommandResult {
     let cluster = Kubernetes::connect(flags.kubeconfig.as_deref()).await.map_err(usage)?;
     let pods = release_all(&cluster, Kind::Pod, &flags).await?;
     let workflows = release_all(&cluster, Kind::Workflow, &flags).await?;

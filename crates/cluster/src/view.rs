@@ -213,9 +213,9 @@ impl From<SlimPod> for PodView {
             ip: text(status.pod_ip),
             start_time: time(status.start_time),
             deadline_seconds: spec.active_deadline_seconds,
-            conditions: tight(status.conditions.into_iter().filter_map(condition)),
-            init_containers: tight(status.init_container_statuses.into_iter().map(container)),
-            containers: tight(status.container_statuses.into_iter().map(container)),
+            conditions: collect_exactly(status.conditions.into_iter().filter_map(condition)),
+            init_containers: collect_exactly(status.init_container_statuses.into_iter().map(container)),
+            containers: collect_exactly(status.container_statuses.into_iter().map(container)),
             progress: metadata.annotations.progress,
             waiting: text(metadata.annotations.waiting),
             earlier: History::default(),
@@ -225,7 +225,7 @@ impl From<SlimPod> for PodView {
 }
 
 /// `collect` would keep the decoder's far larger allocation for as long as the pod is cached.
-fn tight<T>(items: impl Iterator<Item = T>) -> Vec<T> {
+fn collect_exactly<T>(items: impl Iterator<Item = T>) -> Vec<T> {
     let mut kept = Vec::with_capacity(items.size_hint().1.unwrap_or(0));
     kept.extend(items);
     kept.shrink_to_fit();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use serde_json::Value;
-use tiphys_cluster::{Kind, Selection, Watched};
+use tiphys_cluster::{Kind, Objects, Selection, Watched};
 use tiphys_model::labels;
 use tokio::process::Command;
 use tokio::task::JoinSet;
@@ -45,7 +45,7 @@ impl Node {
     /// Runs until it is dropped. The pods run on after that.
     pub async fn run(self) {
         let unreleased = Selection { labels: labels::SLOT.into(), ..Selection::default() };
-        let mut events = Files::new(&self.state).follow(Kind::Pod, unreleased);
+        let mut events = Files::new(&self.state).watch(Kind::Pod, unreleased);
         let mut known = HashMap::new();
         let mut queue = VecDeque::<Pod>::new();
         let (mut steps, mut daemons) = (JoinSet::new(), JoinSet::new());
@@ -65,7 +65,7 @@ impl Node {
                         if has_node || pod.daemon {
                             known.insert(pod.uid.clone(), Stage::Supervised);
                             let set = if pod.daemon { &mut daemons } else { &mut steps };
-                            set.spawn(self.clone().see_through(pod, has_node));
+                            set.spawn(self.clone().run_to_end(pod, has_node));
                         } else {
                             known.insert(pod.uid.clone(), Stage::Queued);
                             queue.push_back(pod);
@@ -80,14 +80,14 @@ impl Node {
             {
                 if let Some(stage) = known.get_mut(&pod.uid).filter(|stage| **stage == Stage::Queued) {
                     *stage = Stage::Supervised;
-                    steps.spawn(self.clone().see_through(pod, false));
+                    steps.spawn(self.clone().run_to_end(pod, false));
                 }
             }
         }
     }
 
     /// Returns when the pod has ended. `adopted`: an earlier `tiphys run` started it.
-    async fn see_through(self, pod: Pod, adopted: bool) {
+    async fn run_to_end(self, pod: Pod, adopted: bool) {
         let mut seen_alive = !adopted;
         loop {
             if !adopted && let Err(error) = self.supervise(&pod).await {
@@ -98,7 +98,9 @@ impl Node {
                 tokio::time::sleep(PAUSE).await;
             }
             let (state, pod) = (self.state.clone(), pod.clone());
-            match blocking(move || supervisor::settle(&state, &pod.key, &pod.uid, seen_alive)).await {
+            match blocking(move || supervisor::fail_if_abandoned(&state, &pod.key, &pod.uid, seen_alive))
+                .await
+            {
                 Ok(true) => return,
                 Ok(false) => {}
                 Err(error) => tracing::warn!(%error, "cannot record a pod's end, and will try again"),

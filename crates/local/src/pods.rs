@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use serde_json::{Value, json};
 use tiphys_cluster::{
-    DeletePod, Error, Kind, LogOptions, Logs, PodFilter, Pods, Preconditions, Result, Watch,
+    DeletePod, Error, Kind, LogOptions, Logs, Objects, PodFilter, Pods, Preconditions, Result, Watch,
 };
 use tiphys_model::exec::Direction;
 use tiphys_model::pod::{Attempt, PodRef, PodView};
@@ -56,7 +56,7 @@ impl Pods for ProcessPods {
     }
 
     async fn get(&self, namespace: &str, name: &str) -> Result<PodView> {
-        view(&tiphys_cluster::Objects::get(&self.files, Kind::Pod, namespace, name).await?)
+        view(&self.files.get(Kind::Pod, namespace, name).await?)
     }
 
     async fn start(&self, namespace: &str, pod: &PodRef) -> Result<()> {
@@ -94,7 +94,7 @@ impl Pods for ProcessPods {
     }
 
     fn watch(&self, filter: PodFilter) -> Watch<PodView> {
-        let events = self.files.follow(Kind::Pod, filter.selection());
+        let events = self.files.watch(Kind::Pod, filter.selection());
         events.map(|event| event.map(|pod| view(&pod).unwrap_or_default())).boxed()
     }
 

@@ -90,11 +90,10 @@ impl Progress<'_> {
     /// Notes how far a running run has come. Call it as often as you like: a period keeps its first.
     pub async fn sample(self, picture: &Picture, now: Time) -> Result<()> {
         let (run, pods) = (&picture.run, &picture.summary.pods);
-        let Some(start) =
-            run.started_at.filter(|_| run.phase == Phase::Running && pods.total() >= SAMPLED_PODS)
-        else {
+        let Some(start) = run.started_at else { return Ok(()) };
+        if run.phase != Phase::Running || pods.total() < SAMPLED_PODS {
             return Ok(());
-        };
+        }
         let length =
             (now.since(start).as_millis() as u64 / PERIODS).max(SHORTEST_PERIOD_MS).next_power_of_two();
         let insert = sql(

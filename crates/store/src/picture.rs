@@ -143,7 +143,10 @@ async fn trunk(tx: &mut Tx, run: RunId, limit: usize) -> Result<BTreeMap<Path, N
     let mut rows = BTreeMap::new();
     let mut parents = VecDeque::from([(Path::root(), CHILDREN_SHOWN)]);
     for _ in 0..PARENTS_OPENED {
-        let Some((parent, width)) = parents.pop_front().filter(|_| rows.len() < limit) else { break };
+        if rows.len() >= limit {
+            break;
+        }
+        let Some((parent, width)) = parents.pop_front() else { break };
         let (start, end) = subtree(&parent);
         let query = sql(format!(
             "SELECT {NODE_COLUMNS} FROM nodes WHERE run = $1 AND depth = $2 AND path > $3 AND path < $4

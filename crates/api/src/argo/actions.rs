@@ -49,7 +49,7 @@ impl Options {
 }
 
 /// Changes the spec of a workflow that has not finished, and labels who did.
-pub async fn steer(call: &Call, workflow: &Value, action: &str, spec: Value) -> Result<Value> {
+pub async fn edit_spec(call: &Call, workflow: &Value, action: &str, spec: Value) -> Result<Value> {
     let run = RunBrief::of(workflow);
     if run.is_finished() {
         return Err(invalid(format!("cannot {} {}, which has finished", action.to_lowercase(), run.name)));
@@ -66,11 +66,13 @@ pub async fn steer(call: &Call, workflow: &Value, action: &str, spec: Value) -> 
 }
 
 pub async fn suspend(call: Call) -> Result<Response> {
-    reply(steer(&call, &call.live_workflow().await?, "Suspend", json!({"suspend": true})).await?)
+    reply(edit_spec(&call, &call.live_workflow().await?, "Suspend", json!({"suspend": true})).await?)
 }
 
 pub async fn terminate(call: Call) -> Result<Response> {
-    reply(steer(&call, &call.live_workflow().await?, "Terminate", json!({"shutdown": "Terminate"})).await?)
+    reply(
+        edit_spec(&call, &call.live_workflow().await?, "Terminate", json!({"shutdown": "Terminate"})).await?,
+    )
 }
 
 pub async fn stop(call: Call) -> Result<Response> {
@@ -81,7 +83,7 @@ pub async fn stop(call: Call) -> Result<Response> {
     }
     // A halt only ever rises, and the spec should not say otherwise.
     let shutdown = if workflow["spec"]["shutdown"] == "Terminate" { "Terminate" } else { "Stop" };
-    reply(steer(&call, &workflow, "Stop", json!({"shutdown": shutdown})).await?)
+    reply(edit_spec(&call, &workflow, "Stop", json!({"shutdown": shutdown})).await?)
 }
 
 pub async fn resume(call: Call) -> Result<Response> {
@@ -90,7 +92,7 @@ pub async fn resume(call: Call) -> Result<Response> {
         && workflow["spec"]["suspend"] == true
         && !RunBrief::of(&workflow).is_finished()
     {
-        workflow = steer(&call, &workflow, "Resume", json!({"suspend": null})).await?;
+        workflow = edit_spec(&call, &workflow, "Resume", json!({"suspend": null})).await?;
     }
     let message = call.user.as_ref().map(|user| format!("Resumed by: {}", user.name));
     let edit = Edit { phase: Some(Phase::Succeeded), message, ..Edit::default() };
@@ -230,7 +232,7 @@ fn shows(node: &Value, edit: &Edit) -> bool {
 /// Live or archived. As in Argo, the selector and `restartSuccessful` count only together.
 pub async fn retry(call: Call) -> Result<Response> {
     let (options, workflow): (Options, _) = (call.json()?, call.workflow().await?);
-    let selector = options.selector().filter(|_| options.restart_successful);
+    let selector = if options.restart_successful { options.selector() } else { None };
     let pairs = options
         .parameters
         .iter()

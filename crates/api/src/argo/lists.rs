@@ -85,8 +85,9 @@ impl<S: Source> Answer<S> {
         let (mut parts, mut bytes, all) = (Vec::new(), 0, Fields::default());
         while bytes < BATCH_BYTES && !self.is_whole {
             match self.source.items(&self.call, self.fields.as_ref().unwrap_or(&all)).await? {
+                Some(_) if self.fields.is_none() => {}
                 Some(items) => {
-                    for item in items.into_iter().filter(|_| self.fields.is_some()) {
+                    for item in items {
                         let before =
                             if std::mem::replace(&mut self.has_items, true) { "," } else { r#"{"items":["# };
                         bytes += item.len();

@@ -10,6 +10,7 @@ use tokio::sync::watch::Receiver;
 use crate::call::Call;
 use crate::error::Result;
 use crate::fields::Fields;
+use crate::listing;
 use crate::mirror::{Cursor, Entry, Event};
 use crate::shares::Share;
 use crate::stream::Framing;
@@ -20,26 +21,26 @@ struct Watch {
     changes: Receiver<()>,
     fields: Fields,
     framing: Framing,
-    _place: Share,
+    _share: Share,
 }
 
 pub async fn watch(mut call: Call) -> Result<Response> {
-    let _place = call.open_stream(1)?;
+    let _share = call.open_stream(1)?;
     // Only for what it refuses.
     super::list_request(&call)?;
     let name = call.params.field("metadata.name").map(str::to_owned);
     let other_name =
         call.params.field_terms().find_map(|term| term.strip_prefix("metadata.name!=")).map(Into::into);
     let filter = ArchiveFilter { name: name.clone(), other_name, ..ArchiveFilter::default() };
-    let filter = call.narrowed(filter, call.params.get("listOptions.labelSelector"))?;
+    let filter = listing::narrowed(&call, filter, call.params.get("listOptions.labelSelector"))?;
     let since = call.params.value("listOptions.resourceVersion")?.unwrap_or(0);
-    let name = name.filter(|_| !call.namespace.is_empty());
+    let name = if call.namespace.is_empty() { None } else { name };
     match &name {
         Some(name) => {
             call.name.clone_from(name);
             call.api.mirror.listed().await;
         }
-        None => call.catch_up().await?,
+        None => listing::catch_up(&call).await?,
     }
 
     let mut watch = Watch {
@@ -48,7 +49,7 @@ pub async fn watch(mut call: Call) -> Result<Response> {
         fields: Fields::parse(&call.params.get("fields").unwrap_or_default().replace("result.object.", "")),
         framing: Framing::wanted_by(&call.headers),
         call,
-        _place,
+        _share,
     };
     let first = if name.is_some() { watch.begin_with_one().await? } else { Vec::new() };
     let (framing, revoked) = (watch.framing, watch.call.revoked());

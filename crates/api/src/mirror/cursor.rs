@@ -132,7 +132,7 @@ mod tests {
         [entry("b", 4), elsewhere("other", 5)].into_iter().for_each(|it| index.see(it));
         assert_eq!(told(&mut cursor, &index), ["ADDED a", "ADDED b"]);
         index.see(Entry { labels: vec![("done".into(), "true".into())], ..entry("a", 6) });
-        index.see_leave(elsewhere("other", 7));
+        index.see_removal(elsewhere("other", 7));
         assert_eq!(told(&mut cursor, &index), ["DELETED a"]);
     }
 }

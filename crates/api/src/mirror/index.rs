@@ -120,7 +120,7 @@ pub struct Index {
 }
 
 /// What Kubernetes said of a namespace, or of all, at one moment.
-pub struct Probe<'a> {
+pub struct ClusterCount<'a> {
     pub namespace: Option<&'a str>,
     pub objects: Option<u64>,
     /// That of the whole cluster.
@@ -163,7 +163,7 @@ impl Index {
         self.record(Change { before, now, is_gone: false });
     }
 
-    pub fn see_leave(&mut self, last: Entry) {
+    pub fn see_removal(&mut self, last: Entry) {
         self.version = self.version.max(last.version);
         self.forget(&last.key(), Some(last.into()));
     }
@@ -210,7 +210,7 @@ impl Index {
 
     /// Whether it shows what Kubernetes had when it was probed. A quiet watch does not say how far it has
     /// come, so the same number of objects counts as proof too.
-    pub fn has_reached(&self, probe: &Probe<'_>) -> bool {
+    pub fn has_reached(&self, probe: &ClusterCount<'_>) -> bool {
         let count = || match probe.namespace {
             Some(namespace) => self.counts.get(namespace).copied().unwrap_or(0),
             None => self.by_name.len() as u64,
@@ -290,7 +290,7 @@ pub(crate) mod tests {
     #[test]
     fn it_is_behind_until_it_has_the_count_or_the_version_and_every_write_of_its_own() {
         let mut index = Index::default();
-        let probe = |objects, written| Probe {
+        let probe = |objects, written| ClusterCount {
             namespace: Some("ns"),
             objects: Some(objects),
             version: 9,

@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::cursor::{Cursor, Event};
 pub use self::filter::{admits, label_selector};
 pub use self::index::Entry;
-use self::index::{Index, Probe};
+use self::index::{ClusterCount, Index};
 use crate::cache::Lru;
 use crate::error::Result;
 use crate::limits::WORKFLOW_CACHE_BYTES;
@@ -92,7 +92,7 @@ impl Mirror {
             (self.shared.written.load(Ordering::Relaxed), self.read(Index::lists_begun));
         let count = caller.count(Kind::Workflow, namespace).await?;
         let version = count.resource_version.parse().unwrap_or(u64::MAX);
-        let probe = Probe { namespace, objects: count.objects, version, written, lists_begun };
+        let probe = ClusterCount { namespace, objects: count.objects, version, written, lists_begun };
         let mut changes = self.changes();
         while !self.read(|index| index.has_reached(&probe)) {
             if tokio::time::timeout(LAG, changes.changed()).await.is_err() && self.read(Index::is_listed) {
@@ -131,17 +131,17 @@ impl Shared {
             let events = self.objects.watch(Kind::Workflow, selection.clone());
             let mut events = std::pin::pin!(events.take_until(self.broken.notified()));
             while let Some(event) = events.next().await {
-                self.take_in(event);
+                self.apply(event);
                 self.changed.send_replace(());
                 // A list yields its objects without ever waiting.
                 tokio::task::yield_now().await;
             }
             tracing::warn!("the API's watch on Workflows has fallen behind, and will be made again");
-            self.take_in(Watched::ListStarted);
+            self.apply(Watched::ListStarted);
         }
     }
 
-    fn take_in(&self, event: Watched<Value>) {
+    fn apply(&self, event: Watched<Value>) {
         match event.map(|workflow| Entry::of(&workflow, self.keep(&workflow).len())) {
             Watched::ListStarted => {
                 // The list shows its effect, but not its version if the object has gone since.
@@ -149,7 +149,7 @@ impl Shared {
                 self.index().begin_list();
             }
             Watched::Seen(entry) => self.index().see(entry),
-            Watched::Left(entry) => self.index().see_leave(entry),
+            Watched::Left(entry) => self.index().see_removal(entry),
             Watched::ListEnded => self.index().end_list(),
         }
     }

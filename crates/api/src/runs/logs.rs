@@ -135,7 +135,7 @@ async fn start(
     most: u32,
     form: Form,
 ) -> Result<Response> {
-    let place = call.open_stream(STREAMS_A_LOG)?;
+    let share = call.open_stream(STREAMS_A_LOG)?;
     let grep = grep.map(|pattern| RegexBuilder::new(pattern).size_limit(1 << 20).build());
     let grep = grep.transpose().map_err(|cause| invalid(format!("grep: {cause}")))?;
     let (run, revoked, framing) = (RunBrief::of(&call.workflow().await?), call.revoked(), form.framing);
@@ -150,7 +150,7 @@ async fn start(
             () = reader.frames.closed() => {}
             () = revoked => {}
         }
-        drop(place);
+        drop(share);
     });
     Ok(framing.respond(futures::stream::unfold(receiver, move |mut receiver| async move {
         let chunk = tokio::select! {
@@ -293,7 +293,7 @@ impl Reader {
 
     async fn copy(&self, target: &Target) -> Result<()> {
         let (api, caller) = (&self.call.api, self.call.caller());
-        let _place = api.limits.pod_logs.try_take(caller, 1).ok_or_else(|| {
+        let _share = api.limits.pod_logs.try_take(caller, 1).ok_or_else(|| {
             Code::TooMany.because(format!(
                 "too many logs are open: the limit is {POD_LOGS_A_CALLER} pods for a user and twice that for all"
             ))

@@ -20,7 +20,7 @@ use tiphys_model::{Command, LockStanding, Time};
 use tiphys_store::ArchiveFilter;
 
 use self::overview::Overview;
-use crate::argo::actions::steer;
+use crate::argo::actions::edit_spec;
 use crate::call::{Call, reply};
 use crate::error::{Code, Result};
 use crate::listing::{self, Item, Listing};
@@ -86,7 +86,7 @@ async fn hide_holders(call: &Call, standings: &mut [LockStanding]) {
         let (namespace, name) = holder.split_once('/')?;
         let (namespace, name) = (Some(namespace.into()), Some(name.into()));
         let access = Access { verb: "get", kind: Kind::Workflow, subresource: None, namespace, name };
-        call.api.judge.require(&call.token, &access).await.is_ok().then(|| holder.clone())
+        call.api.authorizer.require(&call.token, &access).await.is_ok().then(|| holder.clone())
     });
     let allowed: BTreeSet<String> = join_all(judged).await.into_iter().flatten().collect();
     for standing in standings {
@@ -97,7 +97,7 @@ async fn hide_holders(call: &Call, standings: &mut [LockStanding]) {
 pub async fn terminate(call: Call) -> Result<Response> {
     let TerminateRequest { force } = call.json()?;
     let workflow =
-        steer(&call, &call.live_workflow().await?, "Terminate", json!({"shutdown": "Terminate"})).await?;
+        edit_spec(&call, &call.live_workflow().await?, "Terminate", json!({"shutdown": "Terminate"})).await?;
     let brief = RunBrief::of(&workflow);
     if force && let Some(run) = call.api.store.runs().by_uid(&brief.uid).await? {
         match call.api.command(&run, &[Command::Abandon]).await {

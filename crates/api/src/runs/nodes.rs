@@ -145,7 +145,9 @@ fn named_sites(plan: &Plan, step: Option<&str>, looping: bool) -> Result<Vec<Sit
         None => all().collect(),
         Some(step) => all().filter(|site| plan[*site].name == step).collect(),
     };
-    if let Some(step) = step.filter(|_| sites.is_empty()) {
+    if sites.is_empty()
+        && let Some(step) = step
+    {
         sites.extend(
             all().filter(|site| targets(&plan[*site]).iter().any(|template| plan[*template].name == step)),
         );
@@ -195,7 +197,10 @@ async fn narrow(store: &Store, planned: &Planned, sites: &[SiteId], item: Option
             let inner = || closure(plan, [site]).into_iter().filter(|inner| *inner != site);
             let is_only =
                 matches!(node.state, State::Fanout(_)) && !inner().any(|inner| sites.contains(&inner));
-            return Ok(item.filter(|_| is_only).map_or(within.clone(), |item| within.child(item)));
+            return Ok(match item {
+                Some(item) if is_only => within.child(item),
+                _ => within.clone(),
+            });
         }
         let mut leading =
             members(template).into_iter().map(|(site, _)| site).filter(|site| leads_there(*site));

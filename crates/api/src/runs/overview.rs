@@ -19,11 +19,11 @@ use crate::types::ShardState;
 const PATIENCE: Duration = Duration::from_secs(10);
 const HEADS_AT_ONCE: usize = 500;
 
-pub type Known = Lru<RunId, Arc<HashMap<ShardId, Arc<Facts>>>>;
+pub type ShardCache = Lru<RunId, Arc<HashMap<ShardId, Arc<ShardFacts>>>>;
 
 /// What a head says about its shard.
 #[derive(Debug, Default)]
-pub struct Facts {
+pub struct ShardFacts {
     pub version: i64,
     pub summary: Summary,
     /// `None` for the root shard.
@@ -34,7 +34,7 @@ pub struct Facts {
     pub bytes: usize,
 }
 
-impl Facts {
+impl ShardFacts {
     fn of(version: i64, head: Head) -> Self {
         let fanout = head.top.fanout();
         let unfinished = fanout.map(|it| it.done.tally.failures() + it.done.tally.unstarted > 0);
@@ -55,12 +55,12 @@ pub struct ShardView {
     pub sealed: bool,
     /// The owner of its slot, unless it has sealed.
     pub worker: Option<String>,
-    pub facts: Arc<Facts>,
+    pub facts: Arc<ShardFacts>,
 }
 
 impl ShardView {
     pub fn state(&self) -> ShardState {
-        let Facts { summary, halt, unfinished, .. } = &*self.facts;
+        let ShardFacts { summary, halt, unfinished, .. } = &*self.facts;
         let is_killing =
             [Wait::Draining, Wait::Unreachable].iter().any(|wait| summary.waits.contains_key(wait));
         match summary.pods.active() {
@@ -121,7 +121,7 @@ impl Overview {
         let mut overview = Self { has_leader, refusal, program, unreadable, ..Self::default() };
         for mark in marks {
             let Some(facts) = facts.get(&mark.id).cloned() else { continue };
-            let worker = owners.get(&mark.slot).filter(|_| !mark.sealed).cloned();
+            let worker = if mark.sealed { None } else { owners.get(&mark.slot).cloned() };
             overview.summary.merge(&facts.summary);
             overview.shards.push(ShardView { id: mark.id, sealed: mark.sealed, worker, facts });
         }
@@ -129,14 +129,14 @@ impl Overview {
             overview.shards.iter().flat_map(|shard| &shard.facts.summary.locks).filter(|used| !used.held);
         overview.contended =
             store.progress().lock_standings(waiters.flat_map(|used| &used.locks).collect()).await?;
-        if let Some(start) = run.started_at.filter(|_| with_samples) {
+        if with_samples && let Some(start) = run.started_at {
             overview.samples = store.progress().samples(run.id, start).await?;
         }
         Ok(Self { run: Some(run), ..overview })
     }
 }
 
-async fn facts(api: &Api, run: RunId, marks: &[ShardMark]) -> Result<Arc<HashMap<ShardId, Arc<Facts>>>> {
+async fn facts(api: &Api, run: RunId, marks: &[ShardMark]) -> Result<Arc<HashMap<ShardId, Arc<ShardFacts>>>> {
     let known = api.shards.get(&run).unwrap_or_default();
     let (mut current, mut changed) = (HashMap::with_capacity(marks.len()), Vec::new());
     for mark in marks {
@@ -147,7 +147,9 @@ async fn facts(api: &Api, run: RunId, marks: &[ShardMark]) -> Result<Arc<HashMap
     }
     for shards in changed.chunks(HEADS_AT_ONCE) {
         let heads = api.store.progress().heads(shards).await?;
-        current.extend(heads.into_iter().map(|(id, version, head)| (id, Arc::new(Facts::of(version, head)))));
+        current.extend(
+            heads.into_iter().map(|(id, version, head)| (id, Arc::new(ShardFacts::of(version, head)))),
+        );
     }
     let current = Arc::new(current);
     api.shards.put(run, current.clone(), current.values().map(|facts| facts.bytes).sum());

@@ -47,7 +47,10 @@ impl Choice {
 
     fn count_call(&mut self, node: &Node) {
         let is_call = node.role != Role::Attempt && !matches!(node.state, State::Fanout(_) | State::Group);
-        if let Some(site) = node.site.filter(|_| is_call && self.counted.insert(node.path.clone())) {
+        if let Some(site) = node.site
+            && is_call
+            && self.counted.insert(node.path.clone())
+        {
             *self.calls.entry(site).or_default() += 1;
         }
     }
@@ -75,7 +78,9 @@ pub async fn retry(call: Call) -> Result<Response> {
             ));
         }
     };
-    if let Some(selector) = selector.as_ref().filter(|_| choice.restart.is_empty()) {
+    if choice.restart.is_empty()
+        && let Some(selector) = &selector
+    {
         let which = if restart_successful { "node" } else { "failed node" };
         return Err(invalid(format!("no {which} matches the selector {selector:?}")));
     }
@@ -159,7 +164,7 @@ async fn failures_matching(store: &Store, planned: &Planned, selector: &str) -> 
         for leaf in &batch.nodes {
             let line: Vec<&Node> =
                 (1..leaf.path.depth()).filter_map(|depth| above.get(&leaf.path.prefix(depth))).collect();
-            let Some(call) = standing_failure(leaf, &line) else { continue };
+            let Some(call) = call_to_restart(leaf, &line) else { continue };
             let choice = match () {
                 _ if [leaf, call].iter().any(matches) => &mut direct,
                 _ if line.iter().any(matches) => &mut indirect,
@@ -179,7 +184,7 @@ async fn failures_matching(store: &Store, planned: &Planned, selector: &str) -> 
 }
 
 /// The call to restart for a failed leaf with these ancestors. `None` if a later attempt has replaced it.
-fn standing_failure<'a>(leaf: &'a Node, ancestors: &[&'a Node]) -> Option<&'a Node> {
+fn call_to_restart<'a>(leaf: &'a Node, ancestors: &[&'a Node]) -> Option<&'a Node> {
     let is_replaced = |above: &&Node| match &above.state {
         State::Retry(retry) => {
             leaf.path.prefix(above.path.depth() + 1).index().is_some_and(|at| at + 1 < retry.attempts)
@@ -201,9 +206,8 @@ pub async fn any_matching(store: &Store, planned: &Planned, selector: &str) -> R
         let is_chosen = !is_covered && selector.matches(&planned.program, &node);
         let is_attempt = node.role == Role::Attempt;
         if is_chosen {
-            choice
-                .restart
-                .insert(node.path.parent().filter(|_| is_attempt).unwrap_or_else(|| node.path.clone()));
+            let call = if is_attempt { node.path.parent() } else { None };
+            choice.restart.insert(call.unwrap_or_else(|| node.path.clone()));
             choice.show(&node);
         }
         // All the attempts of a call are one pod.
@@ -315,7 +319,7 @@ mod tests {
         let state = State::Retry(Retry { attempts: 2, not_before: None });
         let call = Node { path: Path::root().child(0), state, ..Node::default() };
         let attempt = |index| Node { path: call.path.child(index), role: Role::Attempt, ..Node::default() };
-        assert_eq!(standing_failure(&attempt(0), &[&call]), None);
-        assert_eq!(standing_failure(&attempt(1), &[&call]), Some(&call));
+        assert_eq!(call_to_restart(&attempt(0), &[&call]), None);
+        assert_eq!(call_to_restart(&attempt(1), &[&call]), Some(&call));
     }
 }

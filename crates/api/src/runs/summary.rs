@@ -55,7 +55,7 @@ pub fn summarize(brief: RunBrief, overview: &Overview, now: Time) -> RunSummary 
         steps: program.as_ref().map(|program| steps::tree(&program.plan, &summary.steps)).unwrap_or_default(),
         failures,
         shards: shards(&overview.shards),
-        throughput: thinned(&history),
+        throughput: evenly_spaced(&history),
         why: why::why(&brief, overview),
         run: brief,
     }
@@ -123,7 +123,7 @@ fn rate(history: &[PodSample], whole: bool) -> Option<f64> {
 }
 
 /// At even times, as far as there are samples, and always with the first and the last.
-fn thinned(history: &[PodSample]) -> Vec<Sample> {
+fn evenly_spaced(history: &[PodSample]) -> Vec<Sample> {
     let (Some(first), Some(last)) = (history.first(), history.last()) else { return Vec::new() };
     let period = (last.at.0 - first.at.0) / (MAX_SAMPLES as i64 - 1) + 1;
     let mut kept = history[..history.len() - 1].to_vec();
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_long_history_is_thinned_and_keeps_its_ends() {
-        let samples = thinned(&history((0..=5000).map(|second| (second, second as u32))));
+        let samples = evenly_spaced(&history((0..=5000).map(|second| (second, second as u32))));
         assert!((100..=MAX_SAMPLES).contains(&samples.len()), "{}", samples.len());
         assert_eq!((samples[0].succeeded, samples[samples.len() - 1].succeeded), (0, 5000));
     }

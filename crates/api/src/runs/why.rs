@@ -243,7 +243,7 @@ mod tests {
 
     use tiphys_model::{Lock, Path, Run, Summary};
 
-    use super::super::overview::Facts;
+    use super::super::overview::ShardFacts;
     use super::*;
 
     fn running(waits: &[Wait]) -> Overview {
@@ -254,7 +254,11 @@ mod tests {
             ..Summary::default()
         };
         summary.pods.add(Phase::Running);
-        let facts = Arc::new(Facts { summary: summary.clone(), range: Some(500..1000), ..Facts::default() });
+        let facts = Arc::new(ShardFacts {
+            summary: summary.clone(),
+            range: Some(500..1000),
+            ..ShardFacts::default()
+        });
         Overview {
             run: Some(Run { phase: Phase::Running, ..Run::default() }),
             has_leader: true,

@@ -8,11 +8,11 @@ use tiphys_model::labels;
 
 use super::text::{self, Screen, Tone, plain};
 use super::{
-    Format, Get, List, Logs, Nodes, Outcome, Resume, Retry, Stop, Target, Terminate, print, remark, render,
-    watch,
+    CommandResult, Format, Get, List, Logs, Nodes, Resume, Retry, Stop, Target, Terminate, print, remark,
+    render, watch,
 };
 
-pub async fn list(flags: List) -> Outcome {
+pub async fn list(flags: List) -> CommandResult {
     let session = flags.common.open()?;
     let phases =
         (!flags.status.is_empty()).then(|| format!("{} in ({})", labels::PHASE, flags.status.join(",")));
@@ -38,19 +38,19 @@ pub async fn list(flags: List) -> Outcome {
     Ok(())
 }
 
-pub async fn get(Get { all, target }: Get) -> Outcome {
+pub async fn get(Get { all, target }: Get) -> CommandResult {
     let session = target.common.open()?;
     let summary = session.client.summary(&session.namespace, &target.name).await?;
     target.common.show(&summary, |screen| render::summary(screen, &summary, all))
 }
 
-pub async fn why(target: Target) -> Outcome {
+pub async fn why(target: Target) -> CommandResult {
     let session = target.common.open()?;
     let why = session.client.why(&session.namespace, &target.name).await?;
     target.common.show(&why, |screen| render::why(screen, &why))
 }
 
-pub async fn nodes(flags: Nodes) -> Outcome {
+pub async fn nodes(flags: Nodes) -> CommandResult {
     let Nodes { phase, step, item, search, selector, limit, after, target } = flags;
     let session = target.common.open()?;
     let mut query = NodeQuery { phase, step, item, search, selector, after, ..NodeQuery::default() };
@@ -67,13 +67,15 @@ pub async fn nodes(flags: Nodes) -> Outcome {
     }
     let page = NodePage { items, next: query.after };
     target.common.show(&page, |screen| render::nodes(screen, &page.items, Timestamp::now()))?;
-    if let Some(next) = page.next.filter(|_| target.common.output == Format::Text) {
+    if target.common.output == Format::Text
+        && let Some(next) = page.next
+    {
         remark(&format!("There may be more: go on with --after {next}"));
     }
     Ok(())
 }
 
-pub async fn logs(flags: Logs) -> Outcome {
+pub async fn logs(flags: Logs) -> CommandResult {
     let Logs { step, item, path, failed, container, follow, tail, timestamps, grep, pods, raw, target } =
         flags;
     let query = LogQuery { step, item, path, failed, container, follow, tail, timestamps, grep, pods };
@@ -98,32 +100,32 @@ pub async fn logs(flags: Logs) -> Outcome {
     Ok(())
 }
 
-pub async fn stop(Stop { selector, message, target }: Stop) -> Outcome {
+pub async fn stop(Stop { selector, message, target }: Stop) -> CommandResult {
     let done = if selector.is_some() { "has had those Suspend nodes failed" } else { "is stopping" };
     act(&target, "stop", json!({"nodeFieldSelector": selector, "message": message}), done).await
 }
 
-pub async fn suspend(target: Target) -> Outcome {
+pub async fn suspend(target: Target) -> CommandResult {
     act(&target, "suspend", json!({}), "is suspended").await
 }
 
-pub async fn resume(Resume { selector, target }: Resume) -> Outcome {
+pub async fn resume(Resume { selector, target }: Resume) -> CommandResult {
     act(&target, "resume", json!({"nodeFieldSelector": selector}), "is resumed").await
 }
 
-async fn act(target: &Target, action: &str, body: Value, done: &str) -> Outcome {
+async fn act(target: &Target, action: &str, body: Value, done: &str) -> CommandResult {
     let session = target.common.open()?;
     let run = RunBrief::of(&session.client.act(&session.namespace, &target.name, action, &body).await?);
     target.common.show(&run, |_| format!("{} {done}\n", plain(&run.name)))
 }
 
-pub async fn terminate(Terminate { force, target }: Terminate) -> Outcome {
+pub async fn terminate(Terminate { force, target }: Terminate) -> CommandResult {
     let session = target.common.open()?;
     let run = session.client.terminate(&session.namespace, &target.name, force).await?;
     target.common.show(&run, |_| format!("{} is terminating\n", plain(&run.name)))
 }
 
-pub async fn retry(flags: Retry) -> Outcome {
+pub async fn retry(flags: Retry) -> CommandResult {
     let Retry { selector, restart_successful, parameters, dry_run, then, target } = flags;
     let request =
         RetryRequest { selector, restart_successful, parameters: parameters.into_iter().collect(), dry_run };

@@ -16,7 +16,7 @@ use clap::{Args, Subcommand, ValueEnum};
 
 use self::connection::Connection;
 use self::text::Screen;
-use crate::exit::{Failure, Outcome, remark, report, usage};
+use crate::exit::{CommandResult, Failure, remark, report, usage};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -269,12 +269,12 @@ pub fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Common {
-    fn open(&self) -> Outcome<connection::Session> {
+    fn open(&self) -> CommandResult<connection::Session> {
         self.connection.open().map_err(usage)
     }
 
     /// Prints `value` as JSON, or else as `render` has it.
-    fn show(&self, value: &impl serde::Serialize, render: impl FnOnce(&Screen) -> String) -> Outcome {
+    fn show(&self, value: &impl serde::Serialize, render: impl FnOnce(&Screen) -> String) -> CommandResult {
         match self.output {
             Format::Json => print(&text::json(value, true)),
             Format::Text => print(&render(&Screen::detect())),
@@ -282,7 +282,7 @@ impl Common {
     }
 }
 
-fn print(text: &str) -> Outcome {
+fn print(text: &str) -> CommandResult {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         // The reader, such as `head`, has what it wanted.

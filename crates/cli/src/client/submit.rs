@@ -10,10 +10,10 @@ use tiphys_api::types::RunBrief;
 
 use super::connection::Session;
 use super::text::plain;
-use super::{Failure, Outcome, Submit, watch};
+use super::{CommandResult, Failure, Submit, watch};
 use crate::lint;
 
-pub async fn submit(flags: Submit) -> Outcome {
+pub async fn submit(flags: Submit) -> CommandResult {
     let pairs = |pairs: &[(String, String)]| {
         pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>()
     };

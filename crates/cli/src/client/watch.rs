@@ -8,7 +8,7 @@ use tiphys_api::client::{Client, Error};
 use tiphys_api::types::{Cause, RunBrief, RunSummary};
 
 use super::text::{self, Screen};
-use super::{Common, Failure, Format, Outcome, Target, Then, print, remark, render};
+use super::{CommandResult, Common, Failure, Format, Target, Then, print, remark, render};
 
 const POLL: Duration = Duration::from_secs(1);
 /// For an API that does not answer at all. That of a `tiphys run` which has ended never will.
@@ -23,14 +23,14 @@ impl Then {
     }
 }
 
-pub async fn watch(target: Target) -> Outcome {
+pub async fn watch(target: Target) -> CommandResult {
     let session = target.common.open()?;
     // Asked once with no patience, so that a wrong address or name fails, and @latest is pinned.
     let first = session.client.summary(&session.namespace, &target.name).await?;
     then(Then { wait: false, watch: true }, &session.client, &target.common, &first.run).await
 }
 
-pub async fn then(then: Then, client: &Client, common: &Common, run: &RunBrief) -> Outcome {
+pub async fn then(then: Then, client: &Client, common: &Common, run: &RunBrief) -> CommandResult {
     if !then.wait && !then.watch {
         return Ok(());
     }
@@ -84,7 +84,7 @@ struct Logged {
 }
 
 impl Display {
-    fn update(&mut self, summary: &RunSummary) -> Outcome {
+    fn update(&mut self, summary: &RunSummary) -> CommandResult {
         self.screen = Screen::detect();
         if let (Format::Text, Some((rows, _))) = (self.format, self.screen.size) {
             // Lines that scroll off the top could not be erased.

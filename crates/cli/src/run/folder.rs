@@ -16,7 +16,7 @@ use tiphys_store::Store;
 
 use super::Runtime;
 use super::manifests::Manifests;
-use crate::exit::{Failure, Outcome, usage};
+use crate::exit::{CommandResult, Failure, usage};
 
 pub struct Folder {
     pub state: StateDir,
@@ -94,7 +94,12 @@ impl Folder {
     }
 
     /// Creates the Workflow in place of the earlier one. ConfigMaps stay, and so memoized results do.
-    pub async fn submit(&self, manifests: &Manifests, runtime: Runtime, store: &Store) -> Outcome<Record> {
+    pub async fn submit(
+        &self,
+        manifests: &Manifests,
+        runtime: Runtime,
+        store: &Store,
+    ) -> CommandResult<Record> {
         let namespace = manifests.workflow["metadata"]["namespace"].as_str().unwrap_or("default");
         let workflow = &manifests.workflow;
         match self.files.dry_run(Kind::Workflow, namespace, workflow).await {
@@ -121,7 +126,7 @@ impl Folder {
     }
 
     /// Puts the objects into the workflow's namespace, whichever they name, in place of any before.
-    pub async fn apply(&self, objects: &[(Kind, Value)], namespace: &str) -> Outcome {
+    pub async fn apply(&self, objects: &[(Kind, Value)], namespace: &str) -> CommandResult {
         for (kind, object) in objects {
             let applied = match self.files.create(*kind, namespace, object).await {
                 Err(Error::AlreadyExists(_)) => {

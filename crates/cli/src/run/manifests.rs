@@ -10,7 +10,7 @@ use tiphys_lang::yaml::Document;
 use tiphys_lang::{Field, Position};
 use tiphys_model::{Source, labels};
 
-use crate::exit::{Failure, Outcome, remark, usage};
+use crate::exit::{CommandResult, Failure, remark, usage};
 use crate::lint;
 
 const LIBRARY: [Kind; 5] = [
@@ -33,7 +33,7 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    pub fn read(files: &[PathBuf], parameters: &[(String, String)]) -> Outcome<Self> {
+    pub fn read(files: &[PathBuf], parameters: &[(String, String)]) -> CommandResult<Self> {
         let documents = lint::load(files).map_err(Failure::Told)?;
         let (mut workflows, mut library) = (Vec::new(), Vec::new());
         for document in &documents {
@@ -97,7 +97,7 @@ fn make_new(workflow: &mut Value) {
 }
 
 /// Unlike for `tiphys lint`, what the files lack exists nowhere else.
-fn validate(workflow: &Value, document: &Document, documents: &[Document]) -> Outcome {
+fn validate(workflow: &Value, document: &Document, documents: &[Document]) -> CommandResult {
     let library = lint::library(documents, document);
     let mut source = Source { workflow: workflow.clone(), defaults: None, library };
     while let missing = tiphys_lang::missing(&source)

@@ -26,7 +26,7 @@ use self::folder::{Folder, Record};
 use self::manifests::Manifests;
 use self::progress::Progress;
 use self::stack::Stack;
-use crate::exit::{Failure, Outcome, remark, usage};
+use crate::exit::{CommandResult, Failure, remark, usage};
 use crate::logging;
 use crate::signals::Signals;
 
@@ -111,7 +111,7 @@ enum Start {
     Retry(Record, Box<Run>),
 }
 
-pub async fn run(flags: Flags) -> Outcome {
+pub async fn run(flags: Flags) -> CommandResult {
     logging::start(&flags.log_level, logging::Format::Text);
     let manifests = Manifests::read(&flags.files, &flags.parameters)?;
     let folder = Folder::open(flags.state.as_deref()).map_err(usage)?;
@@ -144,7 +144,7 @@ pub async fn run(flags: Flags) -> Outcome {
     let run = tokio::select! {
         run = watch => run?,
         failure = stack.coordinator.failure() => return Err(failure.into()),
-        failure = steer(&mut signals, &folder, &record) => return Err(failure),
+        failure = halt_on_signals(&mut signals, &folder, &record) => return Err(failure),
     };
     // A `ttlStrategy` may have removed it already, and artifact GC may be about to.
     let object = found(folder.files.get(Kind::Workflow, &run.namespace, &run.name).await)?;
@@ -163,7 +163,12 @@ pub async fn run(flags: Flags) -> Outcome {
     if run.phase == Phase::Succeeded { Ok(()) } else { Err(Failure::Told(ExitCode::FAILURE)) }
 }
 
-async fn decide(flags: &Flags, manifests: &Manifests, last: Option<Record>, store: &Store) -> Outcome<Start> {
+async fn decide(
+    flags: &Flags,
+    manifests: &Manifests,
+    last: Option<Record>,
+    store: &Store,
+) -> CommandResult<Start> {
     let refuse = |reason: String| Err(usage(anyhow!(reason)));
     let Some(last) = last.filter(|last| flags.retry || !last.reported) else {
         if flags.retry {
@@ -199,7 +204,7 @@ async fn decide(flags: &Flags, manifests: &Manifests, last: Option<Record>, stor
     }
 }
 
-async fn retry(store: &Store, run: &Run, flags: &Flags) -> Outcome {
+async fn retry(store: &Store, run: &Run, flags: &Flags) -> CommandResult {
     let reopen = Reopen { failed: true, ..Reopen::default() };
     let command = Command::Retry { reopen, parameters: flags.parameters.iter().cloned().collect() };
     let id = store.commands().submit(run, &command).await?;
@@ -219,7 +224,13 @@ async fn retry(store: &Store, run: &Run, flags: &Flags) -> Outcome {
 }
 
 /// Shows the run's progress until it has passed the barrier.
-async fn follow(store: &Store, folder: &Folder, uid: &str, generation: u32, page: &str) -> Outcome<Run> {
+async fn follow(
+    store: &Store,
+    folder: &Folder,
+    uid: &str,
+    generation: u32,
+    page: &str,
+) -> CommandResult<Run> {
     let mut progress = Progress::new(page);
     let mut ended = None;
     loop {
@@ -241,7 +252,7 @@ async fn follow(store: &Store, folder: &Folder, uid: &str, generation: u32, page
 }
 
 /// Answers each Ctrl-C more firmly, and returns at the third.
-async fn steer(signals: &mut Signals, folder: &Folder, record: &Record) -> Failure {
+async fn halt_on_signals(signals: &mut Signals, folder: &Folder, record: &Record) -> Failure {
     for (shutdown, notice) in [
         ("Stop", "Stopping: exit handlers still run. Press Ctrl-C again to terminate."),
         ("Terminate", "Terminating: waiting for the pods to end. Press Ctrl-C again to leave at once."),

@@ -29,8 +29,12 @@ pub struct Progress<'a> {
 
 impl<'a> Progress<'a> {
     pub fn new(page: &'a str) -> Self {
-        let style = ProgressStyle::with_template("{bar:20.cyan/dim} {wide_msg}").ok();
-        let bar = style.filter(|_| stderr().is_terminal()).map(|style| {
+        let style = if stderr().is_terminal() {
+            ProgressStyle::with_template("{bar:20.cyan/dim} {wide_msg}").ok()
+        } else {
+            None
+        };
+        let bar = style.map(|style| {
             ProgressBar::with_draw_target(Some(1), ProgressDrawTarget::stderr())
                 .with_style(style.progress_chars("━╸─"))
         });

@@ -17,7 +17,7 @@ use tiphys_model::Settings;
 
 use super::tls::Listener;
 use super::{Common, Started, given, listen, read, with_variable};
-use crate::exit::{Outcome, usage};
+use crate::exit::{CommandResult, usage};
 
 #[derive(clap::Args)]
 #[command(mut_args = with_variable)]
@@ -133,7 +133,7 @@ struct TlsFlags {
     http_key: Option<PathBuf>,
 }
 
-pub async fn run(flags: Flags) -> Outcome {
+pub async fn run(flags: Flags) -> CommandResult {
     let mut config = flags.config().map_err(usage)?;
     let files = flags.tls.http_certificate.as_ref().zip(flags.tls.http_key.as_ref());
     let mut api_tls =

@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use self::authority::Authority;
 use self::health::Readers;
 use self::tls::Listener;
-use crate::exit::{Outcome, usage};
+use crate::exit::{CommandResult, usage};
 use crate::logging;
 use crate::signals::Signals;
 
@@ -71,8 +71,8 @@ impl Common {
         metrics: SocketAddr,
         register: impl FnOnce(),
         more_metrics: fn() -> String,
-        server: impl AsyncFnOnce(Started) -> Outcome,
-    ) -> Outcome {
+        server: impl AsyncFnOnce(Started) -> CommandResult,
+    ) -> CommandResult {
         logging::start(&self.log_level, self.log_format);
         let shutdown = cancel_on_signal()?;
         let ready = Arc::default();
@@ -100,7 +100,7 @@ impl Common {
         let monitored = store.apart();
         let started = Started { store, cluster, authority, ready, shutdown: shutdown.clone() };
         tokio::select! {
-            outcome = server(started) => outcome,
+            result = server(started) => result,
             () = monitored.health().monitor() => if shutdown.is_cancelled() { Ok(()) } else { Ok(start_again()?) },
         }
     }

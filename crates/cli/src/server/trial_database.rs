@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tiphys_cluster::{Kind, Kubernetes, Objects};
 
 use super::authority::Authority;
-use crate::exit::{Outcome, usage};
+use crate::exit::{CommandResult, usage};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -19,7 +19,7 @@ pub struct Flags {
     host: String,
 }
 
-pub async fn run(Flags { secret: name, host }: Flags) -> Outcome {
+pub async fn run(Flags { secret: name, host }: Flags) -> CommandResult {
     let cluster = Kubernetes::connect(None).await.map_err(usage)?;
     let namespace = cluster.default_namespace();
     let secret = cluster.get(Kind::Secret, namespace, &name).await?;

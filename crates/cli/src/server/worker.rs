@@ -7,7 +7,7 @@ use clap::value_parser;
 use tiphys_worker::{Config, metrics};
 
 use super::{Common, Started, given, read, with_variable};
-use crate::exit::{Outcome, usage};
+use crate::exit::{CommandResult, usage};
 
 #[derive(clap::Args)]
 #[command(mut_args = with_variable)]
@@ -31,7 +31,7 @@ pub struct Flags {
     grpc_ca: Option<PathBuf>,
 }
 
-pub async fn run(flags: Flags) -> Outcome {
+pub async fn run(flags: Flags) -> CommandResult {
     let trusted = flags.grpc_ca.as_deref().map(read).transpose().map_err(usage)?.unwrap_or_default();
     let work = async |Started { store, cluster, authority, ready, shutdown }| {
         let config = Config {

@@ -31,7 +31,7 @@ pub struct Entrypoint {
 
 /// All that an answer depends on. No namespace learns anything by another's credentials.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Question {
+struct Lookup {
     image: String,
     namespace: String,
     account: String,
@@ -49,7 +49,7 @@ struct Answer {
 
 #[derive(Default)]
 pub struct Images {
-    answers: Mutex<HashMap<Question, Arc<Answer>>>,
+    answers: Mutex<HashMap<Lookup, Arc<Answer>>>,
 }
 
 impl Images {
@@ -61,7 +61,7 @@ impl Images {
         spec: &Value,
         image: &str,
     ) -> Result<Entrypoint> {
-        let question = Question {
+        let lookup = Lookup {
             image: image.to_owned(),
             namespace: namespace.to_owned(),
             account: spec["serviceAccountName"].as_str().unwrap_or("default").to_owned(),
@@ -73,14 +73,14 @@ impl Images {
             if answers.len() >= MAX_ENTRIES {
                 answers.clear();
             }
-            let answer = answers.entry(question.clone()).or_default();
+            let answer = answers.entry(lookup.clone()).or_default();
             if let Some((_, expired)) = answer.current.get().filter(|(until, _)| *until < Instant::now()) {
                 *answer = Arc::new(Answer { earlier: expired.clone().ok(), ..Answer::default() });
             }
             answer.clone()
         };
         let ask = async || {
-            let result = match (look_up(objects, &question, answer.earlier.as_ref()).await, &answer.earlier) {
+            let result = match (look_up(objects, &lookup, answer.earlier.as_ref()).await, &answer.earlier) {
                 (Err(Error::Unavailable(_)), Some(earlier)) => Ok(earlier.clone()),
                 (result, _) => result,
             };
@@ -95,8 +95,8 @@ fn pull_secrets(holder: &Value) -> Vec<String> {
     secrets.filter_map(|secret| secret["name"].as_str().map(str::to_owned)).collect()
 }
 
-async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Found>) -> Result<Found> {
-    let image = &question.image;
+async fn look_up(objects: &dyn Objects, lookup: &Lookup, earlier: Option<&Found>) -> Result<Found> {
+    let image = &lookup.image;
     let explain = |cause: &str| {
         format!("looking up the entrypoint of {image} (a `command` makes that needless): {cause}")
     };
@@ -104,7 +104,7 @@ async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Fo
         image.parse().map_err(|_| Error::Rejected(explain("it is not an image's name")))?;
 
     // A public image needs no secret, so trouble with reading them matters only if it is refused.
-    let (logins, mut trouble) = match logins(objects, question, &reference).await {
+    let (logins, mut trouble) = match logins(objects, lookup, &reference).await {
         Ok(logins) => (logins, None),
         Err(error) => (Vec::new(), Some(error.to_string())),
     };
@@ -112,7 +112,7 @@ async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Fo
     for login in logins.into_iter().chain([RegistryAuth::Anonymous]) {
         let attempt = async {
             let repository = Repository::sign_in(&reference, login).await?;
-            repository.entrypoint(question.architecture.as_deref(), earlier).await
+            repository.entrypoint(lookup.architecture.as_deref(), earlier).await
         };
         match tokio::time::timeout(TIMEOUT, attempt).await {
             Ok(Ok(found)) => return Ok(found),
@@ -128,15 +128,15 @@ async fn look_up(objects: &dyn Objects, question: &Question, earlier: Option<&Fo
 }
 
 /// As the kubelet finds them: in the pod's pull secrets, or else in its service account's.
-async fn logins(objects: &dyn Objects, question: &Question, image: &Reference) -> Result<Vec<RegistryAuth>> {
-    let mut names = question.secrets.clone();
+async fn logins(objects: &dyn Objects, lookup: &Lookup, image: &Reference) -> Result<Vec<RegistryAuth>> {
+    let mut names = lookup.secrets.clone();
     if names.is_empty() {
-        let account = found(objects.get(Kind::ServiceAccount, &question.namespace, &question.account).await)?;
+        let account = found(objects.get(Kind::ServiceAccount, &lookup.namespace, &lookup.account).await)?;
         names = pull_secrets(&account.unwrap_or_default());
     }
     let mut logins = Vec::new();
     for name in names {
-        let secret = found(objects.get(Kind::Secret, &question.namespace, &name).await)?.unwrap_or_default();
+        let secret = found(objects.get(Kind::Secret, &lookup.namespace, &name).await)?.unwrap_or_default();
         let read = |key: &str| {
             serde_json::from_slice::<Value>(&STANDARD.decode(secret["data"][key].as_str()?).ok()?).ok()
         };

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Kubernetes;
 use super::classify::UNAUTHORIZED;
 use super::request::{JSON_PATCH, MERGE_PATCH, Request, Verb};
-use super::watcher::{List, Member};
+use super::watcher::{self, List, Member};
 use crate::{
     Access, Count, Decision, Error, Kind, Objects, Page, Paging, Preconditions, Result, Selection, User,
     Watch,
@@ -34,29 +34,27 @@ fn normalized(kind: Kind, mut object: Value) -> Value {
     object
 }
 
-impl Kubernetes {
-    async fn object(&self, kind: Kind, request: Request) -> Result<Value> {
-        Ok(normalized(kind, self.json(request).await?))
-    }
+async fn ask_for_object(cluster: &Kubernetes, kind: Kind, request: Request) -> Result<Value> {
+    Ok(normalized(kind, cluster.json(request).await?))
+}
 
-    /// Posts a question about the holder of the token. `None` if Kubernetes does not know them.
-    async fn review(&self, token: Option<&str>, request: Request) -> Result<Option<Value>> {
-        let Some(caller) = token.and_then(|token| self.with_token(token)) else { return Ok(None) };
-        match caller.json(request).await {
-            Err(Error::Rejected(message)) if message == UNAUTHORIZED => Ok(None),
-            answer => answer.map(Some),
-        }
+/// Posts a question about the holder of the token. `None` if Kubernetes does not know them.
+async fn review(cluster: &Kubernetes, token: Option<&str>, request: Request) -> Result<Option<Value>> {
+    let Some(caller) = token.and_then(|token| cluster.with_token(token)) else { return Ok(None) };
+    match caller.json(request).await {
+        Err(Error::Rejected(message)) if message == UNAUTHORIZED => Ok(None),
+        answer => answer.map(Some),
     }
 }
 
 #[async_trait]
 impl Objects for Kubernetes {
     async fn get(&self, kind: Kind, namespace: &str, name: &str) -> Result<Value> {
-        self.object(kind, Request::object(Verb::Get, kind, namespace, name)?).await
+        ask_for_object(self, kind, Request::object(Verb::Get, kind, namespace, name)?).await
     }
 
     async fn list(&self, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page> {
-        let page = self.page(kind, selection, paging, Paging::MAX_BYTES).await?;
+        let page = watcher::page(self, kind, selection, paging, Paging::MAX_BYTES).await?;
         Ok(Page {
             items: page.items.into_iter().map(|item| normalized(kind, item)).collect(),
             next: page.metadata.next(),
@@ -74,28 +72,34 @@ impl Objects for Kubernetes {
     }
 
     fn watch(&self, kind: Kind, selection: Selection) -> Watch<Value> {
-        self.watcher(kind, selection).map(move |event| event.map(|object| normalized(kind, object))).boxed()
+        watcher::watch(self, kind, selection)
+            .map(move |event| event.map(|object| normalized(kind, object)))
+            .boxed()
     }
 
     async fn create(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Value> {
         let request = Request::collection(Verb::Create, kind, namespace)?;
-        self.object(kind, request.body(&normalized(kind, object.clone()))).await
+        ask_for_object(self, kind, request.body(&normalized(kind, object.clone()))).await
     }
 
     async fn dry_run(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Value> {
         let request = Request::collection(Verb::Review, kind, namespace)?.query("dryRun", "All");
-        self.object(kind, request.body(&normalized(kind, object.clone()))).await
+        ask_for_object(self, kind, request.body(&normalized(kind, object.clone()))).await
     }
 
     async fn replace(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Value> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         let request = Request::object(Verb::Update, kind, namespace, name)?;
-        self.object(kind, request.body(&normalized(kind, object.clone()))).await
+        ask_for_object(self, kind, request.body(&normalized(kind, object.clone()))).await
     }
 
     async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value> {
-        self.object(kind, Request::object(Verb::Patch, kind, namespace, name)?.patch(MERGE_PATCH, patch))
-            .await
+        ask_for_object(
+            self,
+            kind,
+            Request::object(Verb::Patch, kind, namespace, name)?.patch(MERGE_PATCH, patch),
+        )
+        .await
     }
 
     async fn set_fields(&self, kind: Kind, namespace: &str, name: &str, fields: &Value) -> Result<Value> {
@@ -105,8 +109,12 @@ impl Objects for Kubernetes {
             fields["metadata"].as_object().into_iter().flatten().map(|member| add("/metadata", member));
         let others = fields.as_object().into_iter().flatten().filter(|(field, _)| *field != "metadata");
         let operations = of_metadata.chain(others.map(|member| add("", member))).collect();
-        self.object(kind, Request::object(Verb::Patch, kind, namespace, name)?.patch(JSON_PATCH, &operations))
-            .await
+        ask_for_object(
+            self,
+            kind,
+            Request::object(Verb::Patch, kind, namespace, name)?.patch(JSON_PATCH, &operations),
+        )
+        .await
     }
 
     async fn delete(&self, kind: Kind, namespace: &str, name: &str, only_if: &Preconditions) -> Result<()> {
@@ -124,11 +132,11 @@ impl Objects for Kubernetes {
             "group": access.kind.group(),
             "resource": access.kind.plural(),
             "subresource": access.subresource,
-            "namespace": access.namespace.as_ref().filter(|_| access.kind.is_namespaced()),
+            "namespace": if access.kind.is_namespaced() { access.namespace.as_ref() } else { None },
             "name": access.name,
         }}});
         let request = Request::new(Verb::Review, "authorization.k8s.io/v1", None, "selfsubjectaccessreviews");
-        Ok(match self.review(token, request.body(&question)).await {
+        Ok(match review(self, token, request.body(&question)).await {
             Ok(None) => Decision::Unauthenticated,
             Ok(Some(answer)) if answer["status"]["allowed"] == true => Decision::Allowed,
             Ok(Some(answer)) => Decision::Forbidden(text(&answer["status"]["reason"])),
@@ -140,7 +148,7 @@ impl Objects for Kubernetes {
 
     async fn identify(&self, token: Option<&str>) -> Result<Option<User>> {
         let request = Request::new(Verb::Review, "authentication.k8s.io/v1", None, "selfsubjectreviews");
-        Ok(self.review(token, request.body(&json!({}))).await?.map(|answer| {
+        Ok(review(self, token, request.body(&json!({}))).await?.map(|answer| {
             let user = &answer["status"]["userInfo"];
             let groups = user["groups"].as_array().into_iter().flatten().map(text).collect();
             User { name: text(&user["username"]), groups }

@@ -12,7 +12,7 @@ use tiphys_model::pod::{PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
 use super::request::{Request, STRATEGIC_PATCH, Verb};
-use super::watcher::Member;
+use super::watcher::{self, Member};
 use super::{Kubernetes, classify, protobuf};
 use crate::view::SlimPod;
 use crate::{
@@ -25,13 +25,11 @@ impl Member for SlimPod {
     }
 }
 
-impl Kubernetes {
-    async fn patch_pod(&self, namespace: &str, name: &str, patch: &Value) -> Result<()> {
-        let request = Request::object(Verb::Patch, Kind::Pod, namespace, name)?;
-        // Checking the fields of our own patch would make the server decode it twice.
-        let request = request.query("fieldValidation", "Ignore").patch(STRATEGIC_PATCH, patch);
-        self.bytes(request.metadata_only()).await.map(drop)
-    }
+async fn patch_pod(cluster: &Kubernetes, namespace: &str, name: &str, patch: &Value) -> Result<()> {
+    let request = Request::object(Verb::Patch, Kind::Pod, namespace, name)?;
+    // Checking the fields of our own patch would make the server decode it twice.
+    let request = request.query("fieldValidation", "Ignore").patch(STRATEGIC_PATCH, patch);
+    cluster.bytes(request.metadata_only()).await.map(drop)
 }
 
 #[async_trait]
@@ -56,13 +54,13 @@ impl Pods for Kubernetes {
             "metadata": {"uid": pod.uid, "managedFields": [{}]},
             "spec": {"schedulingGates": [{"name": labels::GATE, "$patch": "delete"}]},
         });
-        self.patch_pod(namespace, &pod.name, &patch).await
+        patch_pod(self, namespace, &pod.name, &patch).await
     }
 
     async fn expire(&self, namespace: &str, pod: &PodRef) -> Result<()> {
         let patch =
             json!({"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": PodView::EXPIRED}});
-        self.patch_pod(namespace, &pod.name, &patch).await
+        patch_pod(self, namespace, &pod.name, &patch).await
     }
 
     async fn release(&self, namespace: &str, pod: &PodRef) -> Result<()> {
@@ -71,7 +69,7 @@ impl Pods for Kubernetes {
             "$deleteFromPrimitiveList/finalizers": [labels::FINALIZER],
             "labels": {labels::SLOT: null, labels::COMPLETED: "true"},
         }});
-        self.patch_pod(namespace, &pod.name, &patch).await
+        patch_pod(self, namespace, &pod.name, &patch).await
     }
 
     async fn delete(&self, namespace: &str, pod: &PodRef, options: DeletePod) -> Result<()> {
@@ -87,7 +85,9 @@ impl Pods for Kubernetes {
         if filter.slots.is_empty() {
             return stream::iter([Watched::ListStarted, Watched::ListEnded]).chain(stream::pending()).boxed();
         }
-        self.watcher::<SlimPod>(Kind::Pod, filter.selection()).map(|event| event.map(PodView::from)).boxed()
+        watcher::watch::<SlimPod>(self, Kind::Pod, filter.selection())
+            .map(|event| event.map(PodView::from))
+            .boxed()
     }
 
     async fn entrypoint(&self, namespace: &str, spec: &Value, image: &str) -> Result<Entrypoint> {

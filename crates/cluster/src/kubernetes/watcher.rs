@@ -108,39 +108,36 @@ struct Watcher<T> {
     pause: Duration,
 }
 
-impl Kubernetes {
-    /// Kubernetes limits a page only by its number of objects, so one of more than `most` bytes is dropped.
-    pub(super) async fn page<T: DeserializeOwned>(
-        &self,
-        kind: Kind,
-        selection: &Selection,
-        paging: &Paging,
-        most: usize,
-    ) -> Result<List<T>> {
-        let mut limit = paging.limit;
-        loop {
-            let request = Request::selecting(Verb::List, kind, selection)?;
-            let request = request.query_if("limit", limit).query_if("continue", paging.after.as_ref());
-            match self.bytes_up_to(request, if limit == Some(1) { usize::MAX } else { most }).await? {
-                Some(page) => return super::parse(Verb::List, &page),
-                None => limit = Some((limit.unwrap_or(Paging::USUAL_LIMIT) / SHRINKAGE).max(1)),
-            }
+/// Kubernetes limits a page only by its number of objects, so one of more than `most` bytes is dropped.
+pub(super) async fn page<T: DeserializeOwned>(
+    cluster: &Kubernetes,
+    kind: Kind,
+    selection: &Selection,
+    paging: &Paging,
+    most: usize,
+) -> Result<List<T>> {
+    let mut limit = paging.limit;
+    loop {
+        let request = Request::selecting(Verb::List, kind, selection)?;
+        let request = request.query_if("limit", limit).query_if("continue", paging.after.as_ref());
+        match cluster.bytes_up_to(request, if limit == Some(1) { usize::MAX } else { most }).await? {
+            Some(page) => return super::parse(Verb::List, &page),
+            None => limit = Some((limit.unwrap_or(Paging::USUAL_LIMIT) / SHRINKAGE).max(1)),
         }
     }
+}
 
-    pub(super) fn watcher<T: Member>(&self, kind: Kind, selection: Selection) -> Watch<T> {
-        let watcher = Watcher {
-            cluster: self.clone(),
-            kind,
-            selection,
-            stage: Stage::first_page(),
-            version: String::new(),
-            ready: VecDeque::new(),
-            pause: FIRST_PAUSE,
-        };
-        futures::stream::unfold(watcher, |mut watcher| async { Some((watcher.next().await, watcher)) })
-            .boxed()
-    }
+pub(super) fn watch<T: Member>(cluster: &Kubernetes, kind: Kind, selection: Selection) -> Watch<T> {
+    let watcher = Watcher {
+        cluster: cluster.clone(),
+        kind,
+        selection,
+        stage: Stage::first_page(),
+        version: String::new(),
+        ready: VecDeque::new(),
+        pause: FIRST_PAUSE,
+    };
+    futures::stream::unfold(watcher, |mut watcher| async { Some((watcher.next().await, watcher)) }).boxed()
 }
 
 impl<T: Member> Watcher<T> {
@@ -171,7 +168,7 @@ impl<T: Member> Watcher<T> {
         match &mut self.stage {
             Stage::Listing(paging) => {
                 let page: List<Box<RawValue>> =
-                    self.cluster.page(self.kind, &self.selection, paging, PAGE_BYTES).await?;
+                    page(&self.cluster, self.kind, &self.selection, paging, PAGE_BYTES).await?;
                 if paging.after.is_none() {
                     self.ready.push_back(Watched::ListStarted);
                 }

@@ -10,7 +10,7 @@ use tiphys_cluster::{
 };
 
 use super::selector::Selector;
-use super::{Files, Key, blocking, metadata};
+use super::{Files, Key, blocking, metadata, watcher};
 use crate::text;
 
 /// The metadata that a client cannot change.
@@ -25,55 +25,52 @@ const SERVERS_FIELDS: [&str; 8] = [
     "deletionGracePeriodSeconds",
 ];
 
-impl Files {
-    fn page(&self, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page> {
-        let selector = Selector::parse(selection)?;
-        let after = paging.after.as_ref().and_then(|after| after.split_once('/'));
-        let mut page = Page { resource_version: self.version()?.to_string(), ..Page::default() };
-        let mut keys = self.keys(kind, selection.namespace.as_deref())?.into_iter();
-        while let Some(key) = keys.next() {
-            if after.is_some_and(|after| (key.namespace.as_str(), key.name.as_str()) <= after) {
-                continue;
-            }
-            page.items.extend(self.find(&key)?.filter(|object| selector.matches(object)));
-            if paging.limit.is_some_and(|limit| limit > 0 && page.items.len() == limit as usize) {
-                page.next = keys.next().map(|_| format!("{}/{}", key.namespace, key.name));
-                break;
-            }
+fn page(files: &Files, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page> {
+    let selector = Selector::parse(selection)?;
+    let after = paging.after.as_ref().and_then(|after| after.split_once('/'));
+    let mut page = Page { resource_version: files.version()?.to_string(), ..Page::default() };
+    let mut keys = files.keys(kind, selection.namespace.as_deref())?.into_iter();
+    while let Some(key) = keys.next() {
+        if after.is_some_and(|after| (key.namespace.as_str(), key.name.as_str()) <= after) {
+            continue;
         }
-        Ok(page)
+        page.items.extend(files.find(&key)?.filter(|object| selector.matches(object)));
+        if paging.limit.is_some_and(|limit| limit > 0 && page.items.len() == limit as usize) {
+            page.next = keys.next().map(|_| format!("{}/{}", key.namespace, key.name));
+            break;
+        }
     }
+    Ok(page)
+}
 
-    /// A client's write, guarded by the UID and version that its body names.
-    fn edit(&self, key: &Key, body: &Value, apply: fn(&mut Value, &Value)) -> Result<Value> {
-        let named = |field| Some(text(&body["metadata"][field]).to_owned()).filter(|text| !text.is_empty());
-        self.update(key, |object| {
-            key.check(
-                object,
-                &Preconditions { uid: named("uid"), resource_version: named("resourceVersion") },
-            )?;
-            let before = object["metadata"].clone();
-            apply(object, body);
-            let fields = metadata(object)?;
-            fields.remove("managedFields");
-            for field in SERVERS_FIELDS {
-                match before.get(field) {
-                    Some(value) => fields.insert(field.into(), value.clone()),
-                    None => fields.remove(field),
-                };
-            }
-            object["apiVersion"] = key.kind.api_version().into();
-            object["kind"] = key.kind.as_str().into();
-            Ok(())
-        })
-    }
+/// A client's write, guarded by the UID and version that its body names.
+fn edit(files: &Files, key: &Key, body: &Value, apply: fn(&mut Value, &Value)) -> Result<Value> {
+    let named = |field| Some(text(&body["metadata"][field]).to_owned()).filter(|text| !text.is_empty());
+    files.update(key, |object| {
+        key.check(object, &Preconditions { uid: named("uid"), resource_version: named("resourceVersion") })?;
+        let before = object["metadata"].clone();
+        apply(object, body);
+        let fields = metadata(object)?;
+        fields.remove("managedFields");
+        for field in SERVERS_FIELDS {
+            match before.get(field) {
+                Some(value) => fields.insert(field.into(), value.clone()),
+                None => fields.remove(field),
+            };
+        }
+        object["apiVersion"] = key.kind.api_version().into();
+        object["kind"] = key.kind.as_str().into();
+        Ok(())
+    })
 }
 
 fn set_fields(object: &mut Value, fields: &Value) {
     for (field, value) in fields.as_object().into_iter().flatten() {
-        match value.as_object().filter(|_| field == "metadata") {
-            Some(members) => members.iter().for_each(|(member, value)| object[field][member] = value.clone()),
-            None => object[field] = value.clone(),
+        match value.as_object() {
+            Some(members) if field == "metadata" => {
+                members.iter().for_each(|(member, value)| object[field][member] = value.clone())
+            }
+            _ => object[field] = value.clone(),
         }
     }
 }
@@ -106,7 +103,7 @@ impl Objects for Files {
 
     async fn list(&self, kind: Kind, selection: &Selection, paging: &Paging) -> Result<Page> {
         let (files, selection, paging) = (self.clone(), selection.clone(), paging.clone());
-        blocking(move || files.page(kind, &selection, &paging)).await
+        blocking(move || page(&files, kind, &selection, &paging)).await
     }
 
     async fn count(&self, kind: Kind, namespace: Option<&str>) -> Result<Count> {
@@ -119,7 +116,7 @@ impl Objects for Files {
     }
 
     fn watch(&self, kind: Kind, selection: Selection) -> Watch<Value> {
-        self.follow(kind, selection)
+        watcher::watch(self, kind, selection)
     }
 
     async fn create(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Value> {
@@ -135,17 +132,17 @@ impl Objects for Files {
     async fn replace(&self, kind: Kind, namespace: &str, object: &Value) -> Result<Value> {
         let key = Key::new(kind, namespace, text(&object["metadata"]["name"]))?;
         let (files, object) = (self.clone(), object.clone());
-        blocking(move || files.edit(&key, &object, Value::clone_from)).await
+        blocking(move || edit(&files, &key, &object, Value::clone_from)).await
     }
 
     async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value> {
         let (files, key, patch) = (self.clone(), Key::new(kind, namespace, name)?, patch.clone());
-        blocking(move || files.edit(&key, &patch, merge)).await
+        blocking(move || edit(&files, &key, &patch, merge)).await
     }
 
     async fn set_fields(&self, kind: Kind, namespace: &str, name: &str, fields: &Value) -> Result<Value> {
         let (files, key, fields) = (self.clone(), Key::new(kind, namespace, name)?, fields.clone());
-        blocking(move || files.edit(&key, &fields, set_fields)).await
+        blocking(move || edit(&files, &key, &fields, set_fields)).await
     }
 
     async fn delete(&self, kind: Kind, namespace: &str, name: &str, only_if: &Preconditions) -> Result<()> {

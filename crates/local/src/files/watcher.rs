@@ -28,22 +28,20 @@ struct Watcher {
     members: HashMap<Key, String>,
 }
 
-impl Files {
-    pub(crate) fn follow(&self, kind: Kind, selection: Selection) -> Watch<Value> {
-        let watcher = Watcher { files: self.clone(), kind, selection, offset: None, members: HashMap::new() };
-        let batches = stream::unfold(watcher, |mut watcher| async {
-            watcher.wait().await;
-            let step = tokio::task::spawn_blocking(|| (watcher.step(), watcher));
-            let (events, mut watcher) = step.await.ok()?;
-            if let Err(error) = &events {
-                tracing::warn!(%error, "a watch failed, and will be made again");
-                watcher.offset = None;
-                tokio::time::sleep(TROUBLE_PAUSE).await;
-            }
-            Some((stream::iter(events.unwrap_or_default()), watcher))
-        });
-        batches.flatten().chain(stream::pending()).boxed()
-    }
+pub fn watch(files: &Files, kind: Kind, selection: Selection) -> Watch<Value> {
+    let watcher = Watcher { files: files.clone(), kind, selection, offset: None, members: HashMap::new() };
+    let batches = stream::unfold(watcher, |mut watcher| async {
+        watcher.wait().await;
+        let step = tokio::task::spawn_blocking(|| (watcher.step(), watcher));
+        let (events, mut watcher) = step.await.ok()?;
+        if let Err(error) = &events {
+            tracing::warn!(%error, "a watch failed, and will be made again");
+            watcher.offset = None;
+            tokio::time::sleep(TROUBLE_PAUSE).await;
+        }
+        Some((stream::iter(events.unwrap_or_default()), watcher))
+    });
+    batches.flatten().chain(stream::pending()).boxed()
 }
 
 impl Watcher {
@@ -105,7 +103,7 @@ impl Watcher {
         let mut bytes = vec![0; end.saturating_sub(start) as usize];
         let read = File::open(&path).and_then(|journal| journal.read_exact_at(&mut bytes, start));
         read.map_err(|cause| trouble(&path, cause))?;
-        let namespace = self.selection.namespace.as_ref().filter(|_| self.kind.is_namespaced());
+        let namespace = if self.kind.is_namespaced() { self.selection.namespace.as_ref() } else { None };
         Ok(bytes
             .split(|byte| *byte == b'\n')
             .filter_map(|line| serde_json::from_slice::<Entry>(line).ok())

@@ -83,7 +83,7 @@ fn run(pod: &Pod, spec: &Value, tell: &(impl Fn(Event) + Sync)) -> Result<Exit, 
     let mut env = env::of_container(pod, spec)?;
     let words = list(&spec["command"]).iter().chain(list(&spec["args"]));
     let argv: Vec<_> = words.map(|word| env::expand(text(word), &env)).collect();
-    let Some((program, arguments)) = argv.split_first().filter(|_| !list(&spec["command"]).is_empty()) else {
+    let (Some((program, arguments)), [_, ..]) = (argv.split_first(), list(&spec["command"])) else {
         return Err(format!("container {name:?} needs a `command`, since its image is not pulled"));
     };
     let executor_arguments = exec::executor_args(&argv);
@@ -91,7 +91,7 @@ fn run(pod: &Pod, spec: &Value, tell: &(impl Fn(Event) + Sync)) -> Result<Exit, 
     let log_path = logs::file(&pod.logs(), name);
     let log =
         crate::files::making_folders(&log_path, || File::create(&log_path)).map_err(blame(&log_path))?;
-    let (scratch, artifacts, folder) = furnish(pod, spec, &env, executor_arguments.is_some())?;
+    let (scratch, artifacts, folder) = prepare_folders(pod, spec, &env, executor_arguments.is_some())?;
     let message_file = scratch.join(format!("{name}.message"));
 
     let mut set = |name: &str, value: String| _ = env.entry(name.into()).or_insert(value);
@@ -149,14 +149,14 @@ fn run(pod: &Pod, spec: &Value, tell: &(impl Fn(Event) + Sync)) -> Result<Exit, 
 
 /// Makes the container's folders and, where it can, gives this thread the container's view of them.
 /// Returns where the scratch folder, the artifacts and the working directory are in that view.
-fn furnish(
+fn prepare_folders(
     pod: &Pod,
     spec: &Value,
     env: &BTreeMap<String, String>,
     has_executor: bool,
 ) -> Result<(PathBuf, PathBuf, PathBuf), String> {
     let artifacts = pod.state.artifacts();
-    let executors = [pod.shared(), artifacts.clone()].into_iter().filter(|_| has_executor);
+    let executors = if has_executor { vec![pod.shared(), artifacts.clone()] } else { Vec::new() };
     for folder in [pod.scratch.join("tmp"), pod.scratch.join(HOME)].into_iter().chain(executors) {
         fs::create_dir_all(&folder).map_err(blame(&folder))?;
     }

@@ -73,7 +73,7 @@ pub(crate) fn is_alive(state: &StateDir, uid: &str) -> bool {
 
 /// For a pod with no living supervisor: fails it if it was left running. False if it is yet to start.
 /// Its processes are killed only if they are `recent`, since after a reboot their ids are someone else's.
-pub(crate) fn settle(state: &StateDir, key: &Key, uid: &str, recent: bool) -> Result<bool> {
+pub(crate) fn fail_if_abandoned(state: &StateDir, key: &Key, uid: &str, recent: bool) -> Result<bool> {
     let files = Files::new(state);
     let ours = files.find(key)?.filter(|pod| pod["metadata"]["uid"] == uid);
     let Some(view) = ours.as_ref().map(pods::view).transpose()? else { return Ok(true) };
@@ -82,8 +82,11 @@ pub(crate) fn settle(state: &StateDir, key: &Key, uid: &str, recent: bool) -> Re
     }
     found(files.update(key, |pod| {
         key.check(pod, &Preconditions::uid(uid))?;
-        for group in status::mark_lost(&mut pod["status"]).into_iter().filter(|_| recent) {
-            reaper::signal_group(group, Signal::SIGKILL);
+        let groups = status::mark_lost(&mut pod["status"]);
+        if recent {
+            for group in groups {
+                reaper::signal_group(group, Signal::SIGKILL);
+            }
         }
         Ok(())
     }))?;

@@ -51,7 +51,8 @@ impl Paths {
         let working =
             containers().next().map(|main| Path::new(text(&main["workingDir"]))).filter(|it| it.is_dir());
 
-        let inputs = task.inputs.iter().map(|input| &input.artifact).filter(|_| !sandboxed);
+        let inputs = if sandboxed { &[] } else { &task.inputs[..] };
+        let inputs = inputs.iter().map(|input| &input.artifact);
         let artifacts = inputs.chain(&task.artifacts).filter_map(|artifact| artifact.text("path"));
         let paths = artifacts.chain(task.parameters.iter().filter_map(|output| output.path.as_deref()));
         let paths =
@@ -67,8 +68,10 @@ impl Paths {
                 list(&each["env"]).iter().filter(|it| it["name"] != exec::TASK_VAR).map(|it| &it["value"]);
             list(&each["command"]).iter().chain(list(&each["args"])).chain(variables)
         });
-        let mentioned =
-            words.map(text).chain(task.script.as_deref()).filter(|_| !sandboxed).flat_map(mentions_of_tmp);
+        let mut mentioned = Vec::new();
+        if !sandboxed {
+            mentioned.extend(words.map(text).chain(task.script.as_deref()).flat_map(mentions_of_tmp));
+        }
         let areas = declared.iter().map(PathBuf::as_path).chain(mentioned).map(area).collect();
         Self {
             uid: text(&pod["metadata"]["uid"]).into(),

@@ -89,7 +89,7 @@ pub fn enter(layout: &Layout) -> io::Result<()> {
         view.ours.push(fs::canonicalize(&volume.target)?);
     }
     for input in &layout.inputs {
-        view.vacate(input)?;
+        view.hide(input)?;
     }
     if let Some(folder) = layout.working.filter(|folder| !folder.exists()) {
         view.claim(folder)?;
@@ -107,7 +107,7 @@ struct View {
 
 impl View {
     /// Hides what the machine has at `path`, as the mount of an input does in a real pod.
-    fn vacate(&mut self, path: &Path) -> io::Result<()> {
+    fn hide(&mut self, path: &Path) -> io::Result<()> {
         let Some(parent) = path.parent() else { return Ok(()) };
         self.claim(parent)?;
         let in_mirror = fs::metadata(parent).is_ok_and(|parent| self.mirrors.contains(&parent.dev()));

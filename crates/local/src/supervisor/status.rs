@@ -112,7 +112,7 @@ impl Container {
 
     /// Its process group, while it runs.
     pub fn group(&self) -> Option<u32> {
-        self.process.filter(|_| self.is_live()).map(|(group, _)| group)
+        if self.is_live() { self.process.map(|(group, _)| group) } else { None }
     }
 
     fn to_json(&self) -> Value {
