@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tiphys_cluster::{Error, Kind, Preconditions, Result};
@@ -204,6 +206,9 @@ impl Files {
     }
 
     fn write(&self, mut journal: File, key: &Key, mut object: Value) -> Result<Value> {
+        if key.kind == Kind::Secret {
+            encode_string_data(&mut object)?;
+        }
         let path = self.path(key);
         let mut write = || -> io::Result<()> {
             object["metadata"]["resourceVersion"] = (journal.metadata()?.len() + 1).to_string().into();
@@ -226,6 +231,22 @@ impl Files {
         write().map_err(|cause| trouble(&path, cause))?;
         Ok(object)
     }
+}
+
+/// `stringData` is only a way to write a Secret. Those who read one, such as artifact GC, look in `data`.
+fn encode_string_data(secret: &mut Value) -> Result<()> {
+    let Some(Value::Object(plain)) = secret.as_object_mut().and_then(|fields| fields.remove("stringData"))
+    else {
+        return Ok(());
+    };
+    let data = &mut secret["data"];
+    if !data.is_object() && !data.is_null() {
+        return Err(Error::Rejected("a Secret's data must be an object".into()));
+    }
+    for (key, value) in plain {
+        data[key] = BASE64_STANDARD.encode(text(&value)).into();
+    }
+    Ok(())
 }
 
 /// Whether it is a pod that has a node and has not ended.
