@@ -109,10 +109,11 @@ fn with_one_namespace_no_workflow_can_reach_the_servers_or_their_secret() -> Res
         let env = list(&deployment["spec"]["template"]["spec"]["containers"][0]["env"]);
         assert!(env.contains(&json!({"name": "TIPHYS_NAMESPACE", "value": MANAGED})), "{env:?}");
     }
-    let privileged = json!({"name": "main", "image": "any", "securityContext": {"privileged": true}});
-    let pod = json!({"metadata": {"name": "pod"}, "spec": {"containers": [privileged]}});
+    let volume = json!({"name": "node", "hostPath": {"path": "/"}});
+    let spec = json!({"containers": [{"name": "main", "image": "any"}], "volumes": [volume]});
+    let pod = json!({"metadata": {"name": "pod"}, "spec": spec});
     let refusal = api.create(&format!("/api/v1/namespaces/{MANAGED}/pods?dryRun=All"), &pod);
-    assert!(refusal.is_err_and(|error| format!("{error:#}").contains("baseline")));
+    assert!(refusal.as_ref().is_err_and(|error| format!("{error:#}").contains("baseline")), "{refusal:?}");
 
     let [coordinator, worker] = USERS;
     for (user, verb, resource) in [(worker, "create", "pods"), (coordinator, "watch", "configmaps")] {
