@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tiphys_model::mail::{ToCoordinator, ToShard};
-use tiphys_model::{Epoch, ShardId, Slot};
+use tiphys_model::{Epoch, RunId, ShardId, Slot};
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
@@ -102,7 +102,11 @@ impl v1::Lease {
 
 impl v1::ShardMail {
     pub fn new(shard: ShardId, slot: Slot, kind: v1::MailKind) -> Self {
-        Self { shard: shard.0, slot: slot.0.into(), kind: kind.into() }
+        Self { shard: shard.0, slot: slot.0.into(), kind: kind.into(), run: 0 }
+    }
+
+    pub fn of_run(self, run: RunId) -> Self {
+        Self { run: run.0, ..self }
     }
 
     /// `None` if there can be no such slot.
