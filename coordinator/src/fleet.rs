@@ -9,14 +9,15 @@ use dashmap::DashMap;
 use tiphys_model::{Epoch, Slot, Time};
 use tiphys_proto::v1::down::Message;
 use tiphys_proto::v1::{Assignment, Down, Lease, Recall, ShardMail, Wake};
-use tiphys_store::SlotOwner;
+use tiphys_store::{Leader, SlotOwner, Store};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
 use crate::decide::{Layout, Moves, Placement};
 use crate::metrics;
-use crate::term::{RETRY_PAUSE, Term, lock};
+use crate::mutex::lock;
+use crate::trouble::{RETRY_PAUSE, Reporter};
 
 /// How late a lapsed lease may be noticed.
 const TICK: Duration = Duration::from_millis(200);
@@ -33,9 +34,10 @@ pub(crate) struct Fleet {
     placement: Mutex<Placement>,
     sessions: DashMap<String, (SessionId, mpsc::Sender<Downstream>)>,
     last_session: AtomicU64,
-    /// By slot, as the desk last counted them.
+    /// By slot, as the mailbox last counted them.
     loads: Mutex<Vec<u64>>,
-    stirred: Notify,
+    changed: Notify,
+    lease: Duration,
     began: Instant,
 }
 
@@ -46,7 +48,8 @@ impl Fleet {
             sessions: DashMap::new(),
             last_session: AtomicU64::new(0),
             loads: Mutex::default(),
-            stirred: Notify::new(),
+            changed: Notify::new(),
+            lease,
             began: Instant::now(),
         }
     }
@@ -63,7 +66,7 @@ impl Fleet {
         self.sessions.insert(worker.into(), (session, sender));
         placement.heard(self.now(), worker);
         self.assign(&placement, worker);
-        self.stirred.notify_one();
+        self.changed.notify_one();
         (session, receiver)
     }
 
@@ -80,13 +83,13 @@ impl Fleet {
 
     pub fn leaving(&self, worker: &str) {
         lock(&self.placement).leaving(worker);
-        self.stirred.notify_one();
+        self.changed.notify_one();
     }
 
     pub fn handed_back(&self, worker: &str, leases: impl Iterator<Item = (Slot, Epoch)>) {
         let mut placement = lock(&self.placement);
         leases.for_each(|(slot, epoch)| placement.handed_back(worker, slot, epoch));
-        self.stirred.notify_one();
+        self.changed.notify_one();
     }
 
     pub fn excuse_all(&self) {
@@ -119,7 +122,7 @@ impl Fleet {
     }
 
     /// The connected workers, the slots that nobody is known to work on, and the owner of each slot.
-    pub fn census(&self) -> (usize, usize, Vec<Option<String>>) {
+    pub fn counts(&self) -> (usize, usize, Vec<Option<String>>) {
         let placement = lock(&self.placement);
         let owners = placement.slots().map(|slot| slot.owner.clone()).collect();
         (self.sessions.len(), placement.unowned(self.now()), owners)
@@ -157,38 +160,37 @@ impl Fleet {
 }
 
 /// Moves slots, for as long as the term lasts.
-pub(crate) async fn place(term: Arc<Term>) {
-    let fleet = &term.fleet;
+pub(crate) async fn place(fleet: Arc<Fleet>, store: Store, leader: Leader, reporter: Reporter) {
     let mut last_pass = Instant::now();
     loop {
         // We were paused or stuck ourselves, and the workers' beats may be waiting to be read.
-        if std::mem::replace(&mut last_pass, Instant::now()).elapsed() > term.config.lease() / 2 {
+        if std::mem::replace(&mut last_pass, Instant::now()).elapsed() > fleet.lease / 2 {
             fleet.excuse_all();
         }
         let loads = lock(&fleet.loads).clone();
         let Moves { moves, recalls } = lock(&fleet.placement).plan(fleet.now(), &loads);
         fleet.recall(recalls);
         if !moves.is_empty() {
-            commit(&term, &moves).await;
+            commit(&fleet, &store, &leader, &reporter, &moves).await;
         }
-        let _ = timeout(TICK, fleet.stirred.notified()).await;
+        let _ = timeout(TICK, fleet.changed.notified()).await;
     }
 }
 
-async fn commit(term: &Term, moves: &[SlotOwner]) {
-    let mut trouble = match term.leader.move_slots(moves).await {
+async fn commit(fleet: &Fleet, store: &Store, leader: &Leader, reporter: &Reporter, moves: &[SlotOwner]) {
+    let mut trouble = match leader.move_slots(moves).await {
         Ok(()) => {
             tracing::info!(slots = moves.len(), "moved slots");
             metrics::slots_moved(moves.len());
-            return term.fleet.assign_all(|placement| placement.moved(moves));
+            return fleet.assign_all(|placement| placement.moved(moves));
         }
         Err(error) => error,
     };
     loop {
-        term.complain("moving slots", trouble);
+        reporter.report("moving slots", trouble);
         sleep(RETRY_PAUSE).await;
-        match term.store.leases().slot_owners().await {
-            Ok(slots) => return term.fleet.assign_all(|placement| placement.reload(term.fleet.now(), slots)),
+        match store.leases().slot_owners().await {
+            Ok(slots) => return fleet.assign_all(|placement| placement.reload(fleet.now(), slots)),
             Err(error) => trouble = error,
         }
     }

@@ -11,34 +11,46 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::Config;
-use crate::term::Term;
-use crate::workflows::Urgency;
+use crate::config::Config;
+use crate::fleet::Fleet;
+use crate::mail::MailboxHandle;
+use crate::queues::Queues;
 
 /// A worker can read our address in the database a moment before the term has begun.
 const TERM_PATIENCE: Duration = Duration::from_secs(1);
 const HELLO_PATIENCE: Duration = Duration::from_secs(10);
 
-type Terms = watch::Receiver<Option<Arc<Term>>>;
+/// Where the workers' messages go during one term.
+#[derive(Clone)]
+pub(crate) struct Sessions {
+    pub fleet: Arc<Fleet>,
+    pub mailbox: Arc<MailboxHandle>,
+    pub queues: Arc<Queues>,
+    pub term_ended: CancellationToken,
+}
+
+/// `None` while this replica does not lead.
+type Current = watch::Receiver<Option<Sessions>>;
 
 /// Fails at once if the certificate or its key cannot be used.
 pub(crate) fn server(
     config: &Config,
     listener: TcpListener,
     secret: String,
-    terms: Terms,
+    current: Current,
 ) -> Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<>, tonic::transport::Error> {
     let tls = config.tls.as_ref().map(|tls| (tls.certificate.as_slice(), tls.key.as_slice()));
-    let router = tiphys_proto::server(tls)?.add_service(CoordinatorServer::new(Service { secret, terms }));
+    let router = tiphys_proto::server(tls)?.add_service(CoordinatorServer::new(Service { secret, current }));
     Ok(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))))
 }
 
 struct Service {
     secret: String,
-    terms: Terms,
+    current: Current,
 }
 
 #[tonic::async_trait]
@@ -50,10 +62,11 @@ impl Coordinator for Service {
         request: Request<Streaming<Up>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
         tiphys_proto::authenticate(request.metadata(), &self.secret)?;
-        let mut terms = self.terms.clone();
-        let term =
-            timeout(TERM_PATIENCE, async { terms.wait_for(Option::is_some).await.ok()?.clone() }).await;
-        let term = term.ok().flatten().ok_or_else(|| Status::unavailable("this replica does not lead"))?;
+        let mut current = self.current.clone();
+        let sessions =
+            timeout(TERM_PATIENCE, async { current.wait_for(Option::is_some).await.ok()?.clone() }).await;
+        let sessions =
+            sessions.ok().flatten().ok_or_else(|| Status::unavailable("this replica does not lead"))?;
 
         let mut stream = request.into_inner();
         let first = timeout(HELLO_PATIENCE, stream.message()).await.unwrap_or(Ok(None))?;
@@ -62,31 +75,31 @@ impl Coordinator for Service {
         };
         hello.check()?;
         tracing::info!(worker = hello.worker, version = hello.version, "a worker has connected");
-        let (session, down) = term.fleet.join(&hello.worker);
+        let (session, down) = sessions.fleet.join(&hello.worker);
         tokio::spawn(async move {
-            term.ended.run_until_cancelled(listen(&term, &hello.worker, stream)).await;
+            sessions.term_ended.run_until_cancelled(listen(&sessions, &hello.worker, stream)).await;
             tracing::info!(worker = hello.worker, "a worker has disconnected");
-            term.fleet.part(&hello.worker, session);
+            sessions.fleet.part(&hello.worker, session);
         });
         Ok(Response::new(ReceiverStream::new(down)))
     }
 }
 
-async fn listen(term: &Term, worker: &str, mut stream: Streaming<Up>) {
+async fn listen(sessions: &Sessions, worker: &str, mut stream: Streaming<Up>) {
     while let Ok(Some(Up { message })) = stream.message().await {
         match message {
-            Some(Message::Heartbeat(beat)) if beat.database_reachable => term.fleet.heard(worker),
-            Some(Message::Leaving(_)) => term.fleet.leaving(worker),
+            Some(Message::Heartbeat(beat)) if beat.database_reachable => sessions.fleet.heard(worker),
+            Some(Message::Leaving(_)) => sessions.fleet.leaving(worker),
             Some(Message::HandBack(back)) => {
-                term.fleet.handed_back(worker, back.slots.iter().filter_map(|lease| lease.parts()));
+                sessions.fleet.handed_back(worker, back.slots.iter().filter_map(|lease| lease.parts()));
             }
             Some(Message::Committed(committed)) => {
                 if !committed.mail.is_empty() {
-                    term.desk.ring();
+                    sessions.mailbox.notify_mail();
                 }
-                term.fleet.wake(committed.shards);
+                sessions.fleet.wake(committed.shards);
                 for run in committed.runs {
-                    term.workflows.nudge_run(RunId(run), Urgency::Progress);
+                    sessions.queues.note_commit(RunId(run));
                 }
             }
             Some(Message::Hello(_) | Message::Heartbeat(_)) | None => {}
@@ -105,8 +118,8 @@ mod tests {
     async fn a_peer_without_the_secret_is_refused_and_a_standby_sends_workers_away() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let (_current, terms) = watch::channel(None);
-        tokio::spawn(server(&Config::default(), listener, "right".into(), terms).unwrap());
+        let (_sender, current) = watch::channel(None);
+        tokio::spawn(server(&Config::default(), listener, "right".into(), current).unwrap());
         let channel = tiphys_proto::endpoint(&url, None).unwrap().connect().await.unwrap();
         for (secret, code) in [("wrong", Code::Unauthenticated), ("right", Code::Unavailable)] {
             let request = tiphys_proto::authorized(tokio_stream::empty::<Up>(), secret).unwrap();

@@ -13,8 +13,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::term::Term;
-use crate::{Config, metrics};
+use crate::config::Config;
+use crate::grpc::Sessions;
+use crate::{metrics, term};
 
 /// Most of the time that a handover takes.
 const STANDBY_POLL: Duration = Duration::from_millis(250);
@@ -22,12 +23,12 @@ const STANDBY_POLL: Duration = Duration::from_millis(250);
 const RESIGN_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Replica {
-    pub config: Arc<Config>,
+    pub config: Config,
     pub store: Store,
     pub objects: Arc<dyn Objects>,
     pub url: String,
-    /// The term that the gRPC server gives its workers to.
-    pub current: watch::Sender<Option<Arc<Term>>>,
+    /// `None` between terms.
+    pub current: watch::Sender<Option<Sessions>>,
 }
 
 impl Replica {
@@ -37,8 +38,8 @@ impl Replica {
             tracing::info!(epoch = %leader.epoch(), "leading");
             metrics::leading(true);
             shutdown.run_until_cancelled(self.lead(&leader)).await;
-            if let Some(term) = self.current.send_replace(None) {
-                term.ended.cancel();
+            if let Some(sessions) = self.current.send_replace(None) {
+                sessions.term_ended.cancel();
             }
             metrics::leading(false);
             tracing::info!(epoch = %leader.epoch(), "no longer leading");
@@ -61,13 +62,8 @@ impl Replica {
     }
 
     async fn lead(&self, leader: &Leader) {
-        let serve = async {
-            let (term, tasks) = Term::begin(&self.config, &self.store, &self.objects, leader).await;
-            self.current.send_replace(Some(term.clone()));
-            term.serve(tasks).await;
-        };
         tokio::select! {
-            () = serve => {}
+            () = term::serve(&self.config, &self.store, &self.objects, leader, &self.current) => {}
             () = self.keep(leader) => {}
         }
     }
@@ -84,8 +80,10 @@ impl Replica {
                 return;
             }
             self.note_ready(renewed.as_ref().err());
-            if let Some(term) = self.current.borrow().as_ref().filter(|_| renewed.is_err() || was_failing) {
-                term.fleet.excuse_all();
+            if (renewed.is_err() || was_failing)
+                && let Some(sessions) = &*self.current.borrow()
+            {
+                sessions.fleet.excuse_all();
             }
             was_failing = renewed.is_err();
             if renewed.is_ok() {
@@ -101,9 +99,9 @@ impl Replica {
 
     /// A database that only refuses writes leaves us ready: the API can still read, and say what is wrong.
     fn note_ready(&self, error: Option<&Error>) {
-        let outage = error.filter(|_| self.store.health().own_refusal().is_none());
+        let outage = if self.store.health().own_refusal().is_some() { None } else { error };
         let was_ready = self.config.ready.swap(outage.is_none(), Ordering::Relaxed);
-        if let Some(error) = outage.filter(|_| was_ready) {
+        if was_ready && let Some(error) = outage {
             tracing::warn!(%error, "waiting for the database");
         }
     }

@@ -3,23 +3,31 @@
 //! Every replica listens and stands by. The one that holds the lease runs a `term`, whose tasks are:
 //!
 //! ```text
-//! Workflow watch ─▶ workflows ──orders──▶ desk ◀──letters── the database
-//!        status ◀──     ▲                  │ wake-ups
-//!                       └─────hints───── fleet ◀──gRPC──▶ workers
+//! Workflow watch ─▶ queues ─▶ workflows ──orders──▶ mail ◀──letters── the database
+//!                     ▲          └─▶ status           │ wake-ups
+//!                     └───────────hints─────────── fleet ◀──gRPC──▶ workers
 //! ```
 //!
-//! What they decide is in [`decide`], which has no I/O.
+//! What they decide is in [`decide`], which has no I/O. Beside them run `cron` and `cleanup`.
 
-mod census;
-mod chores;
+mod claims;
+mod cleanup;
 mod config;
 mod cron;
 pub mod decide;
-mod desk;
+mod estimates;
+mod events;
 mod fleet;
+mod gauges;
 mod grpc;
 mod lease;
+mod mail;
 pub mod metrics;
+mod mutex;
+mod name;
+mod objects;
+mod queues;
+mod run_stats;
 mod semaphores;
 mod term;
 mod trouble;
@@ -36,6 +44,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use config::{Config, Tls};
+pub use name::Name;
 
 /// Why a coordinator cannot run at all. Outages are waited out, and are no error.
 #[derive(Debug, thiserror::Error)]
@@ -60,9 +69,9 @@ pub async fn run(
     let url = config.advertise.clone().unwrap_or_else(|| format!("{scheme}://{address}"));
     tracing::info!(%address, %url, "listening for workers");
 
-    let (current, terms) = watch::channel(None);
-    let server = grpc::server(&config, listener, store.identity().secret.clone(), terms)?;
-    let replica = lease::Replica { config: Arc::new(config), store, objects, url, current };
+    let (current, sessions) = watch::channel(None);
+    let server = grpc::server(&config, listener, store.identity().secret.clone(), sessions)?;
+    let replica = lease::Replica { config, store, objects, url, current };
     let result = tokio::select! {
         result = server => result.map_err(Error::from),
         () = replica.campaign(&shutdown) => Ok(()),

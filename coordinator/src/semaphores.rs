@@ -8,95 +8,108 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use serde_json::Value;
-use tiphys_cluster::{Kind, Selection, found};
+use tiphys_cluster::{Kind, Objects, Selection, found};
 use tiphys_model::Lock;
+use tiphys_model::names::is_object_name;
+use tiphys_store::Store;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::decide::Order;
-use crate::term::Term;
-use crate::trouble::Result;
-use crate::workflows::is_object_name;
+use crate::mail::MailboxHandle;
+use crate::trouble::{Reporter, Result};
 
 /// For sizes in the database, which cannot be watched, and for those that are missing or unreadable.
 const POLL: Duration = Duration::from_secs(1);
 
-pub(crate) async fn follow_all(term: Arc<Term>) {
-    let mut sizes = term.desk.sizes.subscribe();
-    let mut followers = BTreeMap::new();
-    loop {
-        {
-            let sizes = sizes.borrow_and_update();
-            followers.retain(|lock, _| sizes.contains_key(lock));
-            for lock in sizes.keys() {
-                let spawn = || AbortOnDropHandle::new(tokio::spawn(follow(term.clone(), lock.clone())));
-                followers.entry(lock.clone()).or_insert_with(spawn);
-            }
-        }
-        if sizes.changed().await.is_err() {
-            return;
-        }
-    }
+pub(crate) struct Sizer {
+    pub store: Store,
+    pub objects: Arc<dyn Objects>,
+    pub mailbox: Arc<MailboxHandle>,
+    pub reporter: Reporter,
 }
 
-async fn follow(term: Arc<Term>, lock: Lock) {
-    let mut changes = match &lock {
-        Lock::ConfigMap { namespace, name, .. } if is_object_name(namespace) && is_object_name(name) => {
-            let (namespace, fields) = (Some(namespace.clone()), format!("metadata.name={name}"));
-            Some(term.objects.watch(Kind::ConfigMap, Selection { namespace, fields, ..Selection::default() }))
-        }
-        _ => None,
-    };
-    let mut sizes = term.desk.sizes.subscribe();
-    loop {
-        let is_known = refresh(&term, &lock).await.unwrap_or_else(|trouble| {
-            term.complain("reading a semaphore's size", trouble);
-            false
-        });
-        match changes.as_mut().filter(|_| is_known) {
-            // A ledger that is reloaded has forgotten the size.
-            Some(changes) => tokio::select! {
-                _ = changes.next() => {}
-                _ = sizes.wait_for(|sizes| sizes.get(&lock) == Some(&None)) => {}
-            },
-            None => sleep(POLL).await,
-        }
-    }
-}
-
-/// Tells the ledger what has changed. Returns whether the semaphore has a size.
-async fn refresh(term: &Term, lock: &Lock) -> Result<bool> {
-    let size = look_up(term, lock).await?;
-    let known = term.desk.sizes.borrow().get(lock).copied().flatten();
-    let lock = lock.clone();
-    match size.clone() {
-        Ok(size) if known == Some(size) => {}
-        Ok(size) => term.desk.order(Order::Resize { lock, size }).await?,
-        Err(message) => term.desk.order(Order::Deny { lock, message }).await?,
-    }
-    Ok(size.is_ok())
-}
-
-async fn look_up(term: &Term, lock: &Lock) -> Result<Result<u32, String>> {
-    Ok(match lock {
-        Lock::ConfigMap { namespace, name, key } => {
-            let config_map = match is_object_name(namespace) && is_object_name(name) {
-                true => found(term.objects.get(Kind::ConfigMap, namespace, name).await)?,
-                false => None,
-            };
-            size_in(config_map.as_ref(), name, key)
-        }
-        Lock::DatabaseSemaphore { namespace, name } => {
-            match term.store.semaphores().size(namespace, name).await {
-                Ok(Some(size)) => Ok(u32::try_from(size).unwrap_or(u32::MAX)),
-                Ok(None) | Err(tiphys_store::Error::Data(_)) => {
-                    Err(format!("the database's table \"semaphores\" has no size for {lock}"))
+impl Sizer {
+    pub async fn follow_all(self: Arc<Self>) {
+        let mut sizes = self.mailbox.watch_sizes();
+        let mut followers = BTreeMap::new();
+        loop {
+            {
+                let sizes = sizes.borrow_and_update();
+                followers.retain(|lock, _| sizes.contains_key(lock));
+                for lock in sizes.keys() {
+                    let spawn = || AbortOnDropHandle::new(tokio::spawn(self.clone().follow(lock.clone())));
+                    followers.entry(lock.clone()).or_insert_with(spawn);
                 }
-                Err(error) => return Err(error.into()),
+            }
+            if sizes.changed().await.is_err() {
+                return;
             }
         }
-        Lock::Mutex { .. } | Lock::DatabaseMutex { .. } => Ok(1),
-    })
+    }
+
+    async fn follow(self: Arc<Self>, lock: Lock) {
+        let mut changes = match &lock {
+            Lock::ConfigMap { namespace, name, .. } if is_object_name(namespace) && is_object_name(name) => {
+                let (namespace, fields) = (Some(namespace.clone()), format!("metadata.name={name}"));
+                Some(
+                    self.objects
+                        .watch(Kind::ConfigMap, Selection { namespace, fields, ..Selection::default() }),
+                )
+            }
+            _ => None,
+        };
+        let mut sizes = self.mailbox.watch_sizes();
+        loop {
+            let is_known = self.refresh(&lock).await.unwrap_or_else(|trouble| {
+                self.reporter.report("reading a semaphore's size", trouble);
+                false
+            });
+            match &mut changes {
+                // A ledger that is reloaded has forgotten the size.
+                Some(changes) if is_known => tokio::select! {
+                    _ = changes.next() => {}
+                    _ = sizes.wait_for(|sizes| sizes.get(&lock) == Some(&None)) => {}
+                },
+                _ => sleep(POLL).await,
+            }
+        }
+    }
+
+    /// Tells the ledger what has changed. Returns whether the semaphore has a size.
+    async fn refresh(&self, lock: &Lock) -> Result<bool> {
+        let size = self.look_up(lock).await?;
+        let known = self.mailbox.size_of(lock);
+        let lock = lock.clone();
+        match size.clone() {
+            Ok(size) if known == Some(size) => {}
+            Ok(size) => self.mailbox.send(Order::Resize { lock, size }).await?,
+            Err(message) => self.mailbox.send(Order::Deny { lock, message }).await?,
+        }
+        Ok(size.is_ok())
+    }
+
+    async fn look_up(&self, lock: &Lock) -> Result<Result<u32, String>> {
+        Ok(match lock {
+            Lock::ConfigMap { namespace, name, key } => {
+                let config_map = match is_object_name(namespace) && is_object_name(name) {
+                    true => found(self.objects.get(Kind::ConfigMap, namespace, name).await)?,
+                    false => None,
+                };
+                size_in(config_map.as_ref(), name, key)
+            }
+            Lock::DatabaseSemaphore { namespace, name } => {
+                match self.store.semaphores().size(namespace, name).await {
+                    Ok(Some(size)) => Ok(u32::try_from(size).unwrap_or(u32::MAX)),
+                    Ok(None) | Err(tiphys_store::Error::Data(_)) => {
+                        Err(format!("the database's table \"semaphores\" has no size for {lock}"))
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            Lock::Mutex { .. } | Lock::DatabaseMutex { .. } => Ok(1),
+        })
+    }
 }
 
 fn size_in(config_map: Option<&Value>, name: &str, key: &str) -> Result<u32, String> {

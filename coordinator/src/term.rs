@@ -1,102 +1,170 @@
-//! One replica's time as the leader: what its tasks share, and where they are spawned.
+//! One replica's time as the leader: where its tasks are spawned, each with the handles that it uses.
 //!
 //! Nothing here outlives the term. The next one starts from the database and a fresh list of Workflows.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
 
 use tiphys_cluster::Objects;
-use tiphys_store::{Leader, Store};
+use tiphys_model::Run;
+use tiphys_store::{Chore, Leader, SlotOwner, Store};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::desk::{self, Desk};
+use crate::cleanup::{self, Cleaner, Expirer, TtlTimers};
+use crate::config::Config;
+use crate::cron::{self, CronClient};
+use crate::decide::lifecycle::Controller;
+use crate::estimates::{self, Estimates};
+use crate::events::{self, Events};
 use crate::fleet::{self, Fleet};
-use crate::trouble::Trouble;
-use crate::workflows::{self, Workflows};
-use crate::{Config, census, chores, semaphores};
+use crate::gauges::Sampler;
+use crate::grpc::Sessions;
+use crate::mail::{MailboxHandle, MailboxTask};
+use crate::queues::Queues;
+use crate::run_stats::RunStats;
+use crate::semaphores::Sizer;
+use crate::trouble::{RETRY_PAUSE, Reporter};
+use crate::workflows::{self, Reconciler, WorkflowWatch};
 
-/// Between tries of something that an outage has failed.
-pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(500);
-
-pub(crate) struct Term {
-    pub config: Arc<Config>,
-    /// For reads.
-    pub store: Store,
-    /// For writes, which it fences.
-    pub leader: Leader,
-    pub objects: Arc<dyn Objects>,
-    pub fleet: Fleet,
-    pub desk: Desk,
-    pub workflows: Workflows,
-    pub chores: chores::Chores,
-    pub ended: CancellationToken,
-}
-
-impl Term {
-    /// Waits for the database, and starts the leader's tasks. They are aborted when the set is dropped.
-    pub async fn begin(
-        config: &Arc<Config>,
-        store: &Store,
-        objects: &Arc<dyn Objects>,
-        leader: &Leader,
-    ) -> (Arc<Self>, JoinSet<()>) {
-        let (slots, runs) = loop {
-            match tokio::try_join!(store.leases().slot_owners(), store.runs().unsettled()) {
-                Ok(state) => break state,
-                Err(error) => tracing::warn!(%error, "cannot take up the leader's work yet"),
-            }
-            tokio::time::sleep(RETRY_PAUSE).await;
-        };
-        let (desk, orders) = Desk::new();
-        let term = Arc::new(Self {
-            config: config.clone(),
-            store: store.clone(),
-            leader: leader.clone(),
-            objects: objects.clone(),
-            fleet: Fleet::new(config.lease(), slots),
-            desk,
-            workflows: Workflows::new(config, &runs),
-            chores: chores::Chores::default(),
-            ended: CancellationToken::new(),
-        });
-        let mut tasks = JoinSet::new();
-        tasks.spawn(fleet::place(term.clone()));
-        tasks.spawn(desk::serve(term.clone(), orders));
-        tasks.spawn(semaphores::follow_all(term.clone()));
-        tasks.spawn(census::take(term.clone()));
-        workflows::spawn(&term, &mut tasks);
-        chores::spawn(&term, &mut tasks);
-        (term, tasks)
-    }
-
-    /// Returns when the term is over. A task that panics ends it, since its memory cannot be trusted.
-    pub async fn serve(&self, mut tasks: JoinSet<()>) {
-        while let Some(Some(done)) = self.ended.run_until_cancelled(tasks.join_next()).await {
-            if let Err(error) = done {
-                return tracing::error!(%error, "a leader's task has failed");
-            }
+/// Waits for the database, and runs the leader's tasks until the term is over. A task that panics ends it,
+/// since its memory cannot be trusted. Workers' sessions go to `current`.
+pub(crate) async fn serve(
+    config: &Config,
+    store: &Store,
+    objects: &Arc<dyn Objects>,
+    leader: &Leader,
+    current: &watch::Sender<Option<Sessions>>,
+) {
+    let (slots, unsettled) = loop {
+        match tokio::try_join!(store.leases().slot_owners(), store.runs().unsettled()) {
+            Ok(state) => break state,
+            Err(error) => tracing::warn!(%error, "cannot take up the leader's work yet"),
         }
-    }
-
-    /// Logs why `doing` must be tried again, and ends the term if another leader has taken over.
-    pub fn complain(&self, doing: &str, trouble: impl Into<Trouble>) {
-        match trouble.into() {
-            Trouble::Store(tiphys_store::Error::Fenced) => self.ended.cancel(),
-            // The lease has told of the outage once, which is enough.
-            Trouble::Store(error) if error.is_transient() && !self.is_ready() => {
-                tracing::debug!(%error, doing, "will try again");
-            }
-            error => tracing::warn!(%error, doing, "will try again"),
+        tokio::time::sleep(RETRY_PAUSE).await;
+    };
+    let (sessions, mut tasks) = spawn(config, store, objects, leader, slots, unsettled);
+    let ended = sessions.term_ended.clone();
+    current.send_replace(Some(sessions));
+    while let Some(Some(done)) = ended.run_until_cancelled(tasks.join_next()).await {
+        if let Err(error) = done {
+            return tracing::error!(%error, "a leader's task has failed");
         }
-    }
-
-    fn is_ready(&self) -> bool {
-        self.config.ready.load(std::sync::atomic::Ordering::Relaxed)
     }
 }
 
-/// A panic ends the term, so a poisoned lock is not held for long.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// The tasks are aborted when the set is dropped.
+fn spawn(
+    config: &Config,
+    store: &Store,
+    objects: &Arc<dyn Objects>,
+    leader: &Leader,
+    slots: Vec<SlotOwner>,
+    unsettled: Vec<Run>,
+) -> (Sessions, JoinSet<()>) {
+    let term_ended = CancellationToken::new();
+    let reporter = Reporter { term_ended: term_ended.clone(), ready: config.ready.clone() };
+    let fleet = Arc::new(Fleet::new(config.lease(), slots));
+    let queues = Arc::new(Queues::new(config, &unsettled));
+    let (mailbox, orders) = MailboxHandle::new();
+    let (events, estimates) = (Arc::new(Events::default()), Arc::new(Estimates::default()));
+    let (run_stats, ttl_timers) = (Arc::new(RunStats::default()), Arc::new(TtlTimers::default()));
+    let mut tasks = JoinSet::new();
+
+    // Workers, their shards' letters, and locks.
+    tasks.spawn(fleet::place(fleet.clone(), store.clone(), leader.clone(), reporter.clone()));
+    let mailbox_task = MailboxTask {
+        handle: mailbox.clone(),
+        store: store.clone(),
+        leader: leader.clone(),
+        fleet: fleet.clone(),
+        queues: queues.clone(),
+        reporter: reporter.clone(),
+    };
+    tasks.spawn(mailbox_task.serve(orders));
+    let sizer = Sizer {
+        store: store.clone(),
+        objects: objects.clone(),
+        mailbox: mailbox.clone(),
+        reporter: reporter.clone(),
+    };
+    tasks.spawn(Arc::new(sizer).follow_all());
+
+    // Workflows.
+    let reconciler = Reconciler {
+        controller: Arc::new(Controller {
+            database: store.identity().database.clone(),
+            settings: config.settings.clone(),
+            workflow_defaults: config.workflow_defaults.clone(),
+        }),
+        store: store.clone(),
+        leader: leader.clone(),
+        objects: objects.clone(),
+        mailbox: mailbox.clone(),
+        queues: queues.clone(),
+        run_stats: run_stats.clone(),
+        estimates: estimates.clone(),
+        events: (config.event_qps > 0).then(|| events.clone()),
+        reporter: reporter.clone(),
+    };
+    tasks.spawn(Arc::new(reconciler).serve());
+    let watch = WorkflowWatch {
+        store: store.clone(),
+        queues: queues.clone(),
+        ttl_timers: ttl_timers.clone(),
+        reporter: reporter.clone(),
+    };
+    tasks.spawn(watch.follow(objects.clone(), config.selection()));
+    // A controller of one namespace has no right to watch namespaces, and has its own `parallelism`.
+    if config.namespace.is_none() {
+        tasks.spawn(workflows::follow_namespaces(objects.clone(), queues.clone()));
+    }
+    tasks.spawn(workflows::poll_commands(store.clone(), queues.clone(), reporter.clone()));
+    tasks.spawn(workflows::poll_versions(store.clone(), queues.clone(), reporter.clone()));
+    let crons = CronClient {
+        objects: objects.clone(),
+        instance_id: config.settings.instance_id.clone(),
+        workflow_defaults: config.workflow_defaults.clone(),
+        lease: config.lease(),
+        epoch: leader.epoch(),
+        reporter: reporter.clone(),
+    };
+    tasks.spawn(cron::serve(Arc::new(crons), config.selection()));
+
+    // What is best effort.
+    tasks.spawn(estimates::serve(estimates, store.apart(), leader.clone(), queues.clone(), reporter.clone()));
+    tasks.spawn(events::send(events.clone(), objects.clone(), config.event_qps));
+    let sampler = Sampler {
+        store: store.clone(),
+        fleet: fleet.clone(),
+        mailbox: mailbox.clone(),
+        queues: queues.clone(),
+        run_stats,
+    };
+    tasks.spawn(sampler.serve());
+
+    // Clean-up.
+    let expirer = Expirer {
+        store: store.clone(),
+        objects: objects.clone(),
+        instance_id: config.settings.instance_id.clone(),
+    };
+    tasks.spawn(expirer.clone().serve(ttl_timers, reporter.clone()));
+    let cleaner = Arc::new(Cleaner {
+        store: store.clone(),
+        leader: leader.clone(),
+        objects: objects.clone(),
+        artifact_access: cleanup::artifact_access(config),
+        expirer,
+        events,
+        reporter: reporter.clone(),
+    });
+    tasks.spawn(cleanup::plan(store.clone(), leader.clone(), reporter.clone()));
+    for chore in Chore::ALL {
+        tasks.spawn(cleaner.clone().serve(chore));
+    }
+    tasks.spawn(cleanup::prune_caches(store.clone(), objects.clone(), reporter.clone()));
+    tasks.spawn(cleanup::prune_archive(store.clone(), leader.clone(), config.archive_retention, reporter));
+
+    (Sessions { fleet, mailbox, queues, term_ended }, tasks)
 }

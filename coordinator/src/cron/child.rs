@@ -5,7 +5,7 @@ use tiphys_cluster::Kind;
 use tiphys_lang::gofmt;
 use tiphys_model::{Phase, Time, labels};
 
-use crate::chores::object::{controller, owned_by, text, time};
+use crate::objects::{controller, owned_by, text, time};
 
 const INHERITED: [&str; 4] = [
     "workflows.argoproj.io/creator",
@@ -57,6 +57,12 @@ pub struct Child {
 }
 
 impl Child {
+    /// A cron knows of a Workflow that it owns and that has its name as a label.
+    pub fn listed(workflow: &Value) -> Option<Self> {
+        Self::of(workflow)
+            .filter(|child| workflow["metadata"]["labels"][labels::CRON_WORKFLOW] == child.cron_name)
+    }
+
     /// `None` if no CronWorkflow owns it.
     pub fn of(workflow: &Value) -> Option<Self> {
         let (metadata, status) = (&workflow["metadata"], &workflow["status"]);

@@ -14,11 +14,12 @@ use serde_json::{Value, json};
 use tiphys_cluster::Kind;
 use tiphys_lang::tags::{self, Unresolved};
 use tiphys_lang::{MapScope, Seed, expr, gofmt, when};
+use tiphys_model::json::list;
 use tiphys_model::{Phase, Time, labels};
 
 use super::child::Child;
 use super::timetable::{self, Timetable};
-use crate::chores::object::{list, text, time};
+use crate::objects::{text, time};
 
 const LAST_SCHEDULE: &str = "cronworkflows.argoproj.io/last-used-schedule";
 const COMPLETED: &str = "cronworkflows.argoproj.io/completed";
@@ -64,16 +65,21 @@ pub struct Pass<'a> {
     spec_error: Option<String>,
     spec_warning: Option<String>,
     submission_error: Option<String>,
-    tally: Tally,
+    counts: TickCounts,
 }
 
-/// What befell the ticks of one pass, for metrics.
+/// What became of the ticks of one pass, for metrics.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct TickCounts {
     /// `Forbid` or `Replace` came into play.
     pub overlaps: u64,
     pub invalid: u64,
     pub refused: u64,
+}
+
+pub fn is_ours(cron: &Value, instance_id: Option<&str>) -> bool {
+    let metadata = &cron["metadata"];
+    metadata["labels"][labels::INSTANCE_ID].as_str() == instance_id && metadata["deletionTimestamp"].is_null()
 }
 
 /// Whether the cron's status has all that it needs of this finished child.
@@ -114,7 +120,7 @@ impl<'a> Pass<'a> {
             succeeded: status["succeeded"].as_i64().unwrap_or(0),
             failed: status["failed"].as_i64().unwrap_or(0),
             stopped: status["phase"] == "Stopped",
-            tally: Tally::default(),
+            counts: TickCounts::default(),
             submission_error: condition(SUBMISSION_ERROR).map(|each| text(&each["message"]).into()),
         };
         children.into_iter().for_each(|child| pass.take_in(child));
@@ -135,10 +141,12 @@ impl<'a> Pass<'a> {
             self.cursor = self.cursor.max(tick);
             self.last_scheduled = self.last_scheduled.max(Some(tick));
         }
-        match child.outcome.filter(|_| unrecorded.is_some() || was_active(self.cron, &child)) {
-            Some(Phase::Succeeded) => self.succeeded = self.succeeded.saturating_add(1),
-            Some(_) => self.failed = self.failed.saturating_add(1),
-            None => {}
+        if unrecorded.is_some() || was_active(self.cron, &child) {
+            match child.outcome {
+                Some(Phase::Succeeded) => self.succeeded = self.succeeded.saturating_add(1),
+                Some(_) => self.failed = self.failed.saturating_add(1),
+                None => {}
+            }
         }
         self.children.push(child);
     }
@@ -209,11 +217,11 @@ impl<'a> Pass<'a> {
     /// Passes over the due ticks that must not fire, and gives the first that must.
     pub fn next_firing(&mut self) -> Option<Firing> {
         let spec = &self.cron["spec"];
-        loop {
-            let tick = self.due().filter(|_| !self.stopped)?;
+        while !self.stopped {
+            let tick = self.due()?;
             let forbidden = spec["concurrencyPolicy"] == "Forbid" && self.active().next().is_some();
             if spec["suspend"] == true || forbidden {
-                self.tally.overlaps += u64::from(forbidden);
+                self.counts.overlaps += u64::from(forbidden);
                 self.hold(tick);
                 return None;
             }
@@ -231,9 +239,10 @@ impl<'a> Pass<'a> {
                     Err(error) => self.refused(tick, format!("spec.when: {error}")),
                 }
             }
-            self.tally.invalid += u64::from(self.spec_error.is_some());
+            self.counts.invalid += u64::from(self.spec_error.is_some());
             self.cursor = tick;
         }
+        None
     }
 
     /// With a starting deadline the latest tick stays due, and fires if the way clears in time.
@@ -253,7 +262,7 @@ impl<'a> Pass<'a> {
     pub fn fired(&mut self, tick: Time, child: Option<Child>) {
         (self.cursor, self.last_scheduled, self.submission_error) = (tick, Some(tick), None);
         if self.cron["spec"]["concurrencyPolicy"] == "Replace" && self.active().next().is_some() {
-            self.tally.overlaps += 1;
+            self.counts.overlaps += 1;
             self.children.iter_mut().for_each(|child| child.leaving |= child.outcome.is_none());
         }
         child.into_iter().for_each(|child| self.take_in(child));
@@ -263,7 +272,7 @@ impl<'a> Pass<'a> {
     /// The tick can never have a child. As in Argo, that counts as a failure.
     pub fn refused(&mut self, tick: Time, reason: String) {
         (self.cursor, self.failed) = (tick, self.failed.saturating_add(1));
-        self.tally.refused += 1;
+        self.counts.refused += 1;
         self.delayed(reason);
         self.check_stop();
     }
@@ -332,13 +341,13 @@ impl<'a> Pass<'a> {
         limits.into_iter().flat_map(beyond).collect()
     }
 
-    pub fn tally(&self) -> Tally {
-        self.tally
+    pub fn counts(&self) -> TickCounts {
+        self.counts
     }
 
     /// The next tick to come.
     pub fn wake_at(&self) -> Option<Time> {
-        self.timetable.as_ref().filter(|_| !self.stopped)?.next_after(self.clock.now)
+        if self.stopped { None } else { self.timetable.as_ref()?.next_after(self.clock.now) }
     }
 }
 

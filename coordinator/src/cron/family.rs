@@ -4,15 +4,20 @@
 //! nothing, but may be behind the cron's own status.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
+use tiphys_model::json::list;
 
 use super::child::Child;
 use super::decide::is_recorded;
-use crate::chores::object::{list, text};
+use crate::objects::text;
 
 /// By name.
 pub type Family = BTreeMap<String, Child>;
+
+/// By the UID of their cron.
+pub type Families = Arc<Mutex<BTreeMap<String, Family>>>;
 
 /// Takes in a child, and says whether that calls for a pass. A running child's progress does not.
 pub fn see(family: &mut Family, child: Child) -> bool {

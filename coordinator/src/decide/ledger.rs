@@ -3,30 +3,19 @@
 //! A grant counts as held from the batch that sends it until the shard's own letter returns it, so no
 //! limit is exceeded whatever is under way.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::control::Standing;
-use tiphys_model::{Account, Key, Path, RunId, ShardId, Slot, Time};
+use tiphys_model::{Account, Key, Path, RunId, ShardId, Slot};
 
-use super::Layout;
 use super::locks::Locks;
-
-/// Sorts in the order of service: Argo's order of workflows, and then the earliest items.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
-    pub priority: Reverse<i32>,
-    pub created_at: Time,
-    pub run: RunId,
-    /// The path of the shard's first item.
-    pub rank: Path,
-    pub shard: ShardId,
-}
+use super::placement::Layout;
+use super::precedence::Precedence;
 
 /// A shard, as far as the ledger cares.
 #[derive(Clone, Debug)]
 pub(super) struct Claimant {
-    pub place: Place,
+    pub precedence: Precedence,
     pub slot: Slot,
     pub items: u32,
     pub load: u32,
@@ -38,7 +27,7 @@ pub(super) struct Ledger {
     limits: BTreeMap<(RunId, Key), Limit>,
     pub locks: Locks,
     /// The limits that may be able to grant.
-    stirred: BTreeSet<(RunId, Key)>,
+    to_serve: BTreeSet<(RunId, Key)>,
     /// The shards whose accounts differ from the stored ones.
     changed: BTreeSet<(RunId, ShardId)>,
 }
@@ -55,7 +44,7 @@ struct Limit {
     size: u32,
     closed: bool,
     held: BTreeMap<Slot, i64>,
-    waiting: BTreeMap<Slot, BTreeSet<Place>>,
+    waiting: BTreeMap<Slot, BTreeSet<Precedence>>,
 }
 
 pub(super) struct Grant {
@@ -66,12 +55,12 @@ pub(super) struct Grant {
 
 impl Ledger {
     pub fn open(&mut self, claimant: Claimant) {
-        self.books.insert(claimant.place.shard, Book { claimant, accounts: BTreeMap::new() });
+        self.books.insert(claimant.precedence.shard, Book { claimant, accounts: BTreeMap::new() });
     }
 
     /// Adds `delta` to one account. Every change to the ledger goes through here.
     pub fn adjust(&mut self, shard: ShardId, key: &Key, size: Option<u32>, delta: Account) {
-        let Some(Book { claimant: Claimant { place, slot, .. }, accounts }) = self.books.get_mut(&shard)
+        let Some(Book { claimant: Claimant { precedence, slot, .. }, accounts }) = self.books.get_mut(&shard)
         else {
             return;
         };
@@ -81,19 +70,19 @@ impl Ledger {
         if after != Account::default() {
             accounts.insert(key.clone(), (size, after));
         }
-        self.changed.insert((place.run, shard));
+        self.changed.insert((precedence.run, shard));
         if let Key::Locks(locks) = key {
-            return self.locks.account(place, locks, before, after);
+            return self.locks.account(precedence, locks, before, after);
         }
-        let limit = self.limits.entry((place.run, key.clone())).or_default();
+        let limit = self.limits.entry((precedence.run, key.clone())).or_default();
         limit.size = size.unwrap_or(limit.size);
         *limit.held.entry(*slot).or_default() += delta.held;
         let waiting = limit.waiting.entry(*slot).or_default();
         match after.wanted {
-            1.. => waiting.insert(place.clone()),
-            _ => waiting.remove(place),
+            1.. => waiting.insert(precedence.clone()),
+            _ => waiting.remove(precedence),
         };
-        self.stirred.insert((place.run, key.clone()));
+        self.to_serve.insert((precedence.run, key.clone()));
     }
 
     /// Grants no more of a limit until its run ends. Returns whether it was open.
@@ -129,7 +118,7 @@ impl Ledger {
         while let Some((shard, locks, count)) = self.locks.next_grant() {
             give(self, shard, Key::Locks(locks), count);
         }
-        while let Some(id) = self.stirred.pop_first() {
+        while let Some(id) = self.to_serve.pop_first() {
             let Some(limit) = self.limits.get(&id) else { continue };
             match self.next_grant(&id.1, limit, layout) {
                 Some((shard, count)) => give(self, shard, id.1, count),
@@ -156,9 +145,9 @@ impl Ledger {
             _ => false,
         };
         let spread = if in_order { None } else { limit.neediest(layout, free) };
-        let (place, most) = spread.unwrap_or((first, free));
-        let (_, account) = self.books.get(&place.shard)?.accounts.get(key)?;
-        Some((place.shard, account.wanted.min(most).min(free)))
+        let (precedence, most) = spread.unwrap_or((first, free));
+        let (_, account) = self.books.get(&precedence.shard)?.accounts.get(key)?;
+        Some((precedence.shard, account.wanted.min(most).min(free)))
     }
 
     /// The accounts to store, by shard.
@@ -182,14 +171,14 @@ impl Limit {
     }
 
     /// The earliest waiter of the worker that holds least, and what would bring that worker to an even share.
-    fn neediest(&self, layout: &Layout, free: i64) -> Option<(&Place, i64)> {
+    fn neediest(&self, layout: &Layout, free: i64) -> Option<(&Precedence, i64)> {
         let standing = |slots: &Vec<Slot>| {
             let first = slots.iter().filter_map(|slot| self.waiting.get(slot)?.first()).min()?;
             Some((slots.iter().filter_map(|slot| self.held.get(slot)).sum::<i64>(), first))
         };
-        let wanting: Vec<(i64, &Place)> = layout.workers.iter().filter_map(standing).collect();
-        let (held, place) = *wanting.iter().min()?;
+        let wanting: Vec<(i64, &Precedence)> = layout.workers.iter().filter_map(standing).collect();
+        let (held, precedence) = *wanting.iter().min()?;
         let share = (free + wanting.iter().map(|(held, _)| held).sum::<i64>()) / wanting.len() as i64;
-        Some((place, (share - held).max(1)))
+        Some((precedence, (share - held).max(1)))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::{Account, Lock, RunId, ShardId};
 
-use super::ledger::Place;
+use super::precedence::Precedence;
 
 #[derive(Debug, Default)]
 pub(super) struct Locks {
@@ -12,7 +12,7 @@ pub(super) struct Locks {
     queues: BTreeMap<Lock, LockQueue>,
     holdings: BTreeMap<RunId, BTreeMap<Lock, i64>>,
     /// The locks whose queues may be able to move.
-    stirred: BTreeSet<Lock>,
+    to_serve: BTreeSet<Lock>,
 }
 
 #[derive(Debug, Default)]
@@ -21,7 +21,7 @@ struct LockQueue {
     size: Option<u32>,
     held: i64,
     /// Each waiter with all the locks that it needs, and how many holds it wants.
-    waiting: BTreeMap<(Place, Vec<Lock>), i64>,
+    waiting: BTreeMap<(Precedence, Vec<Lock>), i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,22 +40,22 @@ impl LockQueue {
 
 impl Locks {
     /// Follows a change in one account.
-    pub fn account(&mut self, place: &Place, locks: &[Lock], before: Account, after: Account) {
-        let holdings = self.holdings.entry(place.run).or_default();
+    pub fn account(&mut self, precedence: &Precedence, locks: &[Lock], before: Account, after: Account) {
+        let holdings = self.holdings.entry(precedence.run).or_default();
         for lock in locks {
             let fresh = || LockQueue { size: lock.is_mutex().then_some(1), ..LockQueue::default() };
             let queue = self.queues.entry(lock.clone()).or_insert_with(fresh);
             queue.held += after.held - before.held;
             match after.wanted {
-                1.. => queue.waiting.insert((place.clone(), locks.to_vec()), after.wanted),
-                _ => queue.waiting.remove(&(place.clone(), locks.to_vec())),
+                1.. => queue.waiting.insert((precedence.clone(), locks.to_vec()), after.wanted),
+                _ => queue.waiting.remove(&(precedence.clone(), locks.to_vec())),
             };
             *holdings.entry(lock.clone()).or_default() += after.held - before.held;
-            self.stirred.insert(lock.clone());
+            self.to_serve.insert(lock.clone());
         }
         holdings.retain(|_, held| *held != 0);
         if holdings.is_empty() {
-            self.holdings.remove(&place.run);
+            self.holdings.remove(&precedence.run);
         }
     }
 
@@ -63,24 +63,24 @@ impl Locks {
     pub fn resize(&mut self, lock: &Lock, size: Option<u32>) {
         if let Some(queue) = self.queues.get_mut(lock) {
             queue.size = size;
-            self.stirred.insert(lock.clone());
+            self.to_serve.insert(lock.clone());
         }
     }
 
     pub fn waiters(&self, lock: &Lock) -> impl Iterator<Item = (ShardId, &[Lock])> {
         let waiting = self.queues.get(lock).into_iter().flat_map(|queue| queue.waiting.keys());
-        waiting.map(|(place, locks)| (place.shard, locks.as_slice()))
+        waiting.map(|(precedence, locks)| (precedence.shard, locks.as_slice()))
     }
 
     /// The next grant that is possible. Account for it before asking again.
     pub fn next_grant(&mut self) -> Option<(ShardId, Vec<Lock>, i64)> {
-        while let Some(lock) = self.stirred.pop_first() {
+        while let Some(lock) = self.to_serve.pop_first() {
             let Some(queue) = self.queues.get(&lock) else { continue };
             if queue.held == 0 && queue.waiting.is_empty() {
                 self.queues.remove(&lock);
             } else if queue.free() > 0 {
-                let mut grants = queue.waiting.iter().map(|((place, locks), wanted)| {
-                    (place.shard, locks, self.available(place.run, locks).min(*wanted))
+                let mut grants = queue.waiting.iter().map(|((precedence, locks), wanted)| {
+                    (precedence.shard, locks, self.available(precedence.run, locks).min(*wanted))
                 });
                 if let Some((shard, locks, count)) = grants.find(|(.., count)| *count > 0) {
                     return Some((shard, locks.clone(), count));

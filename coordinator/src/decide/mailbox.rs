@@ -13,8 +13,11 @@ use tiphys_model::{
     Account, CommandId, Halt, Head, Key, Lock, Path, PermitChange, RunId, ShardId, Slot, Time,
 };
 
-use super::ledger::{Claimant, Grant, Ledger, Place};
-use super::{Layout, LockCount, load, partition};
+use super::ledger::{Claimant, Grant, Ledger};
+use super::locks::LockCount;
+use super::partition::{load, partition};
+use super::placement::Layout;
+use super::precedence::Precedence;
 
 /// A batch that has made this many shards reads no more letters.
 const BATCH_SHARDS: usize = 300;
@@ -100,7 +103,7 @@ impl Mailbox {
             held: BTreeMap::new(),
             batch: Batch::default(),
         };
-        snapshot.runs.into_iter().for_each(|run| mailbox.plant(run));
+        snapshot.runs.into_iter().for_each(|run| mailbox.add_run(run));
         snapshot.shards.into_iter().for_each(|shard| mailbox.open(shard));
         for Tree { run, .. } in mailbox.runs.values().filter(|tree| !tree.open.contains(&tree.run.root)) {
             // A sealed root keeps the workflow's locks until the barrier.
@@ -129,7 +132,7 @@ impl Mailbox {
     /// batch does not consume are to be read again.
     pub fn step(&mut self, now: Time, layout: &Layout, post: Post, orders: Vec<Order>) -> Batch {
         for order in orders {
-            self.obey(now, layout, order);
+            self.carry_out(now, layout, order);
         }
         for letter in post.letters {
             if self.batch.created.len() >= BATCH_SHARDS && !self.batch.consumed.is_empty() {
@@ -151,8 +154,8 @@ impl Mailbox {
         self.held.keys().copied()
     }
 
-    pub fn slot_of(&self, shard: ShardId) -> Option<Slot> {
-        self.shards.get(&shard).map(|shard| shard.slot)
+    pub fn shard(&self, id: ShardId) -> Option<&OpenShard> {
+        self.shards.get(&id)
     }
 
     pub fn loads(&self) -> &[u64] {
@@ -168,7 +171,7 @@ impl Mailbox {
         self.ledger.locks.counts()
     }
 
-    fn obey(&mut self, now: Time, layout: &Layout, order: Order) {
+    fn carry_out(&mut self, now: Time, layout: &Layout, order: Order) {
         match order {
             Order::Start { run, .. } | Order::Reopen { run, .. } if self.runs.contains_key(&run.id) => {}
             Order::Start { run, head, weight } => {
@@ -222,7 +225,7 @@ impl Mailbox {
         if run.paused {
             self.batch.steered.push((id, None, true));
         }
-        self.plant(OpenRun { root: root.id, halt: None, ..run });
+        self.add_run(OpenRun { root: root.id, halt: None, ..run });
         self.wake(root, Some(first));
         if let Some(halt) = halt {
             self.halt(id, halt);
@@ -348,7 +351,7 @@ impl Mailbox {
         self.open(shard);
     }
 
-    fn plant(&mut self, run: OpenRun) {
+    fn add_run(&mut self, run: OpenRun) {
         self.runs.insert(run.id, Tree { run, open: BTreeSet::new() });
     }
 
@@ -389,8 +392,8 @@ impl Mailbox {
 fn claimant(run: &OpenRun, shard: &OpenShard) -> Claimant {
     let rank = if shard.parent.is_some() { shard.top.child(shard.start) } else { Path::root() };
     let (priority, created_at) = (Reverse(run.priority), run.created_at);
-    let place = Place { priority, created_at, run: run.id, rank, shard: shard.id };
-    Claimant { place, slot: shard.slot, items: shard.items, load: shard.load }
+    let precedence = Precedence { priority, created_at, run: run.id, rank, shard: shard.id };
+    Claimant { precedence, slot: shard.slot, items: shard.items, load: shard.load }
 }
 
 #[cfg(test)]

@@ -1,18 +1,24 @@
 //! The coordinator's decisions, as synchronous state machines.
 //!
 //! Nothing here does I/O, reads a clock or depends on hash order, so a seeded simulation can drive it.
-//! [`Mailbox`] turns letters and orders into one batch of writes, [`Placement`] says which worker has which
-//! slot, and [`Queue`] says which workflows may start.
+//! [`WorkQueue`] says which Workflow is reconciled next, [`lifecycle`] what it calls for, and [`StartQueue`]
+//! which may start. [`Mailbox`] turns letters and orders into one batch of writes, and [`Placement`] says which
+//! worker has which slot.
 
+mod cron_starts;
 mod ledger;
+pub mod lifecycle;
 mod locks;
 mod mailbox;
 mod partition;
 mod placement;
-mod queue;
+mod precedence;
+mod start_queue;
+mod work_queue;
 
 pub use locks::LockCount;
 pub use mailbox::{Mailbox, Order};
 pub use partition::{load, partition};
 pub use placement::{Layout, Moves, Placement};
-pub use queue::{Queue, Ticket};
+pub use start_queue::{StartQueue, Ticket};
+pub use work_queue::{Urgency, WorkItem, WorkQueue};

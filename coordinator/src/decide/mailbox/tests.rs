@@ -128,7 +128,7 @@ impl Bench {
     fn by_worker(&self, amounts: impl IntoIterator<Item = (ShardId, u32)>) -> Vec<u32> {
         let mut sums = vec![0; self.layout.workers.len()];
         for (shard, amount) in amounts {
-            let slot = self.mailbox.slot_of(shard).unwrap();
+            let slot = self.mailbox.shard(shard).unwrap().slot;
             sums[self.layout.workers.iter().position(|slots| slots.contains(&slot)).unwrap()] += amount;
         }
         sums

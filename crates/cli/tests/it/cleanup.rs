@@ -131,6 +131,44 @@ fn ttl_deletes_the_object_and_no_retention_leaves_no_row_of_it() -> Result<()> {
     stack.check().map(drop)
 }
 
+#[test]
+fn ttl_that_is_added_or_edited_after_admission_holds() -> Result<()> {
+    let Some(stack) = builder().script(|_| Script::hold()).start() else { return Ok(()) };
+    let ttl = |seconds: u32| json!({"ttlStrategy": {"secondsAfterCompletion": seconds}});
+    let edit =
+        |name: &str, spec: Value| stack.api().patch(&stack.workflow_path(name), &json!({"spec": spec}));
+    let wait_for_only = |left: &[&str]| {
+        stack.wait_for(&format!("only {left:?} are left"), || {
+            Ok(stack.workflows()?.iter().map(|it| &it.metadata.name).eq(left).then_some(()))
+        })
+    };
+    let admitted = [
+        ("early", json!({})),
+        ("late", json!({})),
+        ("lengthened", ttl(0)),
+        ("removed", ttl(0)),
+        ("shortened", ttl(3600)),
+    ];
+    for (name, spec) in admitted {
+        stack.create(workflow(name, spec))?;
+    }
+    wait_for_running_pods(&stack, 5)?;
+    edit("early", ttl(0))?;
+    edit("lengthened", ttl(3600))?;
+    edit("removed", json!({"ttlStrategy": null}))?;
+    stack.kubelet().release_all();
+    wait_for_only(&["late", "lengthened", "removed", "shortened"])?;
+    wait_for_sql(&stack, "SELECT COUNT(*) FROM runs WHERE planned = generation", "5")?;
+
+    edit("shortened", ttl(1))?;
+    wait_for_only(&["late", "lengthened", "removed"])?;
+    stack.coordinator(0).terminate()?;
+    edit("late", ttl(1))?;
+    stack.coordinator(0).restart()?;
+    wait_for_only(&["lengthened", "removed"])?;
+    stack.check().map(drop)
+}
+
 /// A workflow whose one pod says that it uploaded these artifacts, and is held until it is released.
 fn uploader(stack: &Stack, name: &str, artifacts: Vec<Value>) -> Result<()> {
     let mut report = Report::default();

@@ -1,0 +1,14 @@
+//! What is left to do once a run has finished. It is stored as rows, and so outlives the leader.
+
+mod artifacts;
+mod caches;
+mod progress;
+mod retention;
+mod tasks;
+mod ttl;
+
+pub(crate) use artifacts::access as artifact_access;
+pub(crate) use caches::prune as prune_caches;
+pub(crate) use retention::enforce as prune_archive;
+pub(crate) use tasks::{Cleaner, plan};
+pub(crate) use ttl::{Expirer, TtlTimers};

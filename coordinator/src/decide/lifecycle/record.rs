@@ -1,0 +1,142 @@
+//! What is known after an action, so that the next step goes further.
+
+use std::sync::Arc;
+
+use tiphys_model::{Run, RunId, RunSpec, Time};
+
+use super::action::{Action, Failure, Prepared, Reply, Requeue};
+use super::known::{Cache, Compiled, Facts, Known, StatusProgress};
+use super::publish::INTERVAL;
+use super::resolve::compile;
+use super::workflow::Workflow;
+use crate::decide::mailbox::Order;
+
+pub(super) fn success(known: &mut Known, action: Action, reply: Reply, now: Time) {
+    let Known { cache, facts, .. } = known;
+    match (action, reply) {
+        (Action::ReadRuns, Reply::Runs(runs)) => facts.runs = Some(runs),
+        (Action::ReadObject, Reply::Object(object)) => fresh_object(cache, facts, object),
+        (Action::ReadCommand, Reply::Command(command)) => facts.command = Some(command),
+        (Action::ReadSpec { run, generation }, Reply::Spec(spec)) => {
+            let program = match spec {
+                Ok(spec) => compile(run, RunSpec::clone(&spec)).map_err(|message| (spec.into(), message)),
+                Err(cause) => Err((Arc::default(), format!("invalid spec: {cause}"))),
+            };
+            cache.compiled = Some(Compiled { run, generation, program: program.map(Arc::new) });
+        }
+        (Action::ReadPicture(_), Reply::Picture { picture, took }) => facts.picture = Some((picture, took)),
+        (Action::ReadSuspended(_) | Action::ReadNode(..), Reply::Nodes(nodes)) => facts.nodes = Some(nodes),
+        (Action::ReadRoot(_), Reply::Root(root)) => facts.root = Some(root),
+        (Action::Resolve(_), Reply::Resolved(resolved)) => facts.resolved = Some(resolved),
+
+        (Action::JoinQueue(_), Reply::Turn(has_turn)) => facts.has_turn = Some(has_turn),
+        (Action::LeaveQueue(run), Reply::Done) => _ = facts.left_queue.insert(run),
+        (Action::WarnOfForeign, Reply::Done) => facts.has_warned = true,
+
+        (Action::Admit { run, spec }, Reply::Admitted(id)) => {
+            admitted(cache, facts, Run { id, ..*run }, spec)
+        }
+        (Action::Prepare { .. }, Reply::Prepared(prepared)) => {
+            cache.delay = match &prepared {
+                Prepared::Delayed(cause) => Some(cause.clone()),
+                _ => None,
+            };
+            facts.prepared = Some(prepared);
+        }
+        (Action::Send(order), Reply::Done) => sent(facts, *order),
+        (Action::SendEdits(edits), Reply::Done) => {
+            if !edits.is_empty() {
+                // Gives the shard time to apply them, so that the user does not see them undone for a moment.
+                cache.next_write = Some(now + INTERVAL / 2);
+            }
+            cache.suspend_nodes = cache.object.iter().flatten().map(Workflow::suspend_nodes).next();
+        }
+        (Action::EndUnstarted { run, phase, message, at }, Reply::Done) => {
+            change_run(facts, run, |run| {
+                (run.phase, run.message, run.reopen) = (phase, message.clone(), None);
+                (run.started_at, run.finished_at) = (Some(at), Some(at));
+            });
+            facts.ended_unstarted.insert(run);
+            // It may have been published as Running a moment ago.
+            (facts.picture, facts.status) = (None, StatusProgress::Unwritten);
+        }
+        (Action::Archive(run), Reply::Done) => change_run(facts, run.id, |run| run.object_exists = false),
+        (Action::Settle { run, .. }, Reply::Done) => change_run(facts, run.id, |run| run.settled = true),
+        (Action::Retry(_) | Action::Answer(..), Reply::Done) => facts.done = Some(Requeue::Now),
+
+        (Action::WriteStatus(write), Reply::Written(object)) => {
+            cache.suspend_nodes = Some(object.suspend_nodes());
+            cache.next_write = Some(now + write.interval);
+            facts.status = StatusProgress::Written(write.interval);
+            fresh_object(cache, facts, Some(object));
+        }
+        (Action::PatchObject(_) | Action::CreateObject(_), Reply::Written(object)) => {
+            facts.object_write = Some(Ok(()));
+            fresh_object(cache, facts, Some(object));
+        }
+        (action, reply) => unreachable!("{reply:?} is no reply to {action:?}"),
+    }
+}
+
+/// Most failures end the reconciliation, and the next one reads again whatever is in doubt.
+pub(super) fn failure(known: &mut Known, action: &Action, failure: Failure) {
+    let Known { cache, facts, .. } = known;
+    // Only a retry writes the object while a command waits.
+    let has_command = matches!(facts.command, Some(Some(_)));
+    match (action, failure) {
+        // The object is too large, or a CRD dislikes a node. The phase must get through all the same.
+        (Action::WriteStatus(write), Failure::Rejected(_)) if write.has_nodes => {
+            facts.status = StatusProgress::NodesRejected;
+        }
+        (Action::PatchObject(_), Failure::Rejected(cause))
+        | (Action::CreateObject(_), Failure::Rejected(cause) | Failure::NotFound(cause))
+            if has_command =>
+        {
+            facts.object_write = Some(Err(cause));
+        }
+        (_, Failure::Database) => facts.done = Some(Requeue::Backoff),
+        (_, failure) => {
+            if matches!((action, &failure), (Action::WriteStatus(_), Failure::InDoubt)) {
+                cache.suspend_nodes = None;
+            }
+            cache.object = None;
+            facts.done =
+                Some(if failure == Failure::ObjectChanged { Requeue::Now } else { Requeue::Backoff });
+        }
+    }
+}
+
+fn fresh_object(cache: &mut Cache, facts: &mut Facts, object: Option<Workflow>) {
+    (cache.object, facts.is_object_fresh) = (Some(object), true);
+}
+
+/// Keeps the program that admission compiled, and drops what was cached of an earlier run of this name.
+fn admitted(cache: &mut Cache, facts: &mut Facts, run: Run, spec: Arc<RunSpec>) {
+    let program = match facts.resolved.take().map(|resolved| resolved.program) {
+        Some(Ok(mut program)) if !run.phase.is_terminal() => {
+            program.run = run.id;
+            Ok(Arc::new(program))
+        }
+        _ => Err((spec, run.message.clone())),
+    };
+    let compiled = Some(Compiled { run: run.id, generation: run.generation, program });
+    *cache = Cache { object: cache.object.take(), compiled, ..Cache::default() };
+    facts.runs.get_or_insert_default().push(run);
+}
+
+fn sent(facts: &mut Facts, order: Order) {
+    match order {
+        Order::Start { .. } | Order::Reopen { .. } => facts.has_started_run = true,
+        // The mailbox has answered the command.
+        Order::Halt { command: Some(_), .. } | Order::Edit { .. } => facts.done = Some(Requeue::Now),
+        Order::Halt { run, halt, .. } => change_run(facts, run, |run| run.halt = Some(halt)),
+        Order::Pause { run, paused } => change_run(facts, run, |run| run.paused = paused),
+        Order::Fail { .. } => facts.has_failed_run = true,
+        Order::Resize { .. } | Order::Deny { .. } => unreachable!("semaphores are not a Workflow's to size"),
+    }
+}
+
+fn change_run(facts: &mut Facts, id: RunId, change: impl Fn(&mut Run)) {
+    let commanded = facts.command.iter_mut().flatten().filter_map(|pending| pending.run.as_mut());
+    facts.runs.iter_mut().flatten().chain(commanded).filter(|run| run.id == id).for_each(change);
+}

@@ -1,0 +1,245 @@
+//! Manual retries: by the argo CLI's edit of the object, by a command, and from the archive.
+//!
+//! All three raise the run's generation and queue it again. From there on it starts as any run does.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Map, Value, json};
+use tiphys_engine::{names, view};
+use tiphys_model::mail::Reopen;
+use tiphys_model::{CommandId, Node, Outcome, Path, Phase, Role, Run, RunSpec, Time, labels};
+
+use super::action::{Action, Decided, NextGeneration};
+use super::known::Known;
+use super::resolve::{Manifest, Resolved};
+use super::workflow::Workflow;
+use crate::objects::text_map;
+
+/// The argo CLI records none of its flags. What it selected shows only as nodes that are missing.
+pub(super) fn by_edit(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Action> {
+    let resolved = known.resolved(|| manifest(known, run, object))?;
+    let mut reopen = Reopen { failed: run.phase.is_failure(), ..Reopen::default() };
+    if let Ok(program) = known.program(run)?
+        && let Some(left) = object.nodes()
+    {
+        // A finished run's status is a function of its rows, so this is what the CLI read.
+        let (picture, _) = known.picture(run)?;
+        let published = view::status(Some(program), picture);
+        let is_missing = |row: &Node| {
+            let id = names::node_id(&run.name, row);
+            !published["nodes"][&id].is_null() && !left.contains_key(&id)
+        };
+        reopen.restart = selected(&picture.rows, is_missing, reopen.failed);
+    }
+    let refusal = resolved.program.as_ref().err().map(|refusal| (refusal.clone(), now));
+    Ok(Action::Retry(NextGeneration { refusal, ..next_generation(run, object, resolved, reopen) }.into()))
+}
+
+/// Gives the action that answers the command.
+pub(super) fn by_command(
+    known: &Known,
+    id: CommandId,
+    run: &Run,
+    object: Option<&Workflow>,
+    reopen: &Reopen,
+    parameters: &BTreeMap<String, String>,
+) -> Decided<Action> {
+    let refuse = |reason: &str| Ok(Action::refuse(id, reason));
+    if !run.phase.is_terminal() {
+        return refuse("the workflow has not finished");
+    }
+    if run.phase == Phase::Succeeded && reopen.restart.is_empty() {
+        return refuse("the workflow has succeeded, so a retry must select the nodes to run again");
+    }
+    let command = id.0.to_string();
+    let mut wanted = match object {
+        Some(object)
+            if object.uid() != run.uid && object.annotation(labels::RETRY_COMMAND) != Some(&command) =>
+        {
+            return Ok(Action::Answer(
+                id,
+                Outcome::Conflict(format!("workflow {} already exists", known.name)),
+            ));
+        }
+        Some(object) if object.is_deleting() => return refuse("the workflow is being deleted"),
+        Some(object) => Value::clone(object),
+        None => revived(run, known.spec(run)?, &command),
+    };
+    set_parameters(&mut wanted, parameters);
+    let resolved = known.resolved(|| manifest(known, run, &wanted))?;
+    if let Err((_, message)) = &resolved.program {
+        return refuse(message);
+    }
+    // The object changes first, or its old `shutdown` would halt the new generation.
+    match (&known.facts.object_write, object) {
+        (Some(Err(cause)), _) => refuse(cause),
+        (_, None) => Err(Action::CreateObject(wanted)),
+        (None, Some(object)) => {
+            Err(Action::PatchObject(object.guard(reset(object, &wanted, !parameters.is_empty()))))
+        }
+        (Some(Ok(())), Some(written)) => {
+            known.out_of_queue(run)?;
+            let next = next_generation(run, written, resolved, reopen.clone());
+            Ok(Action::Retry(NextGeneration { command: Some(id), ..next }.into()))
+        }
+    }
+}
+
+/// A run that never started is admitted afresh. Otherwise only the parameters, the deadline and
+/// `parallelism` may change, since the stored nodes refer to the templates as they were.
+fn manifest(known: &Known, run: &Run, object: &Value) -> Decided<Manifest> {
+    if run.root.is_none() {
+        return Ok(known.controller.manifest(object));
+    }
+    let mut spec = known.spec(run)?.clone();
+    // A run may be retried months later, when the API is reached in another way or caches are kept apart.
+    let present = &known.controller.settings;
+    spec.settings.api_url.clone_from(&present.api_url);
+    spec.settings.api_ca.clone_from(&present.api_ca);
+    spec.settings.shared_caches = present.shared_caches;
+    let parameters = &object["spec"]["arguments"]["parameters"];
+    if parameters.is_array() {
+        *parameter_list(&mut spec.source.workflow) = parameters.clone();
+    }
+    if let Some(frozen) = spec.source.workflow.get_mut("spec").and_then(Value::as_object_mut) {
+        frozen.remove("shutdown");
+        for field in ["activeDeadlineSeconds", "parallelism"] {
+            match &object["spec"][field] {
+                Value::Null => frozen.remove(field),
+                value => frozen.insert(field.into(), value.clone()),
+            };
+        }
+    }
+    Ok(Manifest::Retried(spec))
+}
+
+fn next_generation(run: &Run, object: &Workflow, resolved: &Resolved, reopen: Reopen) -> NextGeneration {
+    let generation = run.generation + 1;
+    let mut spec = RunSpec { generation, ..RunSpec::clone(&resolved.spec) };
+    for field in ["uid", "creationTimestamp"] {
+        spec.source.workflow["metadata"][field] = object.metadata(field).into();
+    }
+    let (uid, reopen) = (object.uid().into(), Reopen { generation, ..reopen });
+    NextGeneration { run: run.clone(), uid, spec, reopen, command: None, refusal: None }
+}
+
+/// The tops of the subtrees that are missing for another reason than that a retry always runs them again.
+fn selected(rows: &[Node], is_missing: impl Fn(&Node) -> bool, failures_rerun: bool) -> Vec<Path> {
+    let missing: BTreeSet<&Path> = rows.iter().filter(|row| is_missing(row)).map(|row| &row.path).collect();
+    let is_top = |row: &&Node| {
+        missing.contains(&row.path)
+            && !(1..row.path.depth()).any(|depth| missing.contains(&row.path.prefix(depth)))
+    };
+    let reruns_anyway = |row: &&Node| {
+        let is_workflow_exit = row.role == Role::Exit && row.path.depth() == 1;
+        let owner_failed = || {
+            let owner = row.path.parent();
+            rows.iter().any(|other| Some(&other.path) == owner.as_ref() && other.phase.is_failure())
+        };
+        let is_unfinished = row.phase.is_failure() || row.phase == Phase::Omitted;
+        is_workflow_exit || failures_rerun && (is_unfinished || row.path.index().is_none() && owner_failed())
+    };
+    rows.iter().filter(is_top).filter(|row| !reruns_anyway(row)).map(|row| row.path.clone()).collect()
+}
+
+/// Makes `value` an object if it is anything else.
+fn fields(value: &mut Value) -> &mut Map<String, Value> {
+    if !value.is_object() {
+        *value = Map::new().into();
+    }
+    match value {
+        Value::Object(fields) => fields,
+        _ => unreachable!("it was just made an object"),
+    }
+}
+
+/// The list at `spec.arguments.parameters`, whatever stood in its way.
+fn parameter_list(workflow: &mut Value) -> &mut Value {
+    ["spec", "arguments", "parameters"]
+        .into_iter()
+        .fold(workflow, |value, field| fields(value).entry(field).or_insert(Value::Null))
+}
+
+fn set_parameters(workflow: &mut Value, parameters: &BTreeMap<String, String>) {
+    for (name, value) in parameters {
+        let list = parameter_list(workflow);
+        let mut all = list.as_array().cloned().unwrap_or_default();
+        let new = json!({"name": name, "value": value});
+        match all.iter_mut().find(|old| old["name"] == **name) {
+            Some(old) => *old = new,
+            None => all.push(new),
+        }
+        *list = all.into();
+    }
+}
+
+/// What `argo retry` does to the object's header, with our finalizer back on.
+fn reset(object: &Workflow, wanted: &Value, has_parameters: bool) -> Value {
+    let mut patch = json!({
+        "metadata": {"labels": {labels::COMPLETED: null}, "finalizers": object.finalizers_if_tracked(true)},
+        "spec": {"shutdown": null},
+        "status": {"phase": null, "message": null, "finishedAt": null},
+    });
+    if has_parameters {
+        *parameter_list(&mut patch) = wanted["spec"]["arguments"]["parameters"].clone();
+    }
+    patch
+}
+
+/// A new object for an archived run. It has no owner, which may be gone too and would take it along.
+fn revived(run: &Run, spec: &RunSpec, command: &str) -> Value {
+    let mut labels = run.labels.clone();
+    labels.retain(|key, _| key != labels::COMPLETED && key != labels::PHASE);
+    let mut annotations = text_map(&spec.source.workflow["metadata"]["annotations"]);
+    annotations.remove(labels::RUN);
+    annotations.insert(labels::RETRY_COMMAND.into(), command.into());
+    let mut workflow_spec = spec.source.workflow["spec"].clone();
+    fields(&mut workflow_spec).retain(|field, _| field != "shutdown" && field != "suspend");
+    json!({
+        "metadata": {
+            "name": run.name,
+            "namespace": run.namespace,
+            "labels": labels,
+            "annotations": annotations,
+            "finalizers": [labels::FINALIZER],
+        },
+        "spec": workflow_spec,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_plain_retry_would_keep_counts_as_selected() {
+        let row =
+            |path: &str, role, phase| Node { path: path.parse().unwrap(), role, phase, ..Node::default() };
+        let rows = [
+            row("0", Role::Entry, Phase::Failed),
+            row("0.0", Role::Task, Phase::Succeeded),
+            row("0.1", Role::Task, Phase::Succeeded),
+            row("0.1.0", Role::Item, Phase::Succeeded),
+            row("0.2", Role::Task, Phase::Failed),
+            row("0.2.x", Role::Exit, Phase::Succeeded),
+            row("0.3", Role::Task, Phase::Omitted),
+            row("x", Role::Exit, Phase::Succeeded),
+        ];
+        let is_missing = |row: &Node| !["0", "0.0"].contains(&row.path.to_string().as_str());
+        assert_eq!(selected(&rows, is_missing, true), ["0.1".parse().unwrap()]);
+    }
+
+    #[test]
+    fn a_new_parameter_replaces_the_old_one_whole_or_is_added() {
+        let old = json!([{"name": "a", "valueFrom": {}}, {"name": "b", "value": "2"}]);
+        let mut workflow = json!({"spec": {"arguments": {"parameters": old}}});
+        set_parameters(&mut workflow, &[("a".into(), "1".into()), ("c".into(), "3".into())].into());
+        let new =
+            json!([{"name": "a", "value": "1"}, {"name": "b", "value": "2"}, {"name": "c", "value": "3"}]);
+        assert_eq!(workflow["spec"]["arguments"]["parameters"], new);
+
+        let mut malformed = json!({"spec": {"arguments": "none"}});
+        set_parameters(&mut malformed, &[("a".into(), "1".into())].into());
+        assert_eq!(malformed["spec"]["arguments"], json!({"parameters": [{"name": "a", "value": "1"}]}));
+    }
+}

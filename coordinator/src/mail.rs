@@ -1,0 +1,156 @@
+//! The shell around [`Mailbox`]: it gathers letters and orders, lands each batch, and then sends hints.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tiphys_model::control::Batch;
+use tiphys_model::{Lock, Time};
+use tiphys_proto::v1::ShardMail;
+use tiphys_store::{Leader, SLOTS, Store};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use crate::decide::{LockCount, Mailbox, Order, Urgency};
+use crate::fleet::Fleet;
+use crate::metrics;
+use crate::mutex::lock;
+use crate::queues::Queues;
+use crate::trouble::{RETRY_PAUSE, Reporter, Result, Trouble};
+
+/// Finds the letters whose hints were lost.
+const POLL: Duration = Duration::from_secs(1);
+/// Both keep a batch's transaction short.
+const LETTERS: usize = 1000;
+const ORDERS: usize = 256;
+
+/// Dropping the sender tells the caller that the order is in doubt.
+pub(crate) type Orders = mpsc::Receiver<(Order, oneshot::Sender<()>)>;
+
+/// What the other tasks have of the mailbox.
+pub(crate) struct MailboxHandle {
+    orders: mpsc::Sender<(Order, oneshot::Sender<()>)>,
+    has_mail: Notify,
+    /// The semaphores in use, with the sizes that the ledger goes by.
+    sizes: watch::Sender<BTreeMap<Lock, Option<u32>>>,
+    /// As of the last poll.
+    lock_counts: Mutex<Vec<LockCount>>,
+}
+
+impl MailboxHandle {
+    pub fn new() -> (Arc<Self>, Orders) {
+        let (orders, receiver) = mpsc::channel(ORDERS);
+        let sizes = watch::Sender::default();
+        (Arc::new(Self { orders, has_mail: Notify::new(), sizes, lock_counts: Mutex::default() }), receiver)
+    }
+
+    /// Returns once the order is committed.
+    pub async fn send(&self, order: Order) -> Result<()> {
+        let (done, landed) = oneshot::channel();
+        self.orders.send((order, done)).await.map_err(|_| Trouble::Mailbox)?;
+        landed.await.map_err(|_| Trouble::Mailbox)
+    }
+
+    pub fn notify_mail(&self) {
+        self.has_mail.notify_one();
+    }
+
+    pub fn size_of(&self, semaphore: &Lock) -> Option<u32> {
+        *self.sizes.borrow().get(semaphore)?
+    }
+
+    pub fn watch_sizes(&self) -> watch::Receiver<BTreeMap<Lock, Option<u32>>> {
+        self.sizes.subscribe()
+    }
+
+    pub fn lock_counts(&self) -> Vec<LockCount> {
+        lock(&self.lock_counts).clone()
+    }
+}
+
+pub(crate) struct MailboxTask {
+    pub handle: Arc<MailboxHandle>,
+    pub store: Store,
+    pub leader: Leader,
+    pub fleet: Arc<Fleet>,
+    pub queues: Arc<Queues>,
+    pub reporter: Reporter,
+}
+
+impl MailboxTask {
+    pub async fn serve(self, mut orders: Orders) {
+        let mut has_marked = false;
+        loop {
+            let Err(error) = self.serve_until_doubt(&mut orders, &mut has_marked).await;
+            self.reporter.report("serving the mailbox", error);
+            metrics::mailbox_reloaded();
+            // Their callers read the database again, so that no order outlives an outage.
+            while orders.try_recv().is_ok() {}
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn serve_until_doubt(
+        &self,
+        inbox: &mut Orders,
+        has_marked: &mut bool,
+    ) -> tiphys_store::Result<std::convert::Infallible> {
+        // Once in a term. After that, what has failed was the database and not this process.
+        match std::mem::replace(has_marked, true) {
+            false => self.store.inbox().mark().await?,
+            true => self.store.inbox().acquit().await?,
+        }
+        let mut mailbox = Mailbox::load(self.leader.control().load().await?, SLOTS);
+        let mut poll = interval(POLL);
+        poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let mut received = Vec::new();
+            tokio::select! {
+                () = self.handle.has_mail.notified() => {}
+                _ = inbox.recv_many(&mut received, ORDERS) => {}
+                _ = poll.tick() => *lock(&self.handle.lock_counts) = mailbox.lock_counts().collect(),
+            }
+            let began = Instant::now();
+            let post = self.store.inbox().read(LETTERS, mailbox.held()).await?;
+            let (read, more) = (post.letters.len(), post.more);
+            received.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(ORDERS));
+            let (orders, callers): (Vec<_>, Vec<_>) = received.into_iter().unzip();
+
+            let batch = mailbox.step(Time::now(), &self.fleet.layout(), post, orders);
+            if more || batch.consumed.len() < read {
+                self.handle.notify_mail();
+            }
+            for (shard, cause) in &batch.troubles {
+                tracing::error!(%shard, cause, "cannot handle a letter");
+            }
+            if !batch.is_empty() {
+                let finished = self.leader.control().land(&batch).await?;
+                metrics::batch_landed(&batch, began.elapsed());
+                self.wake_shards(&mailbox, &batch);
+                for (run, phase) in finished {
+                    tracing::debug!(%run, %phase, "passed the barrier");
+                    self.queues.enqueue_run(run, Urgency::Final);
+                }
+            }
+            self.fleet.set_loads(mailbox.loads());
+            self.handle.sizes.send_if_modified(|sizes| {
+                let changed = !mailbox.semaphores().eq(sizes.iter().map(|(lock, size)| (lock, *size)));
+                if changed {
+                    *sizes = mailbox.semaphores().map(|(lock, size)| (lock.clone(), size)).collect();
+                }
+                changed
+            });
+            for caller in callers {
+                let _ = caller.send(());
+            }
+        }
+    }
+
+    fn wake_shards(&self, mailbox: &Mailbox, batch: &Batch) {
+        let hints = batch.letters.iter().filter_map(|(shard, letter)| {
+            let open = mailbox.shard(*shard)?;
+            Some((*shard, ShardMail::new(*shard, open.slot, letter.into()).of_run(open.run)))
+        });
+        self.fleet.wake(hints.collect::<BTreeMap<_, _>>().into_values());
+    }
+}
