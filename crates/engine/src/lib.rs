@@ -4,14 +4,19 @@
 //! owns. [`Input`]s go in, and each [`Turn`] gives the rows to commit and the actions to take then.
 
 pub mod claims;
+mod error;
 mod gc;
+mod json;
 pub mod names;
 pub mod pod;
 mod port;
 mod program;
+mod rows;
 mod shard;
+pub mod task;
 pub mod view;
 
+pub use error::Error;
 pub use port::{Action, Fuel, Input, Note, PodEvent, Turn, Want};
 pub use program::Program;
 pub use shard::{Corrupt, Shard, expects_pod, range_head, root_head};

@@ -48,16 +48,6 @@ pub struct Fuel {
     pub bytes: usize,
 }
 
-impl Fuel {
-    pub(crate) fn spend(&mut self, bytes: usize) {
-        self.bytes = self.bytes.saturating_sub(bytes);
-    }
-
-    pub(crate) fn is_spent(self) -> bool {
-        self.nodes == 0 || self.bytes == 0
-    }
-}
-
 /// The result of `Shard::advance`. Act only once the commit has landed. If that is in doubt, drop the
 /// engine and its orders and load it again: it derives the same actions from its rows.
 #[derive(Debug, Default)]

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::json;
-use tiphys_lang::plan::{Body, Plan, Template};
+use tiphys_lang::plan::{Body, Budget, Dag, Plan, Site, Template};
 use tiphys_lang::tags::{self, Unresolved};
 use tiphys_lang::{Diagnostic, MapScope, Scope, Seed, gofmt};
-use tiphys_model::{Parameter, Path, RunId, RunSpec, TemplateId, Text, Time, labels};
+use tiphys_model::{Node, Parameter, Path, Phase, RunId, RunSpec, TemplateId, Text, Time, labels};
 
 use crate::gc::PodGc;
 
@@ -66,6 +66,32 @@ impl Program {
         scope_of(&self.spec, &self.globals, self.created_at)
     }
 
+    /// The template of a node that is past `Stage::Inputs`.
+    pub(crate) fn template_of(&self, node: &Node) -> &Template {
+        &self.plan[node.template.expect("a node with a body has a template")]
+    }
+
+    pub(crate) fn site_of(&self, node: &Node) -> &Site {
+        &self.plan[node.site.expect("a call has a site")]
+    }
+
+    pub(crate) fn dag_of(&self, node: &Node) -> Option<&Dag> {
+        match &self.plan[node.template?].body {
+            Body::Dag(dag) => Some(dag),
+            _ => None,
+        }
+    }
+
+    /// Whether the template that calls `node` has `failFast`.
+    pub(crate) fn caller_fails_fast(&self, node: &Node) -> bool {
+        self.site_of(node).owner.is_some_and(|owner| self.plan[owner].fail_fast)
+    }
+
+    /// The failure budget of the template that calls `node`.
+    pub(crate) fn budget_of(&self, node: &Node) -> Option<Budget> {
+        self.plan[self.site_of(node).owner?].budget
+    }
+
     pub(crate) fn seed(&self) -> Seed {
         seed_of(&self.spec)
     }
@@ -91,6 +117,33 @@ impl Program {
         let index = &self.steps[template.0 as usize];
         index.by_name.values().chain(&index.tagged).map(move |place| descend(boundary, place))
     }
+}
+
+/// The tasks that nothing depends on, in the order of their names.
+pub(crate) fn leaves(dag: &Dag) -> Vec<u32> {
+    dag.by_name.values().copied().filter(|&task| dag.tasks[task as usize].needed_by.is_empty()).collect()
+}
+
+/// `targets` and their ancestors, depth first, each task after all that it needs.
+pub(crate) fn visit(dag: &Dag, targets: &[u32]) -> Vec<u32> {
+    let mut seen = vec![false; dag.tasks.len()];
+    let mut order = Vec::new();
+    let mut stack = vec![(None, targets.iter())];
+    while let Some((task, needs)) = stack.last_mut() {
+        match needs.next() {
+            Some(&need) if std::mem::replace(&mut seen[need as usize], true) => {}
+            Some(&need) => stack.push((Some(need), dag.tasks[need as usize].needs.iter())),
+            None => {
+                order.extend(*task);
+                stack.pop();
+            }
+        }
+    }
+    order
+}
+
+pub(crate) fn continues_on(site: &Site, phase: Phase) -> bool {
+    phase == Phase::Failed && site.continue_on_failed || phase == Phase::Error && site.continue_on_error
 }
 
 fn descend(path: &Path, indices: &[u32]) -> Path {

@@ -6,7 +6,8 @@ use tiphys_model::exec::{self, Report};
 use tiphys_model::pod::{Collected, Condition, Container, ContainerState, Ending, PodPhase, PodView, Reach};
 use tiphys_model::{Member, Phase, Signs, Time, Wait};
 
-use super::{Verdict, containers, outputs, task, usage};
+use super::{containers, usage};
+use crate::task;
 
 /// The reasons, besides `OutOfcpu` and its like, for which a node refuses or sheds a pod.
 const REFUSALS: [&str; 8] = [
@@ -22,6 +23,28 @@ const REFUSALS: [&str; 8] = [
 
 /// Disruptions of a node that has fallen silent. It may have started the pod and never said so.
 const NODE_LOSSES: [&str; 2] = ["DeletionByPodGC", "DeletionByTaintManager"];
+
+/// What a sighting of a pod means for its node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// It has not ended. `phase` is Pending or Running, and `ready` is what a daemon waits for.
+    Live {
+        phase: Phase,
+        message: String,
+        wait: Wait,
+        ready: bool,
+    },
+    /// The step's own containers have their result, and others keep the pod from ending.
+    Finished(Ending),
+    /// It was deleted with our gate still on.
+    NeverRan,
+    /// Its node refused it, and its whole history was seen and shows no start. If it is not replaced, `ending` stands.
+    TurnedAway {
+        reason: String,
+        ending: Ending,
+    },
+    Ended(Ending),
+}
 
 /// Judges one sighting, and adds what it shows to `signs`.
 pub fn assess(pod: &PodView, template: &Template, signs: &mut Signs) -> Verdict {
@@ -361,8 +384,8 @@ fn success(main: Option<&Exit>, report: Option<&mut Report>, template: &Template
             Phase::Error,
             "the pod succeeded, and its termination message does not hold the step's outputs".into(),
         )
-    } else if let Some(Err(message)) = report.map(outputs::settle) {
-        (Phase::Failed, message)
+    } else if let Some(Err(error)) = report.map(task::settle) {
+        (Phase::Failed, error.to_string())
     } else if main.is_some_and(|main| main.reason == "OOMKilled") {
         (Phase::Succeeded, "a process in main was OOMKilled, and the container still exited 0".into())
     } else {

@@ -5,8 +5,10 @@ use tiphys_lang::duration;
 use tiphys_lang::plan::{Body, Template};
 use tiphys_model::exec::{self, Process, Task};
 
-use super::Request;
-use super::build::{append, integer, list, take, take_list, text};
+use super::request::Request;
+use crate::Error;
+use crate::error::{InField, Result};
+use crate::json::{append, integer, list, take, take_list, text};
 
 /// Whether the container with this name does the step's work: `main`, or a member of a containerSet.
 pub(super) fn is_own(template: &Template, name: &str) -> bool {
@@ -18,18 +20,15 @@ pub(super) fn is_own(template: &Template, name: &str) -> bool {
     if members.is_empty() { name == exec::MAIN_CONTAINER } else { members.iter().any(names) }
 }
 
-pub(super) fn add(
-    request: &Request,
-    template: &mut Value,
-    task: &mut Task,
-    spec: &mut Value,
-) -> Result<(), String> {
-    let mut containers = match request.template.body {
+pub(super) fn add(request: &Request, template: &mut Value, task: &mut Task, spec: &mut Value) -> Result<()> {
+    let mut containers = match request.step.template.body {
         Body::Container => vec![main(take(template, "container"))?],
         Body::Script => vec![main(take(template, "script"))?],
         Body::ContainerSet => members(take(template, "containerSet"), task)?,
         Body::Http | Body::Resource | Body::Data => vec![step_container(request)],
-        Body::Suspend { .. } | Body::Steps(_) | Body::Dag(_) => return Err("the template has no pod".into()),
+        Body::Suspend { .. } | Body::Steps(_) | Body::Dag(_) => {
+            return Err(Error::Internal("the template has no pod"));
+        }
     };
     if task.step.is_none() {
         mount_inputs(task, &mut containers);
@@ -48,7 +47,7 @@ pub(super) fn add(
     for (field, added) in [("initContainers", &mut before), ("sidecars", &mut sidecars)] {
         for mut container in take_list(template, field) {
             if !container.is_object() {
-                return Err(format!("{field}: {container} is not a container"));
+                return Err(Error::Invalid(format!("{field}: {container} is not a container")));
             }
             if take(&mut container, "mirrorVolumeMounts") == true {
                 let own = list(&container["volumeMounts"]);
@@ -64,19 +63,19 @@ pub(super) fn add(
     Ok(())
 }
 
-fn main(mut container: Value) -> Result<Value, String> {
-    let fields = container.as_object_mut().ok_or("the template has no container")?;
+fn main(mut container: Value) -> Result<Value> {
+    let fields = container.as_object_mut().ok_or(Error::Internal("the template has no container"))?;
     fields.insert("name".into(), exec::MAIN_CONTAINER.into());
     Ok(container)
 }
 
-fn members(mut set: Value, task: &mut Task) -> Result<Vec<Value>, String> {
+fn members(mut set: Value, task: &mut Task) -> Result<Vec<Value>> {
     let retry = take(&mut set, "retryStrategy");
     // Argo counts the first try among a containerSet's `retries`.
     let tries = integer(&retry["retries"], "containerSet.retryStrategy.retries")?.unwrap_or(1);
     let retries = u32::try_from(tries.saturating_sub(1)).unwrap_or(0);
     let pause = retry["duration"].as_str().filter(|pause| !pause.is_empty()).map(duration::parse_argo);
-    let pause = pause.transpose().map_err(|error| format!("containerSet.retryStrategy.duration: {error}"))?;
+    let pause = pause.transpose().map_err(Error::invalid).in_field("containerSet.retryStrategy.duration")?;
     let retry_pause_ms = u64::try_from(pause.unwrap_or_default().as_millis()).unwrap_or(u64::MAX);
 
     let mut containers = take_list(&mut set, "containers");
@@ -90,7 +89,7 @@ fn members(mut set: Value, task: &mut Task) -> Result<Vec<Value>, String> {
 }
 
 fn step_container(request: &Request) -> Value {
-    let image = &request.run.settings.executor_image;
+    let image = &request.step.run.settings.executor_image;
     json!({"name": exec::MAIN_CONTAINER, "image": image, "command": [exec::IMAGE_PROGRAM, "step"]})
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use tiphys_model::exec::{self, Step, Task};
 
-use super::build::{append, list};
+use crate::json::{append, list};
 
 /// Variables by name. The kubelet fills them in, so no secret passes through Tiphys.
 pub(super) type Secrets = BTreeMap<String, Value>;

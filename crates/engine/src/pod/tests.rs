@@ -1,12 +1,14 @@
 //! A manifest goes in and a pod comes out. The verdicts on recorded statuses are tested in `cluster`.
 
 use serde_json::{Value, json};
+use tiphys_lang::plan::{Plan, Template};
 use tiphys_lang::{MapScope, yaml};
 use tiphys_model::exec::{self, Exchange, Report, Task};
-use tiphys_model::pod::{Attempt, Collected, Container, ContainerState, Deletion, PodPhase, PodView};
-use tiphys_model::{RunId, Signs, Source};
+use tiphys_model::pod::{Attempt, Collected, Container, ContainerState, Deletion, Ending, PodPhase, PodView};
+use tiphys_model::{Phase, RunId, RunSpec, Signs, Source, Time, Values, Wait};
 
 use super::*;
+use crate::{json, task};
 
 struct Case {
     run: RunSpec,
@@ -47,26 +49,28 @@ impl Case {
     }
 
     fn build(&self) -> Result<Manifest, String> {
-        build(&Request {
+        let step = task::Request {
             run: &self.run,
             plan: &self.plan,
             template: self.template(),
+            inputs: &self.inputs,
+            scope: &self.scope,
+            capture_result: self.capture_result,
+        };
+        let request = Request {
+            step,
             boundary: None,
             workflow_volumes: &self.plan.spec["volumes"],
             attempt: &Attempt::default(),
             pod_name: "wf-1",
             node_name: "wf[0].a",
             node_id: "wf-1",
-            inputs: &self.inputs,
-            scope: &self.scope,
-            capture_result: self.capture_result,
             on_exit: false,
-            workflow_deadline: self.deadline,
-            timeout_at: None,
-            retry_deadline: None,
+            deadline: self.deadline,
             avoid_hosts: &self.avoid_hosts,
             now: Time(0),
-        })
+        };
+        task::build(&step).and_then(|task| build(&request, task)).map_err(|error| error.to_string())
     }
 
     fn spec(&self) -> Value {
@@ -89,7 +93,7 @@ const PLAIN: &str = "container: {image: i, command: [run], args: [a]}";
 const WITH_OUTPUT: &str = "container: {image: i}, outputs: {parameters: [{name: p, valueFrom: {path: /p}}]}";
 
 fn names(list: &Value) -> Vec<&str> {
-    build::list(list).iter().map(|each| build::text(&each["name"])).collect()
+    json::list(list).iter().map(|each| json::text(&each["name"])).collect()
 }
 
 fn ended(exit_code: i32, message: &str) -> PodView {
@@ -113,7 +117,7 @@ fn ended(exit_code: i32, message: &str) -> PodView {
 fn a_step_without_outputs_runs_the_users_container_alone() {
     let manifest = Case::new(PLAIN, "").build().unwrap();
     let mut pod = manifest.pod.clone();
-    let env = build::take(&mut pod["spec"]["containers"][0], "env");
+    let env = json::take(&mut pod["spec"]["containers"][0], "env");
     let main = json!({"name": "main", "image": "i", "command": ["run"], "args": ["a"]});
     assert_eq!(pod["spec"], json!({"restartPolicy": "Never", "containers": [main]}));
     assert!(names(&env).iter().all(|name| name.starts_with("ARGO_")));
@@ -166,7 +170,7 @@ fn a_patch_finds_a_sidecar_among_the_containers_and_argos_volume_among_the_volum
     assert_eq!(names(&spec["containers"]), ["main", "side"]);
     assert_eq!(names(&spec["volumes"]), ["v", "tmp-dir-argo", exec::VOLUME]);
     let side = &spec["containers"][1];
-    let paths: Vec<_> = build::list(&side["volumeMounts"]).iter().map(|mount| &mount["mountPath"]).collect();
+    let paths: Vec<_> = json::list(&side["volumeMounts"]).iter().map(|mount| &mount["mountPath"]).collect();
     assert_eq!(paths, ["/t", "/v", "/argo/staging"]);
     assert_eq!(["mirrorVolumeMounts", "restartPolicy", "command"].map(|field| side.get(field)), [None; 3]);
 }
@@ -262,7 +266,7 @@ fn a_missing_command_is_completed_from_the_image_once() {
     manifest.set_entrypoint(&["/entry".into()], &["$(X)".into()]);
     assert_eq!(manifest.image_to_look_up(), None);
     let command =
-        |manifest: &Manifest| build::list(&manifest.pod["spec"]["containers"][0]["command"])[5..].to_vec();
+        |manifest: &Manifest| json::list(&manifest.pod["spec"]["containers"][0]["command"])[5..].to_vec();
     assert_eq!(command(&manifest), ["/entry", "$$(X)"]);
 
     with_args.pod["spec"]["containers"][0]["args"] = json!(["own"]);
@@ -398,14 +402,14 @@ fn the_engine_judges_an_http_condition_and_transforms_data() {
     for (body, phase) in [("it is gone", Phase::Succeeded), ("here", Phase::Failed)] {
         report.outputs.result = Some(body.into());
         assert_eq!(case.ending(&ended(0, &report.to_message())).phase, phase);
-        let (_, failure) = read_upload(json!(report).to_string().as_bytes()).unwrap();
+        let (_, failure) = task::read_upload(json!(report).to_string().as_bytes()).unwrap();
         assert_eq!(failure.is_some(), phase == Phase::Failed);
     }
 
     let mut report =
         Report { transformations: vec!["filter(data, {# endsWith '.log'})".into()], ..Report::default() };
     report.outputs.result = Some(r#"["a.log","b.txt"]"#.into());
-    let (outputs, _) = read_upload(json!(report).to_string().as_bytes()).unwrap();
+    let (outputs, _) = task::read_upload(json!(report).to_string().as_bytes()).unwrap();
     assert_eq!(outputs.result.unwrap(), r#"["a.log"]"#);
 }
 

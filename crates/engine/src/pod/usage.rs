@@ -7,7 +7,7 @@ use tiphys_lang::plan::Template;
 use tiphys_model::exec;
 use tiphys_model::pod::{ContainerState, PodView};
 
-use super::build::list;
+use crate::json::list;
 
 const MI: f64 = 1024.0 * 1024.0;
 

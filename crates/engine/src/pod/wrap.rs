@@ -3,10 +3,13 @@
 use serde_json::{Value, json};
 use tiphys_model::exec::{self, Link, Task};
 
-use super::build::{append, list, take, take_list, text};
 use super::containers::{is_own, mount_holding};
-use super::task::into_text;
-use super::{Manifest, Request, executor, secrets, token};
+use super::request::Request;
+use super::{executor, secrets};
+use crate::Error;
+use crate::error::Result;
+use crate::json::{append, into_text, list, take, take_list, text};
+use crate::task::token;
 
 /// Linux starts no program with an argument or a variable of 128 KiB. This leaves room for `$(VAR)`.
 const MAX_STRING_BYTES: usize = 120 << 10;
@@ -22,11 +25,7 @@ const POD_MESSAGE_BYTES: usize = 12288;
 const SPARE_CONTAINERS: usize = 4;
 
 /// Returns the download parcel, if the task is too large for the pod.
-pub(super) fn install(
-    request: &Request,
-    mut task: Task,
-    spec: &mut Value,
-) -> Result<Option<Vec<u8>>, String> {
+pub(super) fn install(request: &Request, mut task: Task, spec: &mut Value) -> Result<Option<Vec<u8>>> {
     let mut before = take_list(spec, "initContainers");
     let mut containers = take_list(spec, "containers");
     // Patches written for Argo set the resources of its own two containers.
@@ -37,7 +36,7 @@ pub(super) fn install(
         before.iter().position(|container| is_argos(container, "init")).map(|at| before.remove(at));
 
     if task.step.is_none() {
-        let own = containers.iter_mut().filter(|each| is_own(request.template, text(&each["name"])));
+        let own = containers.iter_mut().filter(|each| is_own(request.step.template, text(&each["name"])));
         own.for_each(|container| offload(container, &mut task));
     }
     let common = argo_variables(request);
@@ -69,7 +68,7 @@ pub(super) fn install(
             containers.iter_mut().for_each(|container| wrap(container, &task));
             let main = containers.iter_mut().find(|each| each["name"] == exec::MAIN_CONTAINER);
             if let Some(main) = main.filter(|_| !task.artifacts.is_empty() || task.logs.is_some()) {
-                if request.run.settings.executor_version == 0 {
+                if request.step.run.settings.executor_version == 0 {
                     // A run keeps the executor's image that it was admitted with.
                     append(main, "env", secrets::of_outputs(&task).into_values());
                 } else {
@@ -94,9 +93,9 @@ fn variable(name: &str, value: &str) -> Value {
 }
 
 fn argo_variables(request: &Request) -> [Value; 4] {
-    let deadline = request.deadline().and_then(|at| jiff::Timestamp::from_second(at.as_secs()).ok());
+    let deadline = request.deadline.and_then(|at| jiff::Timestamp::from_second(at.as_secs()).ok());
     [
-        variable("ARGO_WORKFLOW_NAME", request.run.source.metadata("name")),
+        variable("ARGO_WORKFLOW_NAME", request.step.run.source.metadata("name")),
         variable("ARGO_NODE_ID", request.node_id),
         variable(
             "ARGO_DEADLINE",
@@ -137,13 +136,15 @@ fn offload(container: &mut Value, task: &mut Task) {
 }
 
 /// The variables that bring the task to the executor.
-fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Result<Vec<Value>, String> {
+fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Result<Vec<Value>> {
     // The kubelet expands `$(VAR)` and `$$` in variables, and must find neither.
     let inert = |name: &str, json: &str| variable(name, &json.replace('$', "\\u0024"));
-    let json = serde_json::to_string(task).map_err(|error| error.to_string())?;
+    let json = serde_json::to_string(task).map_err(Error::invalid)?;
     if json.len() > exec::MAX_PARCEL_BYTES {
         let (size, limit) = (json.len() >> 20, exec::MAX_PARCEL_BYTES >> 20);
-        return Err(format!("the step's inputs take {size} MiB, and the limit is {limit} MiB"));
+        return Err(Error::PastLimit(format!(
+            "the step's inputs take {size} MiB, and the limit is {limit} MiB"
+        )));
     }
 
     let mut variables = Vec::new();
@@ -152,7 +153,7 @@ fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Re
     } else {
         variables.push(inert(exec::TASK_VAR, &json));
     }
-    let settings = &request.run.settings;
+    let settings = &request.step.run.settings;
     let reports =
         task.result || !task.parameters.is_empty() || !task.artifacts.is_empty() || task.logs.is_some();
     let may_wait = !task.inputs.is_empty() || task.step.is_some();
@@ -182,7 +183,7 @@ fn init_container(
 ) -> Value {
     let mut init = json!({
         "name": exec::INIT_CONTAINER,
-        "image": request.run.settings.executor_image,
+        "image": request.step.run.settings.executor_image,
         "command": [exec::IMAGE_PROGRAM, "init"],
     });
     // What admits `main` to a quota or a security policy admits this too. It costs nothing, since a
@@ -244,32 +245,5 @@ fn wrap(container: &mut Value, task: &Task) {
     if is_main && task.script.is_some() && container["args"].is_null() {
         // The script's path is an argument, so the image's `CMD` does not apply.
         container["args"] = json!([]);
-    }
-}
-
-fn lacks_entrypoint(container: &Value) -> bool {
-    matches!(list(&container["command"]), [program, _run, _name, _dashes] if program == exec::PROGRAM)
-}
-
-impl Manifest {
-    /// An image whose entrypoint the executor must be told, since it replaces a command that the
-    /// template does not give. Answer with [`Self::set_entrypoint`] until there is none.
-    pub fn image_to_look_up(&self) -> Option<&str> {
-        list(&self.pod["spec"]["containers"])
-            .iter()
-            .find(|each| lacks_entrypoint(each))
-            .map(|each| text(&each["image"]))
-    }
-
-    /// Completes the container that [`Self::image_to_look_up`] meant with its image's `ENTRYPOINT` and `CMD`.
-    pub fn set_entrypoint(&mut self, entrypoint: &[String], cmd: &[String]) {
-        let containers = self.pod.pointer_mut("/spec/containers").and_then(Value::as_array_mut);
-        let Some(container) = containers.into_iter().flatten().find(|each| lacks_entrypoint(each)) else {
-            return;
-        };
-        let cmd = if container["args"].is_null() { cmd } else { &[] };
-        // An image's words are not subject to `$(VAR)`. The second `--` marks the command as complete.
-        let words = entrypoint.iter().chain(cmd).map(|word| word.replace('$', "$$").into());
-        append(container, "command", [Value::from("--")].into_iter().chain(words));
     }
 }

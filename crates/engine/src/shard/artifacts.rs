@@ -5,11 +5,13 @@ use tiphys_lang::expr::Expr;
 use tiphys_model::Artifact;
 
 use super::vars::{Absence, Found, Vars};
+use crate::Error;
+use crate::error::{InField, Result};
 
 /// The argument says where the artifact is, and the input where it goes.
-pub(super) fn bind(input: &Artifact, argument: Option<&Artifact>, caller: &Vars) -> Result<Artifact, String> {
-    let place = |cause| format!("inputs.artifacts.{}: {cause}", input.name);
-    let source = argument.map(|argument| resolve(argument, caller)).transpose().map_err(place)?;
+pub fn bind(input: &Artifact, argument: Option<&Artifact>, caller: &Vars) -> Result<Artifact> {
+    let place = format!("inputs.artifacts.{}", input.name);
+    let source = argument.map(|argument| resolve(argument, caller)).transpose().in_field(&place)?;
     let optional = input.is_optional() || argument.is_some_and(Artifact::is_optional);
     let fields = match source.and_then(Result::ok).filter(Artifact::has_location) {
         Some(Artifact { mut fields, .. }) => {
@@ -23,21 +25,19 @@ pub(super) fn bind(input: &Artifact, argument: Option<&Artifact>, caller: &Vars)
         None if optional => {
             input.fields.clone().into_iter().chain([("optional".into(), true.into())]).collect()
         }
-        None => return Err(format!("inputs.artifacts.{} was not supplied", input.name)),
+        None => return Err(Error::NotSupplied(place)),
     };
     Ok(Artifact { name: input.name.clone(), fields })
 }
 
 /// The artifact, under the name of `wanted`, or why its node never made it.
-pub(super) fn resolve(wanted: &Artifact, vars: &Vars) -> Result<Result<Artifact, Absence>, String> {
+pub fn resolve(wanted: &Artifact, vars: &Vars) -> Result<Result<Artifact, Absence>> {
     let found = match (wanted.text("fromExpression"), wanted.text("from")) {
-        (Some(expression), _) => {
-            evaluate(expression, vars).map_err(|cause| format!("fromExpression: {cause}"))?
-        }
+        (Some(expression), _) => evaluate(expression, vars).in_field("fromExpression")?,
         (None, Some(from)) => match look_up(from, vars)? {
             Some(found) => found,
             None if wanted.is_optional() => Err(Absence::Unwritten),
-            None => return Err(format!("{from} is not an artifact")),
+            None => return Err(Error::NotFound(format!("{from} is not an artifact"))),
         },
         (None, None) => {
             let literal = vars.render_json(&format!("artifacts.{}", wanted.name), json!(wanted))?;
@@ -49,21 +49,23 @@ pub(super) fn resolve(wanted: &Artifact, vars: &Vars) -> Result<Result<Artifact,
     };
     let Ok(mut found) = found else { return Ok(found) };
     found.name.clone_from(&wanted.name);
-    if let Some(sub_path) = wanted.text("subPath").filter(|_| found.has_location()) {
+    if found.has_location()
+        && let Some(sub_path) = wanted.text("subPath")
+    {
         append_to_key(&mut found.fields, &vars.render(sub_path)?)?;
     }
     Ok(Ok(found))
 }
 
-fn evaluate(expression: &str, vars: &Vars) -> Result<Result<Artifact, Absence>, String> {
+fn evaluate(expression: &str, vars: &Vars) -> Result<Result<Artifact, Absence>> {
     let value = Expr::parse(&vars.render(expression)?).and_then(|expression| expression.eval(vars));
-    let found: Option<Artifact> = serde_json::from_value(value.map_err(|error| error.to_string())?)
-        .map_err(|_| "its value is not an artifact")?;
+    let found: Option<Artifact> =
+        serde_json::from_value(value?).map_err(|_| Error::invalid("its value is not an artifact"))?;
     Ok(found.ok_or(Absence::Skipped))
 }
 
 /// `from` is the name of a variable, with or without braces. Tags may give a part of it, or all.
-fn look_up(from: &str, vars: &Vars) -> Result<Option<Result<Artifact, Absence>>, String> {
+fn look_up(from: &str, vars: &Vars) -> Result<Option<Result<Artifact, Absence>>> {
     let inner = without_braces(from);
     if let Some(expression) = inner.strip_prefix('=') {
         return evaluate(expression, vars).map(Some);
@@ -86,18 +88,19 @@ fn without_braces(text: &str) -> &str {
     inner.filter(is_whole).unwrap_or(text).trim()
 }
 
-fn append_to_key(fields: &mut Map<String, Value>, sub_path: &str) -> Result<(), String> {
+fn append_to_key(fields: &mut Map<String, Value>, sub_path: &str) -> Result<()> {
     for (location, key) in [("s3", "key"), ("gcs", "key"), ("azure", "blob"), ("http", "url")] {
         if let Some(Value::String(key)) = fields.get_mut(location).and_then(|location| location.get_mut(key))
         {
             // A URL's path begins at the first slash after its host.
-            let host = key.find("://").filter(|_| location == "http").map(|scheme| scheme + "://".len());
+            let host =
+                if location == "http" { key.find("://").map(|scheme| scheme + "://".len()) } else { None };
             let start = host.map_or(0, |host| key[host..].find('/').map_or(key.len(), |path| host + path));
             *key = format!("{}{}", &key[..start], join(&key[start..], sub_path, host.is_some()));
             return Ok(());
         }
     }
-    Err("subPath needs an artifact that has a key".into())
+    Err(Error::invalid("subPath needs an artifact that has a key"))
 }
 
 /// Go's `path.Join`, which drops empty and `.` parts, and follows `..`.

@@ -1,10 +1,10 @@
 //! The end of a turn: sealing, and gathering what has changed into one commit.
 
-use tiphys_model::mail::{ToCoordinator, ToShard};
-use tiphys_model::pod::PodRef;
-use tiphys_model::{Commit, Head, Holds, HoldsTexts, Stage, State, Summary, Text, Wait, Waiting};
+use tiphys_model::mail::ToCoordinator;
+use tiphys_model::{Commit, Head, Holds, HoldsTexts, Node, Stage, State, Summary, Text, Wait, Waiting};
 
-use super::Shard;
+use super::context::Context;
+use super::{fail_fast, locks};
 use crate::Turn;
 
 /// The waits that only mail can end.
@@ -22,116 +22,109 @@ const IDLE: [Wait; 7] = [
 const DEAR_TO_LOAD: usize = 1000;
 const DEAR_BYTES: usize = 1 << 20;
 
-impl Shard {
-    pub(super) fn end_turn(&mut self) -> Turn {
-        self.settle_permits();
-        if !self.sealed && self.tree.top().stage == Stage::Done && self.unreleased.is_empty() {
-            self.seal();
-        }
-        let mut head = self.current_head();
-        let more = !self.starved.is_empty();
-        let was_busy = self.busy;
-        self.busy = more
-            || !self.timers.is_empty()
-            || self.tree.len() > DEAR_TO_LOAD
-            || head.summary.waits.keys().any(|wait| !IDLE.contains(wait))
-            || head.summary.waits.contains_key(&Wait::Shards) && self.holds_large_texts();
+/// What the shard's row has, as of the last turn.
+#[derive(Debug)]
+pub struct Committed {
+    /// Less its top, to tell whether it has changed.
+    head: Head,
+    sealed: bool,
+    busy: bool,
+}
 
-        let writes = self.tree.take_writes();
-        let mail = &self.commit;
-        let has_mail =
-            !(mail.consumed.is_empty() && mail.to_coordinator.is_empty() && mail.to_shards.is_empty());
+impl Committed {
+    pub fn new(head: &Head) -> Self {
+        let sealed = head.top.stage == Stage::Done && head.unreleased.is_empty();
+        let head = Head { top: Node::default(), summary: head.summary.without_steps_apart(), ..head.clone() };
+        Self { head, sealed, busy: false }
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.sealed
+    }
+
+    /// Whoever wrote the letter of a manual retry has unsealed the row.
+    pub fn unseal(&mut self) {
+        self.sealed = false;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.busy
+    }
+
+    pub fn end_turn(&mut self, cx: &mut Context) -> Turn {
+        cx.outbox.tell_ledger(cx.limits.settle(&cx.tree));
+        if !self.sealed && cx.tree.top().stage == Stage::Done && cx.unreleased.is_empty() {
+            self.sealed = true;
+            seal(cx);
+        }
+        let mut head = current_head(cx);
+        let was_busy = std::mem::replace(&mut self.busy, must_stay_loaded(cx, &head.summary));
         // The store's `busy` is still right for a fresh load, whose `was_busy` is only a default.
         let went_idle = was_busy && !self.busy;
+        let writes = cx.tree.take_writes();
         let has_rows = writes.top || !writes.nodes.is_empty() || !writes.steps.is_empty();
-        let changed = has_rows || has_mail || went_idle || head != self.stored;
-        let commit = changed.then(|| {
-            let Commit { run, shard, version, .. } = self.commit;
-            let next = Commit { run, shard, version: version + 1, ..Commit::default() };
-            self.stored = head.clone();
+        let commit = (has_rows || cx.outbox.has_mail() || went_idle || head != self.head).then(|| {
+            self.head = head.clone();
             head.summary.steps.extend(writes.steps);
             let mut commit = Commit {
-                head: Head { top: self.tree.top().clone(), ..head },
+                head: Head { top: cx.tree.top().clone(), ..head },
                 top_data_changed: writes.top_data,
                 sealed: self.sealed,
                 busy: self.busy,
                 nodes: writes.nodes,
-                ..std::mem::replace(&mut self.commit, next)
+                ..cx.outbox.take_commit()
             };
             commit.texts = commit.texts_mut().filter_map(Text::set_apart).collect();
             commit.texts.sort_by_key(Text::reference);
             commit.texts.dedup_by_key(|text| text.reference());
             commit
         });
-        Turn { commit, actions: std::mem::take(&mut self.actions), more }
+        Turn { commit, actions: cx.outbox.take_actions(), more: cx.agenda.needs_next_turn() }
     }
+}
 
-    /// Each report of a child shard would have them read again.
-    fn holds_large_texts(&self) -> bool {
-        self.tree.nodes().flat_map(|node| node.data.texts()).map(Text::size).sum::<usize>() > DEAR_BYTES
-    }
+fn must_stay_loaded(cx: &Context, summary: &Summary) -> bool {
+    // Each report of a child shard would have them read again.
+    let holds_large_texts =
+        || cx.tree.nodes().flat_map(|node| node.data.texts()).map(Text::size).sum::<usize>() > DEAR_BYTES;
+    cx.agenda.needs_next_turn()
+        || cx.agenda.next_timer().is_some()
+        || cx.tree.len() > DEAR_TO_LOAD
+        || summary.waits.keys().any(|wait| !IDLE.contains(wait))
+        || summary.waits.contains_key(&Wait::Shards) && holds_large_texts()
+}
 
-    fn settle_permits(&mut self) {
-        let mut changes = self.permits.settle();
-        for change in changes.iter_mut().filter(|change| change.limit.is_none()) {
-            change.limit = self.size_of(&change.key);
+/// Every node has ended, every pod is released, and every child shard has sealed.
+fn seal(cx: &mut Context) {
+    // The workflow's locks are not returned. The barrier frees them as it writes the phase.
+    cx.limits.void();
+    cx.tree.update(&cx.tree.top_path(), |node| {
+        node.holds = Holds::default();
+        if let State::Fanout(fanout) = &mut node.state {
+            fanout.done.sealed = true;
+            fanout.done.broken.clone_from(&cx.run.broken);
         }
-        if !changes.is_empty() {
-            // First, so that the ledger knows what we hold before an offer asks it for more.
-            self.commit.to_coordinator.insert(0, ToCoordinator::Permits(changes));
-        }
-    }
+    });
+    fail_fast::report_to_parent(cx);
+    cx.outbox.tell_coordinator(ToCoordinator::Sealed);
+}
 
-    /// Every node has ended, every pod is released, and every child shard has sealed.
-    fn seal(&mut self) {
-        self.sealed = true;
-        // The workflow's locks are not returned. The barrier frees them as it writes the phase.
-        self.permits.void();
-        self.lock_holders.clear();
-        let (top, broken) = (self.tree.top.clone(), self.head.broken.clone());
-        self.tree.update(&top, |node| {
-            node.holds = Holds::default();
-            if let State::Fanout(fanout) = &mut node.state {
-                fanout.done.sealed = true;
-                fanout.done.broken = broken;
-            }
-        });
-        self.report();
-        self.commit.to_coordinator.push(ToCoordinator::Sealed);
+/// The head but for its top.
+fn current_head(cx: &Context) -> Head {
+    let unreleased = cx.unreleased.pods();
+    let mut waits = cx.waits.summarize(&cx.tree);
+    if let Some(first) = unreleased.first() {
+        let count = unreleased.len() as u32;
+        waits.insert(Wait::Releasing, Waiting { count, name: first.name.clone(), ..Waiting::default() });
     }
-
-    /// Tells the parent shard what has become of our items. One report a commit is enough.
-    pub(super) fn report(&mut self) {
-        if let (Some(parent), Some(fanout)) = (self.parent, self.tree.top().fanout()) {
-            let letter = ToShard::Report { fanout: self.tree.top.clone(), report: fanout.done.clone() };
-            self.commit.to_shards = vec![(parent, letter)];
-        }
-    }
-
-    /// The head but for its top.
-    fn current_head(&self) -> Head {
-        let unreleased: Vec<_> = self
-            .unreleased
-            .iter()
-            .map(|(uid, name)| PodRef { name: name.clone(), uid: uid.clone() })
-            .collect();
-        let mut waits = self.waits.summarize(&self.tree);
-        if let Some(first) = unreleased.first() {
-            let count = unreleased.len() as u32;
-            waits.insert(Wait::Releasing, Waiting { count, name: first.name.clone(), ..Waiting::default() });
-        }
-        Head {
-            top: Default::default(),
-            generation: self.head.generation,
-            started_at: self.head.started_at,
-            slots: self.head.slots,
-            shared: self.permits.shared(),
-            accounts: self.permits.accounts(),
-            unreleased,
-            paused: self.head.paused,
-            reopening: self.head.reopening.clone(),
-            broken: self.head.broken.clone(),
-            summary: Summary { waits, locks: self.lock_uses(), ..self.tree.summary.without_steps_apart() },
-        }
-    }
+    cx.limits.store(Head {
+        generation: cx.run.generation,
+        started_at: cx.run.started_at,
+        unreleased,
+        paused: cx.run.paused,
+        reopening: cx.run.reopening.clone(),
+        broken: cx.run.broken.clone(),
+        summary: Summary { waits, locks: locks::uses(cx), ..cx.tree.summary().without_steps_apart() },
+        ..Head::default()
+    })
 }

@@ -4,10 +4,12 @@ use tiphys_lang::expr;
 use tiphys_lang::plan::{Hook, Site};
 use tiphys_model::{Halt, Node, Path, Phase, Role, RootStage, Stage, State};
 
-use super::call::is_call_error;
-use super::limits::Hold;
-use super::tree::Tree;
-use super::{Flow, Shard, halt};
+use super::context::{Context, Step, Stop};
+use super::parts::limits::Hold;
+use super::parts::tree::Tree;
+use super::{end, halt, start};
+use crate::error::Result;
+use crate::rows::is_call_error;
 use crate::{Program, names};
 
 /// The site whose hooks belong to `node`, and whether its lifecycle hooks and its exit handler do.
@@ -37,8 +39,8 @@ fn hooks_of<'a>(
 
 /// Argo lets a DAG go on whatever became of a task's exit handler.
 fn is_exit_of_task(tree: &Tree, owner: &Path, role: Role) -> bool {
-    let site = owner.parent().filter(|_| tree[owner].role == Role::Item);
-    role == Role::Exit && tree[site.as_ref().unwrap_or(owner)].role == Role::Task
+    let call = if tree[owner].role == Role::Item { tree.parent(owner) } else { tree.get(owner) };
+    role == Role::Exit && call.is_some_and(|call| call.role == Role::Task)
 }
 
 /// What the ended hooks of `owner` mean for it. A hook that ran and failed means nothing.
@@ -47,7 +49,7 @@ fn hook_failure(tree: &Tree, owner: &Path, hooks: u32) -> Option<(Phase, String)
     let exit = (tree[owner].role != Role::Root).then(|| owner.exit());
     let nodes = (0..hooks).map(|index| owner.hook(index)).chain(exit).filter_map(|path| tree.get(&path));
     nodes.filter(|hook| hook.phase.is_failure()).find_map(|hook| match hook.halt {
-        Some(halt) if halt >= Halt::Deadline => Some(halt::outcome(halt, false)),
+        Some(halt) if halt >= Halt::Deadline => Some(halt::result(halt, false)),
         _ if is_call_error(hook) && !is_exit_of_task(tree, owner, hook.role) => {
             Some((Phase::Error, format!("{}: {}", names::local_name(hook), hook.message)))
         }
@@ -61,122 +63,116 @@ fn note_failure(tree: &mut Tree, owner: &Path, failure: Option<(Phase, String)>)
     }
 }
 
-impl Shard {
-    fn hooks_at<'a>(&self, program: &'a Program, path: &Path) -> (&'a [Hook], Option<&'a Hook>) {
-        let node = &self.tree[path];
-        // The top of a child shard is a copy of a node whose hooks run in the parent.
-        if *path == self.tree.top && node.role != Role::Root {
-            return (&[], None);
-        }
-        let fanout = path.parent().filter(|_| node.role == Role::Item);
-        match hooks_of(program, node, fanout.map(|fanout| self.tree[&fanout].role)) {
-            Some((site, lifecycle, exit)) => {
-                (if lifecycle { &site.hooks } else { &[] }, site.exit.as_ref().filter(|_| exit))
-            }
-            None => (&[], None),
+fn hooks_at<'a>(program: &'a Program, tree: &Tree, path: &Path) -> (&'a [Hook], Option<&'a Hook>) {
+    let node = &tree[path];
+    // The top of a child shard is a copy of a node whose hooks run in the parent.
+    if tree.is_top(path) && node.role != Role::Root {
+        return (&[], None);
+    }
+    let fanout = if node.role == Role::Item { tree.parent(path) } else { None };
+    let Some((site, lifecycle, exit)) = hooks_of(program, node, fanout.map(|fanout| fanout.role)) else {
+        return (&[], None);
+    };
+    (if lifecycle { &site.hooks } else { &[] }, if exit { site.exit.as_ref() } else { None })
+}
+
+/// Starts each lifecycle hook of a node whose expression has become true.
+pub fn fire(cx: &mut Context, path: &Path) {
+    let program = cx.program.clone();
+    if cx.run.reopening.is_some() || cx.tree.get(path).is_none_or(|node| node.stage < Stage::Body) {
+        return;
+    }
+    for (index, hook) in (0..).zip(hooks_at(&program, &cx.tree, path).0) {
+        let suffix = format!(".hooks.{}", program.plan[hook.site].name);
+        start_if_due(cx, path, path.hook(index), &suffix, Role::Hook, hook);
+        let reads_clock = |text: &String| text.contains("workflow.duration") || text.contains("now");
+        if cx.tree.get(&path.hook(index)).is_none() && hook.expression.as_ref().is_some_and(reads_clock) {
+            cx.wake_on_next_tick(path);
         }
     }
+}
 
-    /// Starts each lifecycle hook of a node whose expression has become true.
-    pub(super) fn fire_hooks(&mut self, path: &Path) {
-        let program = self.program.clone();
-        if self.head.reopening.is_some() || self.tree.get(path).is_none_or(|node| node.stage < Stage::Body) {
-            return;
-        }
-        for (index, hook) in (0..).zip(self.hooks_at(&program, path).0) {
-            let suffix = format!(".hooks.{}", program.plan[hook.site].name);
-            self.start_hook(path, path.hook(index), &suffix, Role::Hook, hook);
-            let reads_clock = |text: &String| text.contains("workflow.duration") || text.contains("now");
-            if self.tree.get(&path.hook(index)).is_none() && hook.expression.as_ref().is_some_and(reads_clock)
-            {
-                self.step_again_soon(path);
-            }
-        }
+fn start_if_due(cx: &mut Context, owner: &Path, path: Path, suffix: &str, role: Role, hook: &Hook) {
+    let Node { halt, phase, state, .. } = &cx.tree[owner];
+    // As in Argo, a daemon that its template has outlived gets no hooks.
+    let is_halted = halt::inherited(*halt, role).is_some() || *halt == Some(Halt::Dismiss);
+    if is_halted || cx.tree.get(&path).is_some() || cx.is_paused(owner) {
+        return;
     }
-
-    fn start_hook(&mut self, owner: &Path, path: Path, suffix: &str, role: Role, hook: &Hook) {
-        let halted = halt::inherited(self.tree[owner].halt, role).is_some();
-        // As in Argo, a daemon that its template has outlived gets no hooks.
-        let is_dismissed = self.tree[owner].halt == Some(Halt::Dismiss);
-        if halted || is_dismissed || self.tree.get(&path).is_some() || self.is_paused(owner) {
-            return;
-        }
-        let node = self.draft(owner, path, suffix, role, Some(hook.site));
-        let item = self.item_of(&node);
-        let vars = self.caller_vars(&node).with_item(item.as_ref());
-        let judge =
-            |text: &String| expr::eval_bool(&vars.render(text)?, &vars).map_err(|error| error.to_string());
-        let is_over =
-            self.tree[owner].phase.is_terminal() || self.tree[owner].state == State::Root(RootStage::Exit);
-        match hook.expression.as_ref().map_or(Ok(true), judge) {
-            Ok(true) => self.spawn(node),
-            // Until its owner ends, an expression may just be early for an output.
-            Err(cause) if is_over => {
-                let cause = format!("the expression of {} failed: {cause}", names::local_name(&node));
-                if is_exit_of_task(&self.tree, owner, role) {
-                    self.spawn_ended(node, Phase::Error, cause);
-                } else {
-                    note_failure(&mut self.tree, owner, Some((Phase::Error, cause)));
-                }
-            }
-            Ok(false) | Err(_) => {}
-        }
-    }
-
-    /// Runs the hooks of a node that has ended, then its exit handler, and says whether all have ended.
-    pub(super) fn run_hooks(&mut self, path: &Path) -> bool {
-        let program = self.program.clone();
-        let (hooks, exit) = self.hooks_at(&program, path);
-        if (!hooks.is_empty() || exit.is_some()) && self.is_held_back(path) {
-            return false;
-        }
-        self.fire_hooks(path);
-        let running = (0..hooks.len() as u32).filter(|&index| !self.has_ended(&path.hook(index))).count();
-        if running > 0 {
-            return false;
-        }
-        if let Some(exit) = exit {
-            self.start_hook(path, path.exit(), ".onExit", Role::Exit, exit);
-            if !self.has_ended(&path.exit()) {
-                return false;
+    let is_over = phase.is_terminal() || *state == State::Root(RootStage::Exit);
+    let node = start::draft(cx, owner, path, suffix, role, Some(hook.site));
+    match is_due(cx, &node, hook) {
+        Ok(true) => start::spawn(cx, node),
+        // Until its owner ends, an expression may just be early for an output.
+        Err(cause) if is_over => {
+            let cause = format!("the expression of {} failed: {cause}", names::local_name(&node));
+            if is_exit_of_task(&cx.tree, owner, role) {
+                start::spawn_ended(cx, node, Phase::Error, cause);
+            } else {
+                note_failure(&mut cx.tree, owner, Some((Phase::Error, cause)));
             }
         }
-        if !hooks.is_empty() || exit.is_some() {
-            let failure = hook_failure(&self.tree, path, hooks.len() as u32);
-            note_failure(&mut self.tree, path, failure);
-        }
-        true
+        Ok(false) | Err(_) => {}
     }
+}
 
-    /// A hook that is a daemon is done with once it is ready.
-    fn has_ended(&mut self, hook: &Path) -> bool {
-        let Some(node) = self.tree.get(hook).filter(|node| node.stage != Stage::Done) else { return true };
-        if node.daemoned {
-            self.halt(hook, Halt::Dismiss);
-        }
-        false
-    }
+fn is_due(cx: &Context, node: &Node, hook: &Hook) -> Result<bool> {
+    let Some(expression) = &hook.expression else { return Ok(true) };
+    let item = start::item_of(&cx.tree, node);
+    let vars = cx.caller_vars(node).with_item(item.as_ref());
+    Ok(expr::eval_bool(&vars.render(expression)?, &vars)?)
+}
 
-    pub(super) fn step_hooks(&mut self, path: &Path) -> Flow {
-        // Only an error leaves a node here with children at work. It ends once they have drained.
-        if self.tree.unfulfilled(path) > 0 {
-            self.halt(path, Halt::Stop);
-            return Flow::Blocked;
-        }
-        // The workflow's locks go at the barrier.
-        if self.tree[path].role != Role::Root {
-            self.release(path, Hold::Locks);
-            if !self.run_hooks(path) {
-                return Flow::Blocked;
-            }
-        }
-        // A step's group takes the error of its hook. A task has no group, so it takes it itself.
-        if let Node { role: Role::Task, data, .. } = &self.tree[path]
-            && let Some((Phase::Error, cause)) = data.hook_failure.clone()
-        {
-            self.tree.update(path, |node| (node.phase, node.message) = (Phase::Error, cause));
-        }
-        self.finish(path);
-        Flow::Moved
+/// Runs the hooks of a node that has ended, then its exit handler, and waits until all have ended.
+pub fn run_to_end(cx: &mut Context, path: &Path) -> Step {
+    let program = cx.program.clone();
+    let (hooks, exit) = hooks_at(&program, &cx.tree, path);
+    if hooks.is_empty() && exit.is_none() {
+        return Ok(());
     }
+    cx.wait_while_paused(path)?;
+    fire(cx, path);
+    wait_for_end(cx, (0..hooks.len() as u32).map(|index| path.hook(index)))?;
+    if let Some(exit) = exit {
+        start_if_due(cx, path, path.exit(), ".onExit", Role::Exit, exit);
+        wait_for_end(cx, [path.exit()])?;
+    }
+    let failure = hook_failure(&cx.tree, path, hooks.len() as u32);
+    note_failure(&mut cx.tree, path, failure);
+    Ok(())
+}
+
+/// A hook that is a daemon is done with once it is ready, so it is killed.
+fn wait_for_end(cx: &mut Context, hooks: impl IntoIterator<Item = Path>) -> Step {
+    let mut ended = Ok(());
+    for path in hooks {
+        let Some(hook) = cx.tree.get(&path).filter(|hook| hook.stage != Stage::Done) else { continue };
+        if hook.daemoned {
+            halt::raise(cx, &path, Halt::Dismiss);
+        }
+        ended = Err(Stop::Blocked);
+    }
+    ended
+}
+
+/// For a node that has its final phase.
+pub fn step(cx: &mut Context, path: &Path) -> Step {
+    // Only an error leaves a node here with children at work. It ends once they have drained.
+    if cx.tree.unfulfilled(path) > 0 {
+        halt::raise(cx, path, Halt::Stop);
+        return Err(Stop::Blocked);
+    }
+    // The workflow's locks go at the barrier.
+    if cx.tree[path].role != Role::Root {
+        cx.release(path, Hold::Locks);
+        run_to_end(cx, path)?;
+    }
+    // A step's group takes the error of its hook. A task has no group, so it takes it itself.
+    if let Node { role: Role::Task, data, .. } = &cx.tree[path]
+        && let Some((Phase::Error, cause)) = data.hook_failure.clone()
+    {
+        cx.tree.update(path, |node| (node.phase, node.message) = (Phase::Error, cause));
+    }
+    end::finish(cx, path);
+    Ok(())
 }

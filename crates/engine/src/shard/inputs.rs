@@ -7,88 +7,91 @@ use tiphys_lang::plan::{Declared, Template};
 use tiphys_lang::tags;
 use tiphys_model::{Answer, Artifact, Parameter, Path, Query, Role, Text, Values};
 
+use super::context::{Context, Step, refusal};
 use super::vars::{Absence, Vars};
-use super::{Shard, artifacts, refusal};
+use super::{artifacts, start};
+use crate::Error;
+use crate::error::{InField, Result};
 
-impl Shard {
-    /// Whether the node's inputs all have their values. Some may have to come from ConfigMaps.
-    pub(super) fn resolve_inputs(&mut self, path: &Path, template: &Template) -> Result<bool, String> {
-        if self.tree[path].data.inputs.is_empty() {
-            self.bind(path, &template.inputs)?;
-        }
-        while let Some(index) = self.tree[path].data.inputs.parameters.iter().position(|p| p.value.is_none())
-        {
-            if !self.read_config_map(path, index)? {
-                return Ok(false);
-            }
-        }
-        if let Some(name) = &template.display_name {
-            let name = self.vars(path).before_steps().render(name)?;
-            self.tree.update_data(path, |data| data.display_name = Some(name));
-        }
-        Ok(true)
+/// Until the node's inputs all have their values. Some may have to come from ConfigMaps.
+pub fn resolve(cx: &mut Context, path: &Path, template: &Template) -> Step {
+    if cx.tree[path].data.inputs.is_empty() {
+        bind(cx, path, &template.inputs)?;
     }
-
-    /// For a node that is reopened. What came from a ConfigMap keeps its `old` value.
-    pub(super) fn bind_again(&mut self, path: &Path, old: &Values) {
-        let program = self.program.clone();
-        let bound = self.bind(path, &program.template_of(&self.tree[path]).inputs);
-        self.tree.update_data(path, |data| match bound {
-            // Its pipeline will try again, and report the error.
-            Err(_) => data.inputs = Values::default(),
-            Ok(()) => {
-                for input in data.inputs.parameters.iter_mut().filter(|input| input.value.is_none()) {
-                    let same = old.parameter(&input.name).filter(|old| old.value_from == input.value_from);
-                    input.value = same.and_then(|old| old.value.clone());
-                }
-            }
-        });
-        substitute_own_tags(self, path);
+    while let Some(index) = cx.tree[path].data.inputs.parameters.iter().position(|p| p.value.is_none()) {
+        read_config_map(cx, path, index)?;
     }
-
-    /// An input takes its argument, else its own `value`, else its `default`.
-    fn bind(&mut self, path: &Path, declared: &Declared) -> Result<(), String> {
-        let program = self.program.clone();
-        let node = &self.tree[path];
-        if declared.parameters.is_empty() && declared.artifacts.is_empty() {
-            return Ok(());
-        }
-        let inputs = match path.parent().filter(|_| node.role == Role::Attempt) {
-            Some(retry) => self.tree[&retry].data.inputs.clone(),
-            None => {
-                let item = self.item_of(node);
-                let caller = self.caller_vars(node).with_item(item.as_ref());
-                from_arguments(declared, &program.site_of(node).arguments, &caller)?
-            }
-        };
-        self.fuel.spend(inputs.texts().filter(|text| !text.is_stored()).map(Text::size).sum());
-        self.tree.update_data(path, |data| data.inputs = inputs);
-        substitute_own_tags(self, path);
-        Ok(())
+    if let Some(name) = &template.display_name {
+        let name = cx.vars(path).before_steps().render(name)?;
+        cx.tree.update_data(path, |data| data.display_name = Some(name));
     }
-
-    fn read_config_map(&mut self, path: &Path, index: usize) -> Result<bool, String> {
-        let input = self.tree[path].data.inputs.parameters[index].clone();
-        let from = input.value_from.unwrap_or_default();
-        let field = |field| from["configMapKeyRef"][field].as_str().unwrap_or_default().to_owned();
-        let (namespace, name, key) = (self.program.namespace().to_owned(), field("name"), field("key"));
-        let place = format!("inputs.parameters.{}", input.name);
-        let value = match self.ask(path, || Query::Parameter { namespace, name, key }) {
-            None => return Ok(false),
-            Some(Answer::Parameter(value)) => value.or_else(|| from["default"].as_str().map(str::to_owned)),
-            Some(other) => return Err(format!("{place}: {}", refusal(other))),
-        };
-        let missing = || {
-            format!("{place}: ConfigMap '{}' does not exist or has no key '{}'", field("name"), field("key"))
-        };
-        let value = value.ok_or_else(missing)?;
-        self.tree.update_data(path, |data| data.inputs.parameters[index].value = Some(value.into()));
-        substitute_own_tags(self, path);
-        Ok(true)
-    }
+    Ok(())
 }
 
-fn from_arguments(declared: &Declared, arguments: &Declared, caller: &Vars) -> Result<Values, String> {
+/// For a node that is reopened. What came from a ConfigMap keeps its `old` value.
+pub fn bind_again(cx: &mut Context, path: &Path, old: &Values) {
+    let program = cx.program.clone();
+    let bound = bind(cx, path, &program.template_of(&cx.tree[path]).inputs);
+    cx.tree.update_data(path, |data| match bound {
+        // Its pipeline will try again, and report the error.
+        Err(_) => data.inputs = Values::default(),
+        Ok(()) => {
+            for input in data.inputs.parameters.iter_mut().filter(|input| input.value.is_none()) {
+                let same = old.parameter(&input.name).filter(|old| old.value_from == input.value_from);
+                input.value = same.and_then(|old| old.value.clone());
+            }
+        }
+    });
+    substitute_own_tags(cx, path);
+}
+
+/// An input takes its argument, else its own `value`, else its `default`.
+fn bind(cx: &mut Context, path: &Path, declared: &Declared) -> Result<()> {
+    let program = cx.program.clone();
+    let node = &cx.tree[path];
+    if declared.parameters.is_empty() && declared.artifacts.is_empty() {
+        return Ok(());
+    }
+    let inputs = match cx.tree.parent(path) {
+        Some(retry) if node.role == Role::Attempt => retry.data.inputs.clone(),
+        _ => {
+            let item = start::item_of(&cx.tree, node);
+            let caller = cx.caller_vars(node).with_item(item.as_ref());
+            from_arguments(declared, &program.site_of(node).arguments, &caller)?
+        }
+    };
+    cx.agenda.spend(0, inputs.texts().filter(|text| !text.is_stored()).map(Text::size).sum());
+    cx.tree.update_data(path, |data| data.inputs = inputs);
+    substitute_own_tags(cx, path);
+    Ok(())
+}
+
+fn read_config_map(cx: &mut Context, path: &Path, index: usize) -> Step {
+    let input = cx.tree[path].data.inputs.parameters[index].clone();
+    let from = input.value_from.unwrap_or_default();
+    let field = |field| from["configMapKeyRef"][field].as_str().unwrap_or_default().to_owned();
+    let (namespace, name, key) = (cx.program.namespace().to_owned(), field("name"), field("key"));
+    let place = format!("inputs.parameters.{}", input.name);
+    let missing = || {
+        Error::NotFound(format!(
+            "ConfigMap '{}' does not exist or has no key '{}'",
+            field("name"),
+            field("key")
+        ))
+    };
+    let value = match cx.wait_for_answer(path, || Query::Parameter { namespace, name, key })? {
+        Answer::Parameter(value) => {
+            value.or_else(|| from["default"].as_str().map(str::to_owned)).ok_or_else(missing)
+        }
+        other => Err(refusal(other)),
+    };
+    let value = value.in_field(place)?;
+    cx.tree.update_data(path, |data| data.inputs.parameters[index].value = Some(value.into()));
+    substitute_own_tags(cx, path);
+    Ok(())
+}
+
+fn from_arguments(declared: &Declared, arguments: &Declared, caller: &Vars) -> Result<Values> {
     let is_for = |argument: &str, input: &str| {
         argument == input
             || argument.contains("{{") && caller.render(argument).is_ok_and(|name| name == input)
@@ -97,7 +100,7 @@ fn from_arguments(declared: &Declared, arguments: &Declared, caller: &Vars) -> R
     for input in &declared.parameters {
         let argument = arguments.parameters.iter().find(|argument| is_for(&argument.name, &input.name));
         let given = argument.map(|argument| argument_value(argument, input, caller)).transpose()?.flatten();
-        let missing = || format!("inputs.parameters.{} was not supplied", input.name);
+        let missing = || Error::NotSupplied(format!("inputs.parameters.{}", input.name));
         let (value, value_from) = given.or_else(|| own_value(input)).ok_or_else(missing)?;
         inputs.parameters.push(Parameter { value, value_from, ..input.clone() });
     }
@@ -116,9 +119,8 @@ fn from_config_map(parameter: &Parameter) -> Option<&Value> {
 }
 
 /// `None` if the argument leaves the input to its own value.
-fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Result<Option<Source>, String> {
+fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Result<Option<Source>> {
     let place = format!("arguments.parameters.{}", input.name);
-    let at_place = |cause| format!("{place}: {cause}");
     if let Some(value) = argument.value.as_deref().or(argument.default.as_deref()) {
         let absence = tags::sole_tag(value).and_then(|tag| caller.absence(tag));
         if absence.is_some_and(|absence| absence != Absence::NoItems) && own_value(input).is_some() {
@@ -126,11 +128,11 @@ fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Res
         }
         // Only a workflow's parameter has both: its ConfigMap was read when the run was admitted.
         let is_global = tags::sole_tag(value).is_some_and(|tag| tag.starts_with("workflow.parameters."));
-        let from = from_config_map(argument).filter(|_| is_global).cloned();
-        return Ok(Some((Some(caller.render_value(&place, value).map_err(at_place)?), from)));
+        let from = if is_global { from_config_map(argument).cloned() } else { None };
+        return Ok(Some((Some(caller.render_value(&place, value).in_field(&place)?), from)));
     }
     let from = from_config_map(argument).map(|from| caller.render_json(&place, from.clone()));
-    Ok(from.transpose().map_err(at_place)?.map(|from| (None, Some(from))))
+    Ok(from.transpose().in_field(&place)?.map(|from| (None, Some(from))))
 }
 
 fn own_value(input: &Parameter) -> Option<Source> {
@@ -146,30 +148,30 @@ fn own_value(input: &Parameter) -> Option<Source> {
 /// Inputs are part of their template's text, so they may read the workflow, `pod.name`, `retries` and
 /// each other, even through an argument. What cannot be worked out stays as written: it may be data
 /// that only looks like a tag, or nothing may need it.
-fn substitute_own_tags(shard: &mut Shard, path: &Path) {
+fn substitute_own_tags(cx: &mut Context, path: &Path) {
     let substituted =
-        |shard: &Shard, place: String, input| shard.vars(path).before_steps().render_json(&place, input).ok();
-    for index in reading_order(&shard.tree[path].data.inputs.parameters) {
-        let old = &shard.tree[path].data.inputs.parameters[index];
-        let new = substituted(shard, format!("inputs.parameters.{}", old.name), json!(old));
+        |cx: &Context, place: String, input| cx.vars(path).before_steps().render_json(&place, input).ok();
+    for index in reading_order(&cx.tree[path].data.inputs.parameters) {
+        let old = &cx.tree[path].data.inputs.parameters[index];
+        let new = substituted(cx, format!("inputs.parameters.{}", old.name), json!(old));
         let new = new.and_then(|new| serde_json::from_value::<Parameter>(new).ok());
         if let Some(mut new) = new.filter(|new| new != old) {
             // Or a random default would be drawn twice.
             if old.value.is_some() && old.value.as_deref() == old.default.as_deref() {
                 new.default = new.value.as_deref().map(str::to_owned);
             }
-            shard.tree.update_data(path, |data| data.inputs.parameters[index] = new);
+            cx.tree.update_data(path, |data| data.inputs.parameters[index] = new);
         }
     }
-    if shard.tree[path].data.inputs.parameters.iter().any(|input| input.value.is_none()) {
+    if cx.tree[path].data.inputs.parameters.iter().any(|input| input.value.is_none()) {
         return;
     }
-    for index in 0..shard.tree[path].data.inputs.artifacts.len() {
-        let old = &shard.tree[path].data.inputs.artifacts[index];
-        let new = substituted(shard, format!("inputs.artifacts.{}", old.name), json!(old));
+    for index in 0..cx.tree[path].data.inputs.artifacts.len() {
+        let old = &cx.tree[path].data.inputs.artifacts[index];
+        let new = substituted(cx, format!("inputs.artifacts.{}", old.name), json!(old));
         let new = new.and_then(|new| serde_json::from_value::<Artifact>(new).ok());
         if let Some(new) = new.filter(|new| new != old) {
-            shard.tree.update_data(path, |data| data.inputs.artifacts[index] = new);
+            cx.tree.update_data(path, |data| data.inputs.artifacts[index] = new);
         }
     }
 }

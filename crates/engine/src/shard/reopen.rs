@@ -15,10 +15,12 @@ use tiphys_model::{
     Values,
 };
 
-use super::census::is_single;
-use super::dag::{dag_of, leaves, visit};
-use super::fanout::{fanout_mut, items_of, merge};
-use super::{Flow, Shard, Step, items, refusal};
+use super::context::{Context, Step, Stop, refusal};
+use super::kinds::pod;
+use super::{end, halt, inputs, lists, start};
+use crate::Error;
+use crate::program::{leaves, visit};
+use crate::rows::{as_loop, fanout_mut, merge};
 
 /// An order, with its paths ready for range queries.
 struct Redo {
@@ -53,54 +55,54 @@ impl Redo {
     }
 }
 
-fn daemons(shard: &Shard) -> BTreeMap<Path, usize> {
+fn daemons(cx: &Context) -> BTreeMap<Path, usize> {
     let ran = |node: &&Node| {
         matches!(node.role, Role::Step | Role::Task | Role::Item)
             && matches!(node.state, State::Pod(_) | State::Retry(_))
     };
-    let daemons = shard.tree.nodes().filter(ran).filter(|node| shard.program.template_of(node).daemon);
+    let daemons = cx.tree.nodes().filter(ran).filter(|node| cx.program.template_of(node).daemon);
     daemons.filter_map(|node| Some((node.path.clone(), node.lineage.boundary?.depth.into()))).collect()
 }
 
 /// After a manual retry a whole branch is unfinished at once. Each node waits for the one above, and
 /// for the daemons before it.
-pub(super) fn waits_for_turn(shard: &Shard, node: &Node) -> bool {
-    let parent = node.path.parent().filter(|_| shard.head.generation > 0);
-    let Some((index, parent)) = node.path.index().zip(parent.and_then(|parent| shard.tree.get(&parent)))
-    else {
+pub fn is_early(cx: &Context, node: &Node) -> bool {
+    if cx.run.generation == 0 {
         return false;
-    };
+    }
+    let Some((index, parent)) = node.path.index().zip(cx.tree.parent(&node.path)) else { return false };
     match parent.state {
         _ if parent.stage < Stage::Body => true,
         _ if parent.stage > Stage::Body || node.halt.is_some() => false,
         State::Steps { group } => index > group,
-        State::Dag => shard.tree.dag_progress(&parent.path).is_none_or(|progress| progress.holds_back(index)),
+        State::Dag => {
+            cx.tree.scratch(&parent.path).tasks.as_ref().is_none_or(|tasks| tasks.holds_back(index))
+        }
         _ => false,
     }
 }
 
 /// Runs the daemons among the `children` of a Steps or DAG again, and gives the index of the first.
-fn restart_daemons(shard: &mut Shard, path: &Path, children: &[Path], redo: &Redo) -> Option<u32> {
-    let has_ended = |child: &&Path| shard.tree.get(child).is_some_and(|node| node.stage == Stage::Done);
+fn restart_daemons(cx: &mut Context, path: &Path, children: &[Path], redo: &Redo) -> Option<u32> {
+    let has_ended = |child: &&Path| cx.tree.get(child).is_some_and(|node| node.stage == Stage::Done);
     let chosen: Vec<_> = children.iter().filter(has_ended).filter(|child| redo.has_daemon(child)).collect();
-    chosen.iter().for_each(|child| shard.redo(child, &redo.daemons_only()));
+    chosen.iter().for_each(|child| run_again(cx, child, &redo.daemons_only()));
     let first = chosen.first()?.index();
     // They were bound with the daemons' old addresses. Their pipelines bind them again.
-    let reopened = shard.tree.subtree(path).skip(1).filter(|node| node.stage == Stage::Slot);
+    let reopened = cx.tree.subtree(path).skip(1).filter(|node| node.stage == Stage::Slot);
     for path in reopened.map(|node| node.path.clone()).collect::<Vec<_>>() {
-        shard.tree.update_data(&path, |data| data.inputs = Values::default());
+        cx.tree.update_data(&path, |data| data.inputs = Values::default());
     }
     first
 }
 
 /// Every row of the shard, with the large texts that the retry may need.
-fn read_rows(shard: &mut Shard, top: &Path) -> Result<Option<Vec<Node>>, String> {
-    let rows = match shard.tree.scratch(top).rows.take() {
-        None => shard.ask_for_nodes(top, || Query::Shard)?,
-        rows => rows.map(Vec::from),
+fn read_rows(cx: &mut Context, top: &Path) -> Step<Vec<Node>> {
+    let mut rows = match cx.tree.scratch_mut(top).rows.take() {
+        Some(rows) => Vec::from(rows),
+        None => cx.wait_for_nodes(top, || Query::Shard)?,
     };
-    let Some(mut rows) = rows else { return Ok(None) };
-    let restart = shard.head.reopening.as_ref().map_or(&[][..], |order| &order.restart);
+    let restart = cx.run.reopening.as_ref().map_or(&[][..], |order| &order.restart);
     let mut passed: Option<Path> = None;
     // Nothing looks into an item that stays as it is, or at a pod's that runs again from nothing.
     let is_needed = |row: &&mut Node| {
@@ -117,241 +119,236 @@ fn read_rows(shard: &mut Shard, top: &Path) -> Result<Option<Vec<Node>>, String>
     let texts = rows.iter_mut().filter(is_needed).flat_map(Node::texts_mut);
     let unread: Vec<_> = texts.filter(|text| text.unread().is_some()).collect();
     if !unread.is_empty() {
-        match shard.ask(top, || Query::Texts(unread.iter().map(|text| Text::clone(text)).collect())) {
-            Some(Answer::Texts(read)) => unread.into_iter().zip(read).for_each(|(text, read)| *text = read),
-            Some(other) => return Err(refusal(other)),
-            None => {
-                shard.tree.scratch(top).rows = Some(rows.into());
-                return Ok(None);
+        match cx.wait_for_answer(top, || Query::Texts(unread.iter().map(|text| Text::clone(text)).collect()))
+        {
+            Ok(Answer::Texts(read)) => unread.into_iter().zip(read).for_each(|(text, read)| *text = read),
+            Ok(other) => return Err(refusal(other).into()),
+            Err(stop) => {
+                cx.tree.scratch_mut(top).rows = Some(rows.into());
+                return Err(stop);
             }
         }
     }
-    Ok(Some(rows))
+    Ok(rows)
 }
 
 /// For a node that has succeeded, while one of its hooks could not run.
-fn redo_hooks(shard: &mut Shard, path: &Path) {
+fn redo_hooks(cx: &mut Context, path: &Path) {
     let below =
-        shard.tree.subtree(path).map(|node| &node.path).filter(|below| below.depth() == path.depth() + 1);
+        cx.tree.subtree(path).map(|node| &node.path).filter(|below| below.depth() == path.depth() + 1);
     for hook in below.filter(|below| below.index().is_none()).cloned().collect::<Vec<_>>() {
-        shard.remove(&hook);
+        remove(cx, &hook);
     }
-    shard.tree.update_data(path, |data| data.hook_failure = None);
-    shard.tree.update(path, |node| (node.stage, node.halt) = (Stage::Hooks, None));
+    cx.tree.update_data(path, |data| data.hook_failure = None);
+    cx.tree.update(path, |node| (node.stage, node.halt) = (Stage::Hooks, None));
 }
 
-impl Shard {
-    pub(super) fn begin_reopening(&mut self, order: Reopen) {
-        if !std::mem::take(&mut self.sealed) {
-            return;
-        }
-        (self.head.generation, self.head.broken) = (order.generation, None);
-        // The root starts its clock again once it has its locks.
-        self.head.started_at = self.head.started_at.max(order.started_at);
-        self.head.reopening = Some(order);
-        let top = self.tree.top.clone();
-        self.tree.update(&top, |node| {
-            (node.stage, node.phase, node.halt, node.finished_at) = (Stage::Slot, Phase::Pending, None, None);
-            node.message.clear();
-        });
-        self.wake(&top);
-    }
+/// For a shard that has sealed.
+pub fn begin(cx: &mut Context, order: Reopen) {
+    (cx.run.generation, cx.run.broken) = (order.generation, None);
+    // The root starts its clock again once it has its locks.
+    cx.run.started_at = cx.run.started_at.max(order.started_at);
+    cx.run.reopening = Some(order);
+    let top = cx.tree.top_path();
+    cx.tree.update(&top, |node| {
+        (node.stage, node.phase, node.halt, node.finished_at) = (Stage::Slot, Phase::Pending, None, None);
+        node.message.clear();
+    });
+    cx.agenda.wake(&top);
+}
 
-    pub(super) fn step_reopening(&mut self, top: &Path) -> Step {
-        let Some(rows) = read_rows(self, top).transpose() else { return Ok(Flow::Blocked) };
-        let order = self.head.reopening.take().unwrap_or_default();
-        let rows = rows.map_err(|cause| {
-            self.head.broken.insert(format!("the retry cannot read the run's nodes: {cause}")).clone()
-        })?;
-        self.tree.restore(rows);
-        let redo =
-            Redo { restart: order.restart.iter().cloned().collect(), order, daemons: daemons(self).into() };
-        // A halt may have come while the rows were being read.
-        let halt = self.tree.top().halt;
-        self.reopen(top, &redo);
-        self.tree.recount();
-        self.keep_what_is_needed();
-        if let Some(halt) = halt {
-            self.spread_halt(top, halt);
+pub fn step(cx: &mut Context, top: &Path) -> Step {
+    let rows = match read_rows(cx, top) {
+        Ok(rows) => rows,
+        Err(Stop::Blocked) => return Err(Stop::Blocked),
+        Err(Stop::Failed(error)) => {
+            let cause = format!("the retry cannot read the run's nodes: {error}");
+            (cx.run.reopening, cx.run.broken) = (None, Some(cause.clone()));
+            return Err(Error::Broken(cause).into());
         }
-        self.wake_all();
-        Ok(Flow::Moved)
+    };
+    let order = cx.run.reopening.take().unwrap_or_default();
+    cx.tree.restore(rows);
+    let redo = Redo { restart: order.restart.iter().cloned().collect(), order, daemons: daemons(cx).into() };
+    // A halt may have come while the rows were being read.
+    let halt = cx.tree.top().halt;
+    reopen(cx, top, &redo);
+    cx.tree.recount();
+    keep_what_is_needed(cx);
+    if let Some(halt) = halt {
+        halt::spread(cx, top, halt);
     }
+    cx.wake_all();
+    Ok(())
+}
 
-    /// Runs a node again: from where it failed if it has parts, and else from nothing.
-    fn redo(&mut self, path: &Path, redo: &Redo) {
-        let node = &self.tree[path];
-        if !redo.concerns_body(node) && !redo.has_daemon(path) {
-            return redo_hooks(self, path);
+/// Runs a node again: from where it failed if it has parts, and else from nothing.
+fn run_again(cx: &mut Context, path: &Path, redo: &Redo) {
+    let node = &cx.tree[path];
+    if !redo.concerns_body(node) && !redo.has_daemon(path) {
+        return redo_hooks(cx, path);
+    }
+    let has_parts = match &node.state {
+        State::Steps { .. } | State::Group | State::Dag => true,
+        State::Fanout(_) => !has_other_items(cx, node),
+        State::Retry(_) => cx.tree.children(path).last().is_some_and(|last| {
+            matches!(last.state, State::Steps { .. } | State::Dag) && !redo.restart.contains(&last.path)
+        }),
+        _ => false,
+    };
+    if has_parts && !redo.restart.contains(path) { reopen(cx, path, redo) } else { remove(cx, path) }
+}
+
+fn reopen(cx: &mut Context, path: &Path, redo: &Redo) {
+    rewind(cx, path, redo);
+    let below = cx.tree.subtree(path).filter(|node| node.path.depth() == path.depth() + 1);
+    let (children, hooks): (Vec<_>, Vec<_>) =
+        below.map(|node| node.path.clone()).partition(|p| p.index().is_some());
+    hooks.iter().for_each(|hook| remove(cx, hook));
+    let is_steps = matches!(cx.tree[path].state, State::Steps { .. });
+    let is_concerned = |child: &&Path| redo.concerns(&cx.tree[child]) || !is_steps && redo.has_daemon(child);
+    let concerned: Vec<_> = children.iter().filter(is_concerned).cloned().collect();
+    match cx.tree[path].state {
+        State::Steps { .. } => reopen_steps(cx, path, &children, concerned.first(), redo),
+        State::Dag => {
+            reopen_dag(cx, path, redo);
+            restart_daemons(cx, path, &children, redo);
         }
-        let has_parts = match &node.state {
-            State::Steps { .. } | State::Group | State::Dag => true,
-            State::Fanout(_) => !self.has_other_items(node),
-            State::Retry(_) => self.tree.children(path).last().is_some_and(|last| {
-                matches!(last.state, State::Steps { .. } | State::Dag) && !redo.restart.contains(&last.path)
-            }),
-            _ => false,
+        State::Fanout(_) => reopen_fanout(cx, path, &concerned, redo),
+        State::Retry(Retry { attempts, .. }) => {
+            children.last().into_iter().for_each(|last| reopen(cx, last, redo));
+            cx.tree.update(path, |node| node.state = State::Retry(Retry { attempts, not_before: None }));
+        }
+        _ => concerned.iter().for_each(|child| run_again(cx, child, redo)),
+    }
+}
+
+/// Puts a node back at the start of its pipeline. Its inputs are bound again, before the nodes under
+/// it are looked at, so that all see the retry's new parameters.
+fn rewind(cx: &mut Context, path: &Path, redo: &Redo) {
+    let (now, is_top) = (cx.now, cx.tree.is_top(path));
+    cx.tree.update(path, |node| {
+        (node.stage, node.phase, node.halt, node.daemoned) = (Stage::Slot, Phase::Running, None, false);
+        (node.started_at, node.finished_at) = (now, None);
+        node.message.clear();
+        match node.role {
+            Role::Root => (node.phase, node.state) = (Phase::Pending, State::Root(RootStage::Locks)),
+            _ if is_top => node.stage = Stage::Body,
+            _ => {}
+        }
+    });
+    let node = &cx.tree[path];
+    let (role, is_call) = (node.role, !matches!(node.state, State::Group | State::Fanout(_)));
+    match role {
+        Role::Root => cx.tree.update_data(path, |data| {
+            (data.vars, data.locks, data.hook_failure, data.call_error) = Default::default()
+        }),
+        _ if is_top => cx.tree.update_data(path, |data| data.vars.clone_from(&redo.order.vars)),
+        _ => {
+            let old = cx.tree.update_data(path, |data| {
+                let vars =
+                    if role == Role::Attempt { std::mem::take(&mut data.vars) } else { Default::default() };
+                let kept = NodeData {
+                    vars,
+                    items: data.items.take(),
+                    memo: data.memo.take(),
+                    ..NodeData::default()
+                };
+                std::mem::replace(data, kept).inputs
+            });
+            if is_call {
+                inputs::bind_again(cx, path, &old);
+            }
+        }
+    }
+}
+
+/// Whether a loop would now be over other items than it was, so that none of its results stands.
+fn has_other_items(cx: &Context, node: &Node) -> bool {
+    let Some(fanout) = as_loop(node) else { return false };
+    let now = start::items_of(cx, node).ok().flatten();
+    !now.is_some_and(|(items, len)| len == fanout.len && lists::has_digest(&items, fanout.digest))
+}
+
+fn reopen_steps(cx: &mut Context, path: &Path, groups: &[Path], first: Option<&Path>, redo: &Redo) {
+    if let Some(first) = first {
+        groups.iter().filter(|group| *group > first).for_each(|later| remove(cx, later));
+        run_again(cx, first, redo);
+    }
+    if let Some(group) = restart_daemons(cx, path, groups, redo).or(first.and_then(Path::index)) {
+        cx.tree.update(path, |node| node.state = State::Steps { group });
+    }
+}
+
+fn reopen_dag(cx: &mut Context, path: &Path, redo: &Redo) {
+    let program = cx.program.clone();
+    let Some(dag) = program.dag_of(&cx.tree[path]) else { return };
+    let order = visit(dag, &leaves(dag));
+    // A failure that a later task has built on stays, as in Argo.
+    let mut built_on = vec![false; dag.tasks.len()];
+    for &task in order.iter().rev() {
+        let succeeded =
+            |task| cx.tree.get(&path.child(task)).is_some_and(|node| node.phase == Phase::Succeeded);
+        built_on[task as usize] =
+            dag.tasks[task as usize].needed_by.iter().any(|&t| built_on[t as usize] || succeeded(t));
+    }
+    let mut again = vec![false; dag.tasks.len()];
+    for task in order {
+        let (at, index) = (path.child(task), task as usize);
+        let follows = dag.tasks[index].needs.iter().any(|&need| again[need as usize]);
+        let chosen = redo.restarts_within(&at).next().is_some();
+        let concerned =
+            cx.tree.get(&at).is_some_and(|node| chosen || redo.concerns(node) && !built_on[index]);
+        again[index] = follows || concerned;
+        if follows {
+            remove(cx, &at);
+        } else if concerned {
+            run_again(cx, &at, redo);
+        }
+    }
+}
+
+fn reopen_fanout(cx: &mut Context, path: &Path, concerned: &[Path], redo: &Redo) {
+    concerned.iter().for_each(|item| run_again(cx, item, redo));
+    let mut done = Report::default();
+    for item in cx.tree.children(path).filter(|item| item.stage == Stage::Done) {
+        merge(&mut done, end::report_of(&cx.program, item));
+    }
+    let removed = concerned.iter().filter(|item| cx.tree.get(item).is_none()).filter_map(Path::index);
+    let removed: Vec<_> = removed.map(|index| index..index + 1).collect();
+    let restart = redo.restarts_within(path).cloned().collect();
+    let order = Reopen { restart, vars: Default::default(), ..redo.order };
+    cx.tree.update(path, |node| {
+        let fanout = fanout_mut(node);
+        fanout.done = Report { start: fanout.range.start, ..done };
+        fanout.todo = coalesce(removed.into_iter().chain(std::mem::take(&mut fanout.todo)).collect());
+        (fanout.forwarded, fanout.reopen) = (None, fanout.offered.then_some(order));
+    });
+}
+
+/// Deletes a subtree's rows, its pods, and the shards under it.
+fn remove(cx: &mut Context, path: &Path) {
+    for path in cx.tree.subtree(path).map(|node| node.path.clone()).collect::<Vec<_>>() {
+        pod::discard(cx, &path, Due::Now, Duration::ZERO);
+        if cx.tree.forget(&path).is_some_and(|node| node.fanout().is_some_and(|fanout| fanout.offered)) {
+            cx.outbox.remove_shards_under(path.clone());
+        }
+        cx.outbox.remove_row(path);
+    }
+}
+
+/// Leaves in memory, and marks as live, just the rows that an engine which had never stopped would have.
+fn keep_what_is_needed(cx: &mut Context) {
+    for path in cx.tree.nodes().skip(1).map(|node| node.path.clone()).collect::<Vec<_>>() {
+        let node = &cx.tree[&path];
+        let parent = cx.tree.parent(&path);
+        let is_kept_by = |parent: &Node| {
+            parent.stage != Stage::Done || matches!(parent.state, State::Group | State::Fanout(_))
         };
-        if has_parts && !redo.restart.contains(path) { self.reopen(path, redo) } else { self.remove(path) }
-    }
-
-    fn reopen(&mut self, path: &Path, redo: &Redo) {
-        self.rewind(path, redo);
-        let below = self.tree.subtree(path).filter(|node| node.path.depth() == path.depth() + 1);
-        let (children, hooks): (Vec<_>, Vec<_>) =
-            below.map(|node| node.path.clone()).partition(|p| p.index().is_some());
-        hooks.iter().for_each(|hook| self.remove(hook));
-        let is_steps = matches!(self.tree[path].state, State::Steps { .. });
-        let is_concerned =
-            |child: &&Path| redo.concerns(&self.tree[child]) || !is_steps && redo.has_daemon(child);
-        let concerned: Vec<_> = children.iter().filter(is_concerned).cloned().collect();
-        match self.tree[path].state {
-            State::Steps { .. } => self.reopen_steps(path, &children, concerned.first(), redo),
-            State::Dag => {
-                self.reopen_dag(path, redo);
-                restart_daemons(self, path, &children, redo);
-            }
-            State::Fanout(_) => self.reopen_fanout(path, &concerned, redo),
-            State::Retry(Retry { attempts, .. }) => {
-                children.last().into_iter().for_each(|last| self.reopen(last, redo));
-                self.tree
-                    .update(path, |node| node.state = State::Retry(Retry { attempts, not_before: None }));
-            }
-            _ => concerned.iter().for_each(|child| self.redo(child, redo)),
-        }
-    }
-
-    /// Puts a node back at the start of its pipeline. Its inputs are bound again, before the nodes under
-    /// it are looked at, so that all see the retry's new parameters.
-    fn rewind(&mut self, path: &Path, redo: &Redo) {
-        let (now, is_top) = (self.now, *path == self.tree.top);
-        self.tree.update(path, |node| {
-            (node.stage, node.phase, node.halt, node.daemoned) = (Stage::Slot, Phase::Running, None, false);
-            (node.started_at, node.finished_at) = (now, None);
-            node.message.clear();
-            match node.role {
-                Role::Root => (node.phase, node.state) = (Phase::Pending, State::Root(RootStage::Locks)),
-                _ if is_top => node.stage = Stage::Body,
-                _ => {}
-            }
-        });
-        let node = &self.tree[path];
-        let (role, is_call) = (node.role, !matches!(node.state, State::Group | State::Fanout(_)));
-        match role {
-            Role::Root => self.tree.update_data(path, |data| {
-                (data.vars, data.locks, data.hook_failure, data.call_error) = Default::default()
-            }),
-            _ if is_top => self.tree.update_data(path, |data| data.vars.clone_from(&redo.order.vars)),
-            _ => {
-                let old = self.tree.update_data(path, |data| {
-                    let vars = if role == Role::Attempt {
-                        std::mem::take(&mut data.vars)
-                    } else {
-                        Default::default()
-                    };
-                    let kept = NodeData {
-                        vars,
-                        items: data.items.take(),
-                        memo: data.memo.take(),
-                        ..NodeData::default()
-                    };
-                    std::mem::replace(data, kept).inputs
-                });
-                if is_call {
-                    self.bind_again(path, &old);
-                }
-            }
-        }
-    }
-
-    /// Whether a loop would now be over other items than it was, so that none of its results stands.
-    fn has_other_items(&self, node: &Node) -> bool {
-        let Some(fanout) = node.fanout().filter(|_| !is_single(node)) else { return false };
-        let now = items_of(self, node).ok().flatten();
-        !now.is_some_and(|(items, len)| len == fanout.len && items::has_digest(&items, fanout.digest))
-    }
-
-    fn reopen_steps(&mut self, path: &Path, groups: &[Path], first: Option<&Path>, redo: &Redo) {
-        if let Some(first) = first {
-            groups.iter().filter(|group| *group > first).for_each(|later| self.remove(later));
-            self.redo(first, redo);
-        }
-        if let Some(group) = restart_daemons(self, path, groups, redo).or(first.and_then(Path::index)) {
-            self.tree.update(path, |node| node.state = State::Steps { group });
-        }
-    }
-
-    fn reopen_dag(&mut self, path: &Path, redo: &Redo) {
-        let program = self.program.clone();
-        let Some(dag) = dag_of(&program, &self.tree[path]) else { return };
-        let order = visit(dag, &leaves(dag));
-        // A failure that a later task has built on stays, as in Argo.
-        let mut built_on = vec![false; dag.tasks.len()];
-        for &task in order.iter().rev() {
-            let succeeded =
-                |task| self.tree.get(&path.child(task)).is_some_and(|node| node.phase == Phase::Succeeded);
-            built_on[task as usize] =
-                dag.tasks[task as usize].needed_by.iter().any(|&t| built_on[t as usize] || succeeded(t));
-        }
-        let mut again = vec![false; dag.tasks.len()];
-        for task in order {
-            let (at, index) = (path.child(task), task as usize);
-            let follows = dag.tasks[index].needs.iter().any(|&need| again[need as usize]);
-            let chosen = redo.restarts_within(&at).next().is_some();
-            let concerned =
-                self.tree.get(&at).is_some_and(|node| chosen || redo.concerns(node) && !built_on[index]);
-            again[index] = follows || concerned;
-            if follows {
-                self.remove(&at);
-            } else if concerned {
-                self.redo(&at, redo);
-            }
-        }
-    }
-
-    fn reopen_fanout(&mut self, path: &Path, concerned: &[Path], redo: &Redo) {
-        concerned.iter().for_each(|item| self.redo(item, redo));
-        let mut done = Report::default();
-        for item in self.tree.children(path).filter(|item| item.stage == Stage::Done) {
-            merge(&mut done, self.report_of(item));
-        }
-        let removed = concerned.iter().filter(|item| self.tree.get(item).is_none()).filter_map(Path::index);
-        let removed: Vec<_> = removed.map(|index| index..index + 1).collect();
-        let restart = redo.restarts_within(path).cloned().collect();
-        let order = Reopen { restart, vars: Default::default(), ..redo.order };
-        self.tree.update(path, |node| {
-            let fanout = fanout_mut(node);
-            fanout.done = Report { start: fanout.range.start, ..done };
-            fanout.todo = coalesce(removed.into_iter().chain(std::mem::take(&mut fanout.todo)).collect());
-            (fanout.forwarded, fanout.reopen) = (None, fanout.offered.then_some(order));
-        });
-    }
-
-    /// Deletes a subtree's rows, its pods, and the shards under it.
-    fn remove(&mut self, path: &Path) {
-        for path in self.tree.subtree(path).map(|node| node.path.clone()).collect::<Vec<_>>() {
-            self.discard(&path, Due::Now, Duration::ZERO);
-            if self.tree.forget(&path).is_some_and(|node| node.fanout().is_some_and(|fanout| fanout.offered))
-            {
-                self.commit.abandoned.push(path.clone());
-            }
-            self.commit.removed.push(path);
-        }
-    }
-
-    /// Leaves in memory, and marks as live, just the rows that an engine which had never stopped would have.
-    fn keep_what_is_needed(&mut self) {
-        for path in self.tree.nodes().skip(1).map(|node| node.path.clone()).collect::<Vec<_>>() {
-            let node = &self.tree[&path];
-            let parent = path.parent().and_then(|parent| self.tree.get(&parent));
-            let is_kept_by = |parent: &Node| {
-                parent.stage != Stage::Done || matches!(parent.state, State::Group | State::Fanout(_))
-            };
-            if node.stage != Stage::Done || node.role != Role::Item && parent.is_some_and(is_kept_by) {
-                self.tree.touch(&path);
-            } else {
-                self.tree.forget(&path);
-            }
+        if node.stage != Stage::Done || node.role != Role::Item && parent.is_some_and(is_kept_by) {
+            cx.tree.touch(&path);
+        } else {
+            cx.tree.forget(&path);
         }
     }
 }
@@ -375,7 +372,7 @@ mod tests {
     use tiphys_model::{RunId, RunSpec, ShardId, ShardRow, Slot, Source, Time};
 
     use super::*;
-    use crate::{Fuel, Input, Program, root_head};
+    use crate::{Fuel, Input, Program, Shard, root_head};
 
     #[test]
     fn a_retry_whose_rows_cannot_be_read_ends_in_error() {

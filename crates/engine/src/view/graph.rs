@@ -9,8 +9,8 @@ use tiphys_lang::plan::Body;
 use tiphys_model::{Items, Member, Node, NodeData, Path, Phase, Role, State, Summary};
 
 use super::node::{fields, is_visible, kind};
-use crate::shard::census::{is_cache_hit, is_single, progress};
-use crate::shard::dag::{dag_of, leaves};
+use crate::program::leaves;
+use crate::rows::{is_cache_hit, is_single, progress};
 use crate::{Program, names};
 
 /// The most nodes that get Argo's sums, which take a walk of the graph for each node.
@@ -354,7 +354,7 @@ impl<'a> Graph<'a> {
 
     fn draw_dag(&mut self, row: &Node, own: usize, tasks: &[&'a Node]) -> Shape {
         let mut shape = Shape::default();
-        let Some(dag) = dag_of(self.program, row) else { return shape };
+        let Some(dag) = self.program.dag_of(row) else { return shape };
         let drawn: BTreeMap<_, _> =
             tasks.iter().filter_map(|task| Some((task.path.index()?, self.draw(task, Some(own))))).collect();
         for (index, task) in &drawn {

@@ -5,7 +5,7 @@ use tiphys_lang::gofmt;
 use tiphys_lang::plan::{Body, CAPTURED};
 use tiphys_model::{Lock, Node, Phase, Role, Stage, State};
 
-use crate::shard::census::{is_single, progress};
+use crate::rows::{is_single, progress};
 use crate::{Program, names};
 
 /// Argo has no node for the workflow itself, nor for a loop of steps.

@@ -6,6 +6,11 @@ use serde_json::{Value, json};
 use tiphys_lang::Lookup;
 use tiphys_model::{Artifact, Text, Values, Var};
 
+pub const STATUS: &str = "workflow.status";
+pub const FAILURES: &str = "workflow.failures";
+/// The key of `NodeData::vars` under which a fan-out keeps its items' parameters as one list.
+pub const ALL_PARAMETERS: &str = "outputs.parameters";
+
 #[derive(Debug, PartialEq)]
 pub enum Found<'a> {
     Text(Cow<'a, Text>),
@@ -68,7 +73,7 @@ impl<'a> Found<'a> {
 }
 
 /// `parameters.<name>` or `artifacts.<name>` among some inputs or outputs.
-pub(super) fn value_in<'a>(values: &'a Values, name: &str) -> Option<Found<'a>> {
+pub fn value_in<'a>(values: &'a Values, name: &str) -> Option<Found<'a>> {
     match name.split_once('.')? {
         ("parameters", name) => values.parameter(name)?.value.as_ref().map(Found::held),
         ("artifacts", name) => match values.artifact(name) {
@@ -79,7 +84,12 @@ pub(super) fn value_in<'a>(values: &'a Values, name: &str) -> Option<Found<'a>> 
     }
 }
 
-pub(super) fn names_in(values: &Values, prefix: &str) -> impl Iterator<Item = String> {
+pub fn names_in(values: &Values, prefix: &str) -> impl Iterator<Item = String> {
     let parameters = values.parameters.iter().map(move |p| format!("{prefix}.parameters.{}", p.name));
     parameters.chain(values.artifacts.iter().map(move |a| format!("{prefix}.artifacts.{}", a.name)))
+}
+
+/// The first word of a name.
+pub fn root_of(name: &str) -> &str {
+    name.split_once('.').map_or(name, |(root, _)| root)
 }

@@ -9,10 +9,16 @@ use tiphys_lang::tags::{self, TagError, Unresolved};
 use tiphys_lang::{Lookup, Scope, Seed};
 use tiphys_model::Time;
 
-use super::{Absence, Vars, root_of};
+use super::found::{Absence, root_of};
+
+/// The variables that the passes draw on.
+pub trait Source: Scope {
+    fn why_absent(&self, name: &str) -> Option<Absence>;
+    fn has_item(&self) -> bool;
+}
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Passes {
+pub enum Passes {
     /// The first alone. It never fails on an expression.
     Template,
     /// All. An expression that fails, or a step that is unknown, is an error.
@@ -26,7 +32,7 @@ pub(super) enum Passes {
 }
 
 impl Passes {
-    pub fn run(self, vars: &Vars, place: &str, value: Value) -> Result<Value, TagError> {
+    pub fn run(self, vars: &dyn Source, place: &str, value: Value) -> Result<Value, TagError> {
         let mut fillers = Vec::new();
         loop {
             let mut rendered = value.clone();
@@ -36,7 +42,7 @@ impl Passes {
             };
             let is_new = fillers.iter().all(|(name, _)| *name != absent);
             // Only once it is needed as text, since `??` must see nil.
-            let filler = match vars.absence(&absent) {
+            let filler = match vars.why_absent(&absent) {
                 Some(Absence::NoItems) if is_new => "[]",
                 Some(Absence::Unwritten) if is_new && self == Self::Hook => "",
                 _ => return Err(TagError::Absent(absent)),
@@ -47,7 +53,7 @@ impl Passes {
 
     fn run_with(
         self,
-        vars: &Vars,
+        vars: &dyn Source,
         place: &str,
         fillers: &[(String, &'static str)],
         value: &mut Value,
@@ -66,13 +72,13 @@ impl Passes {
         }
         let mode = if self == Self::Step { Unresolved::Fail } else { Unresolved::Keep };
         tags::render_json_once(value, &pass(&["item"]), mode)?;
-        vars.item.map_or(Ok(()), |_| tags::render_json_once(value, &pass(&[]), mode))
+        if vars.has_item() { tags::render_json_once(value, &pass(&[]), mode) } else { Ok(()) }
     }
 }
 
 /// What one pass sees.
 struct Pass<'a> {
-    vars: &'a Vars<'a>,
+    vars: &'a dyn Source,
     place: &'a str,
     fillers: &'a [(String, &'static str)],
     /// By the first word of their names.

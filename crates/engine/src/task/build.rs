@@ -4,30 +4,34 @@ use serde_json::{Map, Value, json};
 use tiphys_lang::plan::{Body, Parameter, Plan, Template};
 use tiphys_lang::yaml;
 use tiphys_model::exec::{self, Input, Output, Step, Task};
-use tiphys_model::{Artifact, RunSpec, labels};
+use tiphys_model::{Artifact, RunSpec};
 
-use super::Request;
-use super::build::{append, list, take, text};
+use super::request::Request;
+use super::token::upload_mark;
+use crate::Error;
+use crate::error::Result;
+use crate::json::{append, into_text, take, text};
 
 const DEFAULT_KEY_FORMAT: &str = "{{workflow.name}}/{{pod.name}}";
 const NO_REPOSITORY: &str = "no artifact repository is configured, and it has no location of its own";
 
-pub(super) fn plan(request: &Request, template: &mut Value) -> Result<Task, String> {
+pub fn build(request: &Request) -> Result<Task> {
+    let raw = &request.template.raw;
+    let field = |name: &str| request.render(name, raw[name].clone());
     let mut task = Task { result: request.capture_result, ..Task::default() };
     match request.template.body {
         Body::Http => {
             task.result = true;
-            task.step = Some(Step::Http(take(template, "http")));
+            task.step = Some(Step::Http(field("http")?));
         }
         Body::Data => {
             task.result = true;
-            task.step = Some(Step::Data(take(template, "data")));
+            task.step = Some(Step::Data(field("data")?));
         }
         Body::Resource => {
-            let mut spec = take(template, "resource");
+            let mut spec = field("resource")?;
             let manifest = into_text(take(&mut spec, "manifest"));
-            let documents =
-                yaml::parse("resource.manifest", manifest.as_bytes()).map_err(|error| error.to_string())?;
+            let documents = yaml::parse("resource.manifest", manifest.as_bytes()).map_err(Error::invalid)?;
             append(
                 &mut spec,
                 "objects",
@@ -38,9 +42,8 @@ pub(super) fn plan(request: &Request, template: &mut Value) -> Result<Task, Stri
             task.step = Some(Step::Resource { spec, namespace, owner });
         }
         _ => {
-            let source = template.get_mut("script").map(|script| into_text(take(script, "source")));
-            task.script = source.filter(|source| !source.is_empty());
-            task.progress = reports_progress(template, task.script.as_deref());
+            let source = into_text(request.render("script.source", raw["script"]["source"].clone())?);
+            task.script = Some(source).filter(|source| !source.is_empty());
         }
     }
     for parameter in request.template.outputs.parameters.iter().filter(|each| comes_from_pod(each)) {
@@ -51,21 +54,12 @@ pub(super) fn plan(request: &Request, template: &mut Value) -> Result<Task, Stri
 }
 
 /// Whether the executor gives this output. The engine computes the others.
-pub(super) fn comes_from_pod(parameter: &Parameter) -> bool {
+pub fn comes_from_pod(parameter: &Parameter) -> bool {
     let from = parameter.value_from.as_ref();
     from.is_some_and(|from| ["path", "jsonPath", "jqFilter"].iter().any(|field| from[*field].is_string()))
 }
 
-/// Numbers and booleans are text wherever Argo expects text.
-pub(super) fn into_text(value: Value) -> String {
-    match value {
-        Value::String(text) => text,
-        Value::Null => String::new(),
-        other => other.to_string(),
-    }
-}
-
-fn output(request: &Request, parameter: &Parameter) -> Result<Output, String> {
+fn output(request: &Request, parameter: &Parameter) -> Result<Output> {
     let place = format!("outputs.parameters.{}", parameter.name);
     let mut from = request.render(&place, parameter.value_from.clone().unwrap_or_default())?;
     let mut field = |name| Some(take(&mut from, name)).filter(|value| !value.is_null()).map(into_text);
@@ -78,13 +72,6 @@ fn output(request: &Request, parameter: &Parameter) -> Result<Output, String> {
     })
 }
 
-fn reports_progress(template: &Value, script: Option<&str>) -> bool {
-    let words =
-        ["command", "args"].into_iter().flat_map(|field| list(&template["container"][field])).map(text);
-    template["metadata"]["annotations"].get(labels::PROGRESS).is_some()
-        || words.chain(script).any(|text| text.contains("ARGO_PROGRESS_FILE"))
-}
-
 /// Whether the template's logs are to be archived, and have a repository to go to.
 pub fn archives_logs(run: &RunSpec, plan: &Plan, template: &Template) -> bool {
     let (own, configured) = (&template.raw["archiveLocation"], run.settings.artifact_repository.as_ref());
@@ -95,16 +82,16 @@ pub fn archives_logs(run: &RunSpec, plan: &Plan, template: &Template) -> bool {
 }
 
 /// Where a container's log is archived, as the node records it.
-pub fn log_artifact(request: &Request, container: &str) -> Result<Artifact, String> {
-    Ok(Home::of(request)?.ok_or(NO_REPOSITORY)?.log_of(container))
+pub fn log_artifact(request: &Request, container: &str) -> Result<Artifact> {
+    Ok(Home::of(request)?.ok_or_else(|| Error::NotFound(NO_REPOSITORY.into()))?.log_of(container))
 }
 
-fn add_artifacts(request: &Request, task: &mut Task) -> Result<(), String> {
+fn add_artifacts(request: &Request, task: &mut Task) -> Result<()> {
     for artifact in &request.inputs.artifacts {
         if artifact.has_location() {
             task.inputs.push(Input { artifact: rendered(request, "inputs", artifact)?, in_place: false });
         } else if !artifact.is_optional() {
-            return Err(format!("inputs.artifacts.{} was not supplied", artifact.name));
+            return Err(Error::NotSupplied(format!("inputs.artifacts.{}", artifact.name)));
         }
     }
     if task.step.is_none() {
@@ -123,15 +110,15 @@ fn add_artifacts(request: &Request, task: &mut Task) -> Result<(), String> {
         let name = into_text(request.render(&declared.name, declared.name.as_str().into())?);
         let mut artifact = Artifact { name, ..rendered(request, "outputs", declared)? };
         if !has_key(&artifact) {
-            let home = home
-                .as_ref()
-                .ok_or_else(|| format!("outputs.artifacts.{}: {NO_REPOSITORY}", artifact.name))?;
+            let home = home.as_ref().ok_or_else(|| {
+                Error::NotFound(format!("outputs.artifacts.{}: {NO_REPOSITORY}", artifact.name))
+            })?;
             home.place(&file_name(&artifact), &mut artifact);
         }
         task.artifacts.push(artifact);
     }
     // Logs are a convenience, so a workflow that asks for them still runs where there is no repository.
-    if let Some(home) = home.as_ref().filter(|_| archives_logs) {
+    if archives_logs && let Some(home) = &home {
         task.logs = Some(home.log_of(exec::MAIN_CONTAINER));
     }
 
@@ -140,16 +127,18 @@ fn add_artifacts(request: &Request, task: &mut Task) -> Result<(), String> {
     let key_only: Vec<_> =
         inputs.chain(&task.artifacts).chain(&task.logs).filter(|a| exec::is_key_only(a)).collect();
     if let Some(lost) = key_only.iter().find(|each| exec::locate(each, repository.as_ref()).is_none()) {
-        return Err(format!("artifact {}: {NO_REPOSITORY}", lost.name));
+        return Err(Error::NotFound(format!("artifact {}: {NO_REPOSITORY}", lost.name)));
     }
     if !task.artifacts.is_empty() || task.logs.is_some() {
-        task.mark = super::upload_mark(&request.run.settings);
+        task.mark = upload_mark(&request.run.settings);
     }
-    task.repository = repository.filter(|_| is_data || !key_only.is_empty());
+    if is_data || !key_only.is_empty() {
+        task.repository = repository;
+    }
     Ok(())
 }
 
-fn rendered(request: &Request, side: &str, artifact: &Artifact) -> Result<Artifact, String> {
+fn rendered(request: &Request, side: &str, artifact: &Artifact) -> Result<Artifact> {
     let place = format!("{side}.artifacts.{}", artifact.name);
     let Value::Object(fields) = request.render(&place, artifact.fields.clone().into())? else {
         return Ok(artifact.clone());
@@ -184,7 +173,7 @@ struct Home {
 }
 
 impl Home {
-    fn of(request: &Request) -> Result<Option<Self>, String> {
+    fn of(request: &Request) -> Result<Option<Self>> {
         let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
         let own = request.render("archiveLocation", request.template.raw["archiveLocation"].clone())?;
         let own = Artifact { name: String::new(), fields: own.as_object().cloned().unwrap_or_default() };
@@ -195,14 +184,17 @@ impl Home {
         let Some((kind, bucket)) = exec::locate(&own, repository.as_ref()).or_else(configured) else {
             return Ok(None);
         };
-        let key_field = exec::key_field(kind)
-            .ok_or_else(|| format!("an artifact repository of kind {kind} is not supported"))?;
+        let key_field = exec::key_field(kind).ok_or_else(|| {
+            Error::Invalid(format!("an artifact repository of kind {kind} is not supported"))
+        })?;
 
         let mut bucket = Value::Object(bucket);
         // A manifest with these is refused when it is checked, but a repository is not part of one.
         for field in ["/roleARN", "/encryptionOptions/kmsEncryptionContext"] {
             if bucket.pointer(field).is_some_and(|value| !text(value).is_empty()) {
-                return Err(format!("Tiphys does not support the artifact repository's {kind}{field}"));
+                return Err(Error::Invalid(format!(
+                    "Tiphys does not support the artifact repository's {kind}{field}"
+                )));
             }
         }
         let prefix = into_text(take(&mut bucket, "keyPrefix"));

@@ -3,7 +3,6 @@
 //! An item is held as the JSON text that it came as. Parsing it would turn `3.10` into `3.1`, round
 //! long integers and sort keys, and Argo does none of that.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -15,77 +14,17 @@ use tiphys_lang::plan::Loop;
 use tiphys_lang::{MAX_ITEMS, gofmt};
 use tiphys_model::{Items, Page};
 
-use super::vars::Vars;
+use super::vars::{Item, Vars};
+use crate::Error;
+use crate::error::Result;
 use crate::names::fnv64;
 
 /// A page ends with the item that takes it past this. A shard reads only the pages of its range, and
 /// finding an item means searching one page.
 const PAGE_BYTES: usize = 16 << 10;
 
-/// What tags and node names show of one item.
-#[derive(Debug, PartialEq)]
-pub(super) struct Item {
-    text: String,
-    members: BTreeMap<String, String>,
-    label: String,
-}
-
-impl Item {
-    /// Follows Argo's `processItem`. `json` is one valid JSON value.
-    fn read(json: &str) -> Self {
-        let mut members = BTreeMap::new();
-        let (text, label) = match json.as_bytes().first() {
-            Some(b'{') => {
-                let raw: BTreeMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
-                let entries = raw.iter().map(|(key, value)| {
-                    format!("{}:{}", gofmt::to_json(&key.as_str().into()), gofmt::compact(value.get()))
-                });
-                let text = format!("{{{}}}", entries.collect::<Vec<_>>().join(","));
-                members = raw.into_iter().map(|(key, value)| (key, unquoted(value.get()))).collect();
-                let mut pairs: Vec<_> = members.iter().map(|(key, value)| format!("{key}:{value}")).collect();
-                pairs.sort();
-                (text, pairs.join(","))
-            }
-            // Go reads `null` as a list.
-            Some(b'[' | b'n') => {
-                let raw: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
-                let words: Vec<_> = raw.into_iter().map(|value| unquoted(value.get())).collect();
-                (gofmt::compact(json), format!("[{}]", words.join(" ")))
-            }
-            _ => (serde_json::from_str(json).unwrap_or_else(|_| unquoted(json)), unquoted(json)),
-        };
-        Self { text, members, label }
-    }
-
-    /// `{{item}}`
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
-    /// `{{item.KEY}}`
-    pub fn member(&self, key: &str) -> Option<&str> {
-        self.members.get(key).map(String::as_str)
-    }
-
-    pub fn keys(&self) -> impl Iterator<Item = &String> {
-        self.members.keys()
-    }
-
-    /// What follows a loop's name in the name of the item's node: `(3:text)`.
-    pub fn suffix(&self, index: u32) -> String {
-        format!("({index}:{})", self.label.replace(['(', ')'], ""))
-    }
-}
-
-/// Compact JSON, less the quotes around a string. Its escapes stay, and manifests rely on that when
-/// they put a member inside quotes of their own.
-fn unquoted(json: &str) -> String {
-    let json = gofmt::compact(json);
-    gofmt::unescape_html(json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(&json))
-}
-
 /// The items, and how many there are.
-pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String> {
+pub fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32)> {
     let (items, len) = match source {
         Loop::Items(written) => {
             let values = vars.render_json("withItems", written.clone().into())?;
@@ -99,7 +38,10 @@ pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String>
             let text = vars.render_value(text, text)?;
             read_list(&text).map_err(|error| {
                 let start = &text[..text.floor_char_boundary(200)];
-                format!("withParam value could not be parsed as a JSON list: {}: {error}", start.trim())
+                Error::Invalid(format!(
+                    "withParam value could not be parsed as a JSON list: {}: {error}",
+                    start.trim()
+                ))
             })?
         }
         Loop::Sequence { count, start, end, format } => {
@@ -110,7 +52,9 @@ pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String>
                 (Some(end), _) => Some(i128::from(end) - i128::from(start)),
                 (None, Some(0)) => None,
                 (None, Some(count)) => Some(i128::from(count) - 1),
-                (None, None) => return Err("neither end nor count was specified in withSequence".into()),
+                (None, None) => {
+                    return Err(Error::invalid("neither end nor count was specified in withSequence"));
+                }
             };
             let format = format.as_deref().map(|format| vars.render(format)).transpose()?;
             let step = if span.is_some_and(|span| span < 0) { -1 } else { 1 };
@@ -119,7 +63,7 @@ pub(super) fn expand(source: &Loop, vars: &Vars) -> Result<(Items, u32), String>
     };
     match u32::try_from(len) {
         Ok(len) if u64::from(len) <= MAX_ITEMS => Ok((items, len)),
-        _ => Err(format!("a loop may have {MAX_ITEMS} items, and this one has {len}")),
+        _ => Err(Error::PastLimit(format!("a loop may have {MAX_ITEMS} items, and this one has {len}"))),
     }
 }
 
@@ -142,18 +86,18 @@ impl Pages {
         self.lines.extend(json.split('\n'));
         self.lines.push('\n');
         if self.lines.len() >= PAGE_BYTES {
-            self.turn();
+            self.close_page();
         }
     }
 
-    fn turn(&mut self) {
+    fn close_page(&mut self) {
         self.full.push(Page { end: self.len, lines: self.lines.as_str().into() });
         self.lines.clear();
     }
 
     fn finish(mut self) -> (Items, u128) {
         if !self.lines.is_empty() {
-            self.turn();
+            self.close_page();
         }
         (Items::Pages { first: 0, pages: self.full }, self.len.into())
     }
@@ -192,7 +136,7 @@ fn page_of(first: u32, pages: &[Page], index: u32) -> (usize, u32) {
 }
 
 /// `None` for a single step, which has no `item`.
-pub(super) fn get(items: &Items, index: u32) -> Option<Item> {
+pub fn get(items: &Items, index: u32) -> Option<Item> {
     json_at(items, index).map(|json| Item::read(&json))
 }
 
@@ -213,7 +157,7 @@ fn json_at(items: &Items, index: u32) -> Option<String> {
     }
 }
 
-pub(super) fn digest(items: &Items) -> u64 {
+pub fn digest(items: &Items) -> u64 {
     match items {
         Items::Pages { pages, .. } => {
             fnv64(pages.iter().flat_map(|page| page.lines.reference().digest).flat_map(u64::to_be_bytes))
@@ -223,7 +167,7 @@ pub(super) fn digest(items: &Items) -> u64 {
 }
 
 /// Whether these are the items that gave `stored`, which may be the digest of an [`Items::List`].
-pub(super) fn has_digest(items: &Items, stored: u64) -> bool {
+pub fn has_digest(items: &Items, stored: u64) -> bool {
     let as_list = |pages: &[Page]| {
         let lines = pages.iter().flat_map(|page| page.lines.split_terminator('\n'));
         let values = lines.enumerate().map(|(index, line)| {
@@ -236,7 +180,7 @@ pub(super) fn has_digest(items: &Items, stored: u64) -> bool {
 }
 
 /// The items of `range`, and perhaps some beside them. It reads no page.
-pub(super) fn slice(items: &Items, range: &Range<u32>) -> Items {
+pub fn slice(items: &Items, range: &Range<u32>) -> Items {
     match items {
         Items::Pages { first, pages } => {
             let (from, start) = page_of(*first, pages, range.start);
@@ -254,27 +198,6 @@ pub(super) fn slice(items: &Items, range: &Range<u32>) -> Items {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn items_read_and_are_named_as_in_argo() {
-        for (json, text, suffix) in [
-            (r#""a (b) \"c\" <d>""#, r#"a (b) "c" <d>"#, r#"(0:a b \"c\" <d>)"#),
-            (r#""\u00e9\u0026""#, "é&", r"(0:\u00e9&)"),
-            ("3.10", "3.10", "(0:3.10)"),
-            ("123456789012345678901234", "123456789012345678901234", "(0:123456789012345678901234)"),
-            ("null", "null", "(0:[])"),
-            (r#"["x&", 1.0, true]"#, r#"["x\u0026",1.0,true]"#, "(0:[x& 1.0 true])"),
-            (
-                r#"{"b": {"z": 1, "a": 2}, "a": "x"}"#,
-                r#"{"a":"x","b":{"z":1,"a":2}}"#,
-                r#"(0:a:x,b:{"z":1,"a":2})"#,
-            ),
-        ] {
-            let item = Item::read(json);
-            assert_eq!((item.text(), item.suffix(0).as_str()), (text, suffix));
-        }
-        assert_eq!(Item::read(r#"{"a": "x<\n\"y\""}"#).member("a"), Some(r#"x<\n\"y\""#));
-    }
 
     #[test]
     fn a_list_of_parsed_values_still_reads_and_keeps_its_digest() {

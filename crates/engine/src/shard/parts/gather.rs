@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tiphys_lang::gofmt;
-use tiphys_model::{Node, OutputsRead, Parameter, Path, Phase, Text, Values, Var};
+use tiphys_model::{Node, OutputsRead, Parameter, Phase, Text, Values};
 
-use super::tree::Tree;
-use super::vars::ALL_PARAMETERS;
+use crate::Error;
+use crate::error::Result;
 
 /// Twice what one step may give, and well inside what both databases store in one value.
-pub(super) const MAX_BYTES: usize = 128 << 20;
+pub const MAX_BYTES: usize = 128 << 20;
 
 /// What the pages so far have given. It is not stored: after a load the reading starts again.
 #[derive(Debug, Default)]
-pub(super) struct Gathered {
+pub struct Gathered {
     /// The index at which the next page begins.
-    pub next: u32,
+    next: u32,
     results: List,
     /// One map for each item.
     parameters: List,
@@ -42,37 +42,30 @@ impl List {
     }
 }
 
-/// Takes in the next page of the items of the fan-out at `path`. With the last, it gives the fan-out
-/// its outputs and says so.
-pub(super) fn take_in(
-    tree: &mut Tree,
-    path: &Path,
-    page: Vec<Node>,
-    read: &OutputsRead,
-) -> Result<bool, String> {
-    let mut gathered = tree.scratch(path).gathered.take().unwrap_or_default();
-    let next = page.last().and_then(|item| item.path.index()).map(|last| last + 1);
-    for item in page.into_iter().filter(|item| item.phase == Phase::Succeeded) {
-        gathered.add(&item.data.outputs, read)?;
-    }
-    if let Some(next) = next.filter(|next| tree[path].fanout().is_some_and(|fanout| *next < fanout.len)) {
-        gathered.next = next;
-        tree.scratch(path).gathered = Some(gathered);
-        return Ok(false);
-    }
-    let Gathered { results, parameters, by_name, .. } = *gathered;
-    let lists = by_name.into_iter().map(|(name, values)| Parameter::new(name, list_of(values))).collect();
-    tree.update_data(path, |data| {
-        data.outputs =
-            Values { parameters: lists, result: Some(results.finish().into()), ..Values::default() };
-        data.vars.insert(ALL_PARAMETERS.into(), Var::text(parameters.finish()));
-    });
-    Ok(true)
-}
-
 impl Gathered {
-    fn add(&mut self, outputs: &Values, read: &OutputsRead) -> Result<(), String> {
-        if let Some(result) = outputs.result.as_ref().filter(|_| read.result) {
+    pub fn next_index(&self) -> u32 {
+        self.next
+    }
+
+    pub fn add_page(&mut self, page: &[Node], read: &OutputsRead) -> Result<()> {
+        if let Some(last) = page.last().and_then(|item| item.path.index()) {
+            self.next = last + 1;
+        }
+        let mut succeeded = page.iter().filter(|item| item.phase == Phase::Succeeded);
+        succeeded.try_for_each(|item| self.add(&item.data.outputs, read))
+    }
+
+    /// The loop's outputs, and the list that has a map of each item's parameters.
+    pub fn finish(self) -> (Values, String) {
+        let lists = self.by_name.into_iter().map(|(name, values)| Parameter::new(name, list_of(values)));
+        let result = Some(self.results.finish().into());
+        (Values { parameters: lists.collect(), result, ..Values::default() }, self.parameters.finish())
+    }
+
+    fn add(&mut self, outputs: &Values, read: &OutputsRead) -> Result<()> {
+        if read.result
+            && let Some(result) = &outputs.result
+        {
             self.results.push(&as_item(result));
         }
         for parameter in outputs.parameters.iter().filter(|parameter| read.has_parameter(&parameter.name)) {
@@ -88,10 +81,10 @@ impl Gathered {
             self.parameters.push(&gofmt::to_json(&values.collect()));
         }
         if self.results.0.len().max(self.parameters.0.len()).max(self.named_bytes) > MAX_BYTES {
-            return Err(format!(
+            return Err(Error::PastLimit(format!(
                 "the items' outputs add up to more than the limit of {} MiB: use artifacts",
                 MAX_BYTES >> 20
-            ));
+            )));
         }
         Ok(())
     }

@@ -7,45 +7,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 use std::sync::Arc;
 
-use tiphys_model::{Answer, Node, NodeData, NodeWrite, Path, SiteId, Stage, Summary, Tally, Time};
+use tiphys_model::{Node, NodeData, NodeWrite, Path, SiteId, Stage, Summary, Tally};
 
-use super::census::Mark;
-use super::dag::DagProgress;
-use super::failures::Failures;
-use super::gather::Gathered;
-use super::pods::Order;
+use super::census::Share;
+use super::scratch::Scratch;
 use crate::Program;
-
-/// What the engine knows of a node beyond its row. All of it is derived again after a load.
-#[derive(Debug, Default)]
-pub(super) struct Scratch {
-    /// Children, hooks aside, that are not fulfilled.
-    pub unfulfilled: u32,
-    pub queued: bool,
-    pub timer: Option<Time>,
-    pub asked: bool,
-    pub answer: Option<Answer>,
-    /// A group's next step to start.
-    pub cursor: u32,
-    pub dag: Option<Box<DagProgress>>,
-    pub gathered: Option<Box<Gathered>>,
-    pub failures: Option<Box<Failures>>,
-    /// The rows of a shard that is being reopened, while their large texts are read.
-    pub rows: Option<Box<[Node]>>,
-    pub order: Order,
-}
 
 #[derive(Debug)]
 struct Entry {
     node: Node,
     scratch: Scratch,
+    /// Children, hooks aside, that are not fulfilled.
+    unfulfilled: u32,
     data_changed: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Tree {
+pub struct Tree {
     program: Arc<Program>,
-    pub top: Path,
+    top: Path,
     /// Boxed, since items come in order, and that leaves a B-tree half empty.
     entries: BTreeMap<Path, Box<Entry>>,
     dirty: BTreeSet<Path>,
@@ -54,14 +34,14 @@ pub(super) struct Tree {
     /// Daemons that have been ready and have not ended.
     daemons: BTreeSet<Path>,
     /// The counts that follow from rows alone. The shard adds waits and locks.
-    pub summary: Summary,
+    summary: Summary,
     /// Every count may differ from the stored one.
     recounted: bool,
 }
 
 /// What [`Tree::take_writes`] found changed.
 #[derive(Default)]
-pub(super) struct Writes {
+pub struct Writes {
     pub nodes: Vec<NodeWrite>,
     pub top: bool,
     pub top_data: bool,
@@ -88,10 +68,10 @@ impl Tree {
     /// Takes in stored rows, which the summary counts already. Nodes in memory stay as they are.
     pub fn restore(&mut self, rows: impl IntoIterator<Item = Node>) {
         for node in rows {
-            let entry = Entry { node, scratch: Scratch::default(), data_changed: false };
+            let entry = Entry { node, scratch: Scratch::default(), unfulfilled: 0, data_changed: false };
             self.entries.entry(entry.node.path.clone()).or_insert(entry.into());
         }
-        self.entries.values_mut().for_each(|entry| entry.scratch.unfulfilled = 0);
+        self.entries.values_mut().for_each(|entry| entry.unfulfilled = 0);
         self.daemons =
             self.nodes().filter(|node| is_live_daemon(node)).map(|node| node.path.clone()).collect();
         let open: Vec<_> =
@@ -111,6 +91,28 @@ impl Tree {
 
     pub fn top(&self) -> &Node {
         &self[&self.top]
+    }
+
+    pub fn top_path(&self) -> Path {
+        self.top.clone()
+    }
+
+    pub fn is_top(&self, path: &Path) -> bool {
+        *path == self.top
+    }
+
+    /// `None` for the top, whose parent is in another shard.
+    pub fn parent(&self, path: &Path) -> Option<&Node> {
+        self.get(&path.parent()?)
+    }
+
+    /// From the top down to the parent of `path`.
+    pub fn paths_above(&self, path: &Path) -> Vec<Path> {
+        (self.top.depth()..path.depth()).map(|depth| path.prefix(depth)).collect()
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.summary
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
@@ -135,35 +137,37 @@ impl Tree {
         under.filter(|daemon| *daemon != path).cloned().collect()
     }
 
-    pub fn scratch(&mut self, path: &Path) -> &mut Scratch {
+    pub fn scratch(&self, path: &Path) -> &Scratch {
+        &self.entries[path].scratch
+    }
+
+    pub fn scratch_mut(&mut self, path: &Path) -> &mut Scratch {
         &mut self.entry(path).scratch
     }
 
-    pub fn dag_progress(&self, path: &Path) -> Option<&DagProgress> {
-        self.entries[path].scratch.dag.as_deref()
-    }
-
     pub fn unfulfilled(&self, path: &Path) -> u32 {
-        self.entries[path].scratch.unfulfilled
+        self.entries[path].unfulfilled
     }
 
     pub fn insert(&mut self, node: Node) {
         let path = node.path.clone();
         self.summary.nodes += 1;
-        Mark::of(&self.program, &node).add_to(&mut self.summary, &node);
+        Share::of(&self.program, &node).add_to(&mut self.summary, &node);
         self.count_unfulfilled(&path, 1);
         let data_changed = *node.data != NodeData::default();
-        self.entries
-            .insert(path.clone(), Box::new(Entry { node, scratch: Scratch::default(), data_changed }));
+        self.entries.insert(
+            path.clone(),
+            Box::new(Entry { node, scratch: Scratch::default(), unfulfilled: 0, data_changed }),
+        );
         self.dirty.insert(path);
     }
 
     pub fn update<R>(&mut self, path: &Path, change: impl FnOnce(&mut Node) -> R) -> R {
         let node = &mut self.entries.get_mut(path).expect("a node that changes is in memory").node;
-        let (mark, fulfilled, daemon) =
-            (Mark::of(&self.program, node), node.is_fulfilled(), is_live_daemon(node));
+        let (share, fulfilled, daemon) =
+            (Share::of(&self.program, node), node.is_fulfilled(), is_live_daemon(node));
         let result = change(node);
-        mark.replace_in(&mut self.summary, Mark::of(&self.program, node), node);
+        share.replace_in(&mut self.summary, Share::of(&self.program, node), node);
         let unfulfilled = i32::from(fulfilled) - i32::from(node.is_fulfilled());
         match (daemon, is_live_daemon(node)) {
             (false, true) => drop(self.daemons.insert(path.clone())),
@@ -211,7 +215,7 @@ impl Tree {
         self.summary = Summary { nodes: self.entries.len() as u32 - 1, steps, ..Summary::default() };
         self.recounted = true;
         for entry in self.entries.values() {
-            Mark::of(&self.program, &entry.node).add_to(&mut self.summary, &entry.node);
+            Share::of(&self.program, &entry.node).add_to(&mut self.summary, &entry.node);
         }
     }
 
@@ -243,8 +247,8 @@ impl Tree {
 
     fn count_unfulfilled(&mut self, child: &Path, change: i32) {
         let parent = child.index().and(child.parent()).and_then(|parent| self.entries.get_mut(&parent));
-        if let Some(Entry { scratch, .. }) = parent.map(Box::as_mut) {
-            scratch.unfulfilled = scratch.unfulfilled.saturating_add_signed(change);
+        if let Some(parent) = parent {
+            parent.unfulfilled = parent.unfulfilled.saturating_add_signed(change);
         }
     }
 }

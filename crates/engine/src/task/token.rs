@@ -1,5 +1,5 @@
-//! What a run's secret signs: the token with which one attempt's executor, and no other, reaches its
-//! parcels, and the mark that tells the run's uploads from others' objects.
+//! What a run's secret signs: the token with which the executor reaches one attempt's parcels and no
+//! other's, and the mark that tells the run's uploads from others' objects.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;

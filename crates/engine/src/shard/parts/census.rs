@@ -1,19 +1,16 @@
 //! Keeps a shard's `Summary` in step with its nodes, one change at a time.
 
-use std::collections::BTreeMap;
+use tiphys_model::{FailureGroup, Node, Phase, Role, SiteId, State, Summary};
 
-use tiphys_model::{FailureGroup, Items, Node, Path, Phase, Role, SiteId, State, Summary, Wait, Waiting};
-
-use super::fanout::remaining;
-use super::tree::Tree;
 use crate::Program;
+use crate::rows::{is_cache_hit, progress, remaining};
 
 /// Longer messages and names are cut in a summary, which every commit rewrites. The node has them whole.
 const MAX_TEXT: usize = 256;
 
 /// What one node adds to the summary.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Mark {
+pub struct Share {
     pod: Option<Phase>,
     call: Option<(SiteId, Phase)>,
     /// Items without a node, and the pods that they stand for.
@@ -22,30 +19,30 @@ pub(super) struct Mark {
     ended: bool,
 }
 
-impl Mark {
+impl Share {
     pub fn of(program: &Program, node: &Node) -> Self {
         // Argo counts the members of a containerSet besides their pod.
         let ((done, total), members) = (progress(node), &node.data.members);
         let succeeded = members.iter().filter(|member| member.phase == Phase::Succeeded).count();
         let progress = (done.saturating_add(succeeded as u32), total.saturating_add(members.len() as u32));
-        let mut mark = Self { ended: node.phase.is_terminal(), progress, ..Self::default() };
+        let mut share = Self { ended: node.phase.is_terminal(), progress, ..Self::default() };
         match (&node.state, node.site) {
             (State::Fanout(fanout), Some(site)) => {
                 let items = remaining(fanout);
-                mark.unstarted = Some((site, items, items.saturating_mul(program.plan[site].weight)));
+                share.unstarted = Some((site, items, items.saturating_mul(program.plan[site].weight)));
             }
-            (_, Some(site)) if node.role != Role::Attempt => mark.call = Some((site, node.phase)),
+            (_, Some(site)) if node.role != Role::Attempt => share.call = Some((site, node.phase)),
             _ => {}
         }
-        mark.pod = (node.pod().is_some() && !is_cache_hit(node)).then_some(node.phase);
-        mark
+        share.pod = (node.pod().is_some() && !is_cache_hit(node)).then_some(node.phase);
+        share
     }
 
     pub fn add_to(self, summary: &mut Summary, node: &Node) {
         Self::default().replace_in(summary, self, node);
     }
 
-    /// Takes this mark out of the summary and puts `new`, the mark that `node` has now, in.
+    /// Takes this share out of the summary and puts `new`, the share that `node` has now, in.
     pub fn replace_in(self, summary: &mut Summary, new: Self, node: &Node) {
         if self == new {
             return;
@@ -100,67 +97,6 @@ fn add_ending(summary: &mut Summary, node: &Node) {
     }
 }
 
-/// A leaf's share of Argo's `progress`, as done and total.
-pub(crate) fn progress(node: &Node) -> (u32, u32) {
-    let (done, total) = match &node.state {
-        State::Pod(pod) => pod.progress.unwrap_or((0, 1)),
-        State::Suspend { .. } => (0, 1),
-        _ => return (0, 0),
-    };
-    (if node.phase == Phase::Succeeded { total } else { done }, total)
-}
-
-pub(crate) fn is_cache_hit(node: &Node) -> bool {
-    node.data.memo.as_ref().is_some_and(|memo| memo.hit)
-}
-
-/// Whether the node is a single step in the guise of a fan-out.
-pub(crate) fn is_single(node: &Node) -> bool {
-    node.data.items == Some(Items::Single)
-}
-
-fn cut(text: &str) -> String {
+pub fn cut(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TEXT)].to_owned()
-}
-
-/// What each blocked node waits for. A node says so again each time it is stepped.
-#[derive(Debug, Default)]
-pub(super) struct Waits {
-    by_node: BTreeMap<Path, Wait>,
-    /// The total, and how many nodes or items each path stands for.
-    by_cause: BTreeMap<Wait, (u64, BTreeMap<Path, u32>)>,
-}
-
-impl Waits {
-    pub fn set(&mut self, path: &Path, wait: Wait, count: u32) {
-        self.clear(path);
-        self.by_node.insert(path.clone(), wait);
-        let (total, paths) = self.by_cause.entry(wait).or_default();
-        *total += u64::from(count);
-        paths.insert(path.clone(), count);
-    }
-
-    pub fn clear(&mut self, path: &Path) {
-        if let Some((total, paths)) = self.by_node.remove(path).and_then(|wait| self.by_cause.get_mut(&wait))
-        {
-            *total -= u64::from(paths.remove(path).unwrap_or(0));
-        }
-    }
-
-    pub fn paths_under<'a>(&'a self, wait: Wait, top: &'a Path) -> impl Iterator<Item = &'a Path> {
-        let paths = self.by_cause.get(&wait).into_iter().flat_map(move |(_, paths)| paths.range(top..));
-        paths.map(|(path, _)| path).take_while(|path| path.starts_with(top))
-    }
-
-    pub fn summarize(&self, tree: &Tree) -> BTreeMap<Wait, Waiting> {
-        let first = |(total, paths): &(u64, BTreeMap<Path, u32>)| {
-            let node = tree.get(paths.keys().next()?)?;
-            Some(waiting(node, u32::try_from(*total).unwrap_or(u32::MAX)))
-        };
-        self.by_cause.iter().filter_map(|(wait, cause)| Some((*wait, first(cause)?))).collect()
-    }
-}
-
-pub(super) fn waiting(node: &Node, count: u32) -> Waiting {
-    Waiting { count, path: node.path.clone(), name: cut(&node.name), message: cut(&node.message) }
 }

@@ -6,35 +6,35 @@ use tiphys_lang::{MapScope, gofmt};
 use tiphys_model::Values;
 use tiphys_model::exec::{Exchange, Report};
 
+use crate::Error;
+use crate::error::{InField, Result};
+
 /// The outputs in an upload parcel, and why they fail a step whose pod succeeded, if they do.
-pub fn read_upload(bytes: &[u8]) -> Result<(Values, Option<String>), String> {
+pub fn read_upload(bytes: &[u8]) -> Result<(Values, Option<String>)> {
     let mut report: Report = serde_json::from_slice(bytes)
-        .map_err(|error| format!("the step's uploaded outputs are unreadable: {error}"))?;
-    let failure = settle(&mut report).err();
+        .map_err(|error| Error::Invalid(format!("the step's uploaded outputs are unreadable: {error}")))?;
+    let failure = settle(&mut report).err().map(|error| error.to_string());
     Ok((report.outputs, failure))
 }
 
 /// Finishes an `http` or `data` step. An error is the reason that the step has failed.
-pub(super) fn settle(report: &mut Report) -> Result<(), String> {
+pub fn settle(report: &mut Report) -> Result<()> {
     let Some(result) = report.outputs.result.as_mut().filter(|result| result.unread().is_none()) else {
         return Ok(());
     };
     if let Some(Exchange { condition, vars }) = report.exchange.take() {
         let scope: MapScope =
             vars.into_iter().chain([("response.body".to_owned(), result.as_str().into())]).collect();
-        match expr::eval_bool(&condition, &scope) {
-            Ok(true) => {}
-            Ok(false) => return Err(format!("successCondition '{condition}' evaluated false")),
-            Err(error) => return Err(format!("successCondition '{condition}': {error}")),
+        if !expr::eval_bool(&condition, &scope).in_field(format_args!("successCondition '{condition}'"))? {
+            return Err(Error::Invalid(format!("successCondition '{condition}' evaluated false")));
         }
     }
     if !report.transformations.is_empty() {
-        let mut data: Value =
-            serde_json::from_str(result).map_err(|error| format!("data.source: {error}"))?;
+        let mut data: Value = serde_json::from_str(result).map_err(Error::invalid).in_field("data.source")?;
         for (index, source) in report.transformations.iter().enumerate() {
             let scope = MapScope::from_iter([("data", data)]);
             let transformed = Expr::parse(source).and_then(|expression| expression.eval(&scope));
-            data = transformed.map_err(|error| format!("data.transformation[{index}]: {error}"))?;
+            data = transformed.in_field(format_args!("data.transformation[{index}]"))?;
         }
         *result = gofmt::to_json(&data).into();
     }

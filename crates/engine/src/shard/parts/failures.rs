@@ -5,20 +5,25 @@ use tiphys_lang::gofmt;
 use tiphys_model::{Node, Path};
 
 use super::gather::MAX_BYTES;
-use crate::{Program, names, view};
+use crate::error::Result;
+use crate::{Error, Program, names, view};
 
 /// What the pages so far have given. It is not stored: after a load the reading starts again.
 #[derive(Debug, Default)]
-pub(super) struct Failures {
+pub struct Failures {
     /// Where the last page ended.
-    pub after: Option<Path>,
+    after: Option<Path>,
     /// Each node's name, and its JSON.
     entries: Vec<(String, String)>,
     bytes: usize,
 }
 
 impl Failures {
-    pub fn add(&mut self, program: &Program, page: Vec<Node>) -> Result<(), String> {
+    pub fn last_path(&self) -> Option<Path> {
+        self.after.clone()
+    }
+
+    pub fn add(&mut self, program: &Program, page: Vec<Node>) -> Result<()> {
         self.after = page.last().map(|node| node.path.clone());
         for node in page.into_iter().filter(view::is_visible) {
             let json = describe(program, &node);
@@ -26,7 +31,10 @@ impl Failures {
             self.entries.push((node.name, json));
         }
         if self.bytes > MAX_BYTES {
-            return Err(format!("workflow.failures would be more than the limit of {} MiB", MAX_BYTES >> 20));
+            return Err(Error::PastLimit(format!(
+                "workflow.failures would be more than the limit of {} MiB",
+                MAX_BYTES >> 20
+            )));
         }
         Ok(())
     }

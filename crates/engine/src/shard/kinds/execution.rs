@@ -1,0 +1,167 @@
+//! One attempt at a step's task: its permits, its time limit and its result. None of it depends on what
+//! runs the task.
+
+use tiphys_lang::Scope;
+use tiphys_lang::plan::Template;
+use tiphys_model::pod::{Attempt, Collected, Ending};
+use tiphys_model::{Answer, Halt, Node, Path, Phase, PodState, Query, State, Time, Values};
+
+use crate::error::Result;
+use crate::shard::context::{Context, Step, refusal};
+use crate::shard::parts::limits::Hold;
+use crate::shard::{halt, outputs};
+use crate::{Error, task};
+
+pub fn attempt(cx: &Context, node: &Node) -> Attempt {
+    Attempt {
+        run: cx.outbox.run(),
+        shard: cx.outbox.shard(),
+        generation: cx.run.generation,
+        incarnation: node.pod().map_or(0, |pod| pod.incarnation),
+        path: node.path.clone(),
+    }
+}
+
+pub fn state<'a>(cx: &'a Context, path: &Path) -> &'a PodState {
+    cx.tree[path].pod().expect("only a node that runs a task has an execution")
+}
+
+pub fn update(cx: &mut Context, path: &Path, change: impl FnOnce(&mut PodState)) {
+    cx.tree.update(path, |node| {
+        if let State::Pod(execution) = &mut node.state {
+            change(execution);
+        }
+    });
+}
+
+/// All that the node's task is built from. `scope` has its variables.
+pub fn task_request<'a>(cx: &'a Context, node: &'a Node, scope: &'a dyn Scope) -> task::Request<'a> {
+    let program = &cx.program;
+    let template = program.template_of(node);
+    task::Request {
+        run: &program.spec,
+        plan: &program.plan,
+        template,
+        inputs: &node.data.inputs,
+        scope,
+        capture_result: program.site_of(node).result_read
+            || template.metrics.iter().any(|metric| metric.value.contains("outputs.result")),
+    }
+}
+
+/// When a node that is still Pending times out.
+pub fn pending_limit(cx: &Context, path: &Path, template: &Template) -> Result<Option<Time>> {
+    let vars = cx.vars(path);
+    let limits = [
+        vars.duration("timeout", &template.timeout)?,
+        vars.duration("pendingTimeout", &template.pending_timeout)?,
+    ];
+    Ok(limits.into_iter().flatten().min().map(|limit| cx.tree[path].started_at + limit))
+}
+
+/// Takes the permits without which no task may be handed out.
+pub fn admit(cx: &mut Context, path: &Path) -> Step {
+    cx.wait_while_paused(path)?;
+    cx.wait_for_permit(path, Hold::Parallelism)?;
+    cx.wait_for_permit(path, Hold::Unscheduled)?;
+    // Argo makes no node until it has room, so that wait counts against no timeout.
+    if state(cx, path).incarnation == 0 && cx.tree[path].data.locks.is_empty() {
+        cx.tree.update(path, |node| node.started_at = cx.now);
+    }
+    update(cx, path, |execution| execution.ordered = true);
+    Ok(())
+}
+
+/// Has a task killed that is still Pending at its limit.
+pub fn watch_pending_limit(cx: &mut Context, path: &Path) {
+    let node = &cx.tree[path];
+    // The same text was read before it was admitted. An error now must not end a node whose task runs.
+    if node.phase == Phase::Pending
+        && state(cx, path).closing.is_none()
+        && !is_being_killed(cx, path)
+        && let Ok(Some(limit)) = pending_limit(cx, path, cx.program.template_of(node))
+    {
+        if limit <= cx.now {
+            update(cx, path, |execution| execution.timed_out = true);
+        } else {
+            cx.agenda.wake_at(path, limit);
+        }
+    }
+}
+
+pub fn is_being_killed(cx: &Context, path: &Path) -> bool {
+    cx.tree[path].halt.is_some_and(Halt::kills) || state(cx, path).timed_out
+}
+
+/// What the node ends as if we have killed its task.
+pub fn killed_as(cx: &Context, path: &Path) -> Option<(Phase, String)> {
+    let execution = state(cx, path);
+    match cx.tree[path].halt {
+        _ if execution.timed_out => Some((Phase::Failed, "timeout".to_owned())),
+        Some(halt) if halt.kills() => Some(halt::result(halt, execution.uid.is_some())),
+        _ => None,
+    }
+}
+
+/// A task that we have killed ends as [`killed_as`] says. One that had finished by then keeps its result.
+pub fn overrule(cx: &Context, path: &Path, ending: Ending) -> Ending {
+    match killed_as(cx, path) {
+        Some((phase, message)) if ending.interrupted || cx.program.template_of(&cx.tree[path]).daemon => {
+            Ending { phase, message, ..ending }
+        }
+        _ => ending,
+    }
+}
+
+/// Takes in how the task has ended. Returns the node's phase and message, unless [`collect`] has to read
+/// its outputs first.
+pub fn record(cx: &mut Context, path: &Path, ending: Ending) -> Option<(Phase, String)> {
+    let Ending { phase, message, exit_code, finished_at, outputs, resources, members, .. } = ending;
+    update(cx, path, |execution| (execution.exit_code, execution.resources) = (exit_code, resources));
+    cx.tree.update(path, |node| node.finished_at = finished_at.map(|time| time.max(node.started_at)));
+    if !members.is_empty() {
+        cx.tree.update_data(path, |data| data.members = members);
+    }
+    match outputs {
+        Collected::Nothing => Some(take_outputs(cx, path, phase, message, Values::default())),
+        Collected::Inline(outputs) => Some(take_outputs(cx, path, phase, message, outputs)),
+        Collected::Uploaded => {
+            update(cx, path, |execution| execution.collecting = Some((phase, message)));
+            None
+        }
+    }
+}
+
+/// Reads the outputs that the executor has uploaded, and returns the node's phase and message.
+pub fn collect(cx: &mut Context, path: &Path, phase: Phase, message: String) -> Step<(Phase, String)> {
+    let attempt = attempt(cx, &cx.tree[path]);
+    let (outputs, failure) = match cx.wait_for_answer(path, || Query::Upload(attempt))? {
+        Answer::Upload(Some(bytes)) => task::read_upload(&bytes)?,
+        Answer::Upload(None) => {
+            return Err(Error::Internal("the outputs that the pod uploaded are not in the database").into());
+        }
+        other => return Err(refusal(other).into()),
+    };
+    let (phase, message) = match failure {
+        Some(cause) if phase == Phase::Succeeded => (Phase::Failed, cause),
+        _ => (phase, message),
+    };
+    update(cx, path, |execution| execution.collecting = None);
+    Ok(take_outputs(cx, path, phase, message, outputs))
+}
+
+fn take_outputs(
+    cx: &mut Context,
+    path: &Path,
+    phase: Phase,
+    message: String,
+    given: Values,
+) -> (Phase, String) {
+    let exit_code = state(cx, path).exit_code.map(|code| code.to_string());
+    let is_archived = |container: &String| given.artifact(&format!("{container}-logs")).is_some();
+    update(cx, path, |execution| execution.logs_owed.retain(|container| !is_archived(container)));
+    match outputs::set(cx, path, Values { exit_code, ..given }) {
+        Ok(()) => (phase, message),
+        Err(error) => (Phase::Error, error.to_string()),
+    }
+}

@@ -1,0 +1,10 @@
+//! The body of each kind of node: a `step` that the pipeline calls, and a `handle_` for each of its inputs.
+
+pub mod dag;
+pub mod execution;
+pub mod fanout;
+pub mod pod;
+pub mod retry;
+pub mod root;
+pub mod steps;
+pub mod suspend;

@@ -1,0 +1,402 @@
+//! Running an attempt in a pod of its own: ordering the pod, and taking in what becomes of it.
+//!
+//! The pod is created with a gate on. The order to start it is given only by a node that has its UID,
+//! and actions follow their commit, so no pod runs whose UID is not stored.
+
+use std::time::Duration;
+
+use tiphys_model::exec;
+use tiphys_model::pod::{Attempt, Closing, Ending, PodRef, PodView};
+use tiphys_model::{
+    Answer, Discard, Due, Halt, Head, Node, OwedLog, Path, Phase, PodState, Query, Role, Stage, Wait,
+};
+
+use super::execution::{self, state, update};
+use super::retry;
+use crate::error::Result;
+use crate::pod::{self, Manifest, Verdict};
+use crate::shard::context::{Context, Step, refusal};
+use crate::shard::parts::limits::Hold;
+use crate::shard::parts::scratch::{PodNotes, Sent};
+use crate::shard::vars::volumes;
+use crate::shard::{end, hosts};
+use crate::{Action, Note, PodEvent, Want, names, task};
+
+const ABANDONED: &str = "abandoned by terminate --force";
+
+/// Whether a gated pod with this attempt and UID may yet be started. `node` is the row at its path.
+pub fn expects_pod(node: Option<&Node>, head: &Head, attempt: &Attempt, uid: &str) -> bool {
+    let pod = node.filter(|node| node.stage == Stage::Body).and_then(Node::pod);
+    attempt.generation == head.generation
+        && pod.is_some_and(|pod| {
+            pod.incarnation == attempt.incarnation && pod.uid.as_deref().is_none_or(|own| own == uid)
+        })
+}
+
+/// Whether the node has ordered a pod and not seen it end.
+fn has_order(node: &Node) -> bool {
+    node.stage == Stage::Body && node.pod().is_some_and(|pod| pod.ordered && !pod.has_ended())
+}
+
+/// The pods whose UID is known, and whose end is not.
+pub fn under_way(cx: &Context) -> impl Iterator<Item = (Attempt, PodRef)> {
+    let ordered = cx.tree.nodes().filter(|node| has_order(node));
+    ordered.filter_map(|node| Some((execution::attempt(cx, node), pod_ref(cx, node)?)))
+}
+
+/// After a load: an earlier owner may have carried out any of the orders.
+pub fn doubt_orders(cx: &mut Context) {
+    let ordered = cx.tree.nodes().filter(|node| has_order(node));
+    for path in ordered.map(|node| node.path.clone()).collect::<Vec<_>>() {
+        cx.tree.scratch_mut(&path).pod.maybe_exists = true;
+    }
+}
+
+fn pod_ref(cx: &Context, node: &Node) -> Option<PodRef> {
+    Some(PodRef { uid: node.pod()?.uid.clone()?, name: names::would_be_pod_name(&cx.program, node) })
+}
+
+fn pod_name(cx: &Context, path: &Path) -> String {
+    names::would_be_pod_name(&cx.program, &cx.tree[path])
+}
+
+fn archives_logs(cx: &Context, path: &Path) -> bool {
+    task::archives_logs(&cx.program.spec, &cx.program.plan, cx.program.template_of(&cx.tree[path]))
+}
+
+pub fn step(cx: &mut Context, path: &Path) -> Step {
+    let execution = state(cx, path);
+    if let Some((phase, message)) = execution.collecting.clone() {
+        let (phase, message) = execution::collect(cx, path, phase, message)?;
+        close(cx, path, phase, message);
+        Ok(())
+    } else if let Some(Closing::KeepingLogs { phase, message }) = execution.closing.as_deref().cloned() {
+        keep_logs(cx, path, phase, message)
+    } else if execution.ordered {
+        follow(cx, path)
+    } else {
+        order(cx, path)
+    }
+}
+
+fn order(cx: &mut Context, path: &Path) -> Step {
+    let node = &cx.tree[path];
+    if let Some(halt) = node.halt {
+        end::conclude_halted(cx, path, halt);
+        return Ok(());
+    }
+    execution::pending_limit(cx, path, cx.program.template_of(node))?;
+    // The pod that this one replaces has its name until it is released.
+    if state(cx, path).incarnation > 0 && cx.unreleased.has_name(&pod_name(cx, path)) {
+        return Err(cx.block(path, Wait::Releasing));
+    }
+    execution::admit(cx, path)
+}
+
+/// Tells the worker what should become of the pod, if that has changed.
+fn follow(cx: &mut Context, path: &Path) -> Step {
+    execution::watch_pending_limit(cx, path);
+    let (node, notes) = (&cx.tree[path], cx.tree.scratch(path).pod);
+    let (uid, has_result) = (state(cx, path).uid.clone(), state(cx, path).closing.is_some());
+    let (is_forced, is_running) = (node.halt == Some(Halt::Abandon), node.phase == Phase::Running);
+    if is_forced && let Some(uid) = &uid {
+        // `terminate --force` gives up on a pod whose node is unreachable, or that outlives its grace period.
+        if notes.wait == Some(Wait::Unreachable) || notes.overdue_at.is_some_and(|time| time <= cx.now) {
+            abandon(cx, path, uid.clone());
+            return Ok(());
+        }
+        notes.overdue_at.into_iter().for_each(|time| cx.agenda.wake_at(path, time));
+    }
+    let dying = execution::is_being_killed(cx, path);
+    let sent = match (&uid, dying) {
+        (None, false) => Sent::Create,
+        (None, true) => Sent::Cancel,
+        (Some(_), false) if has_result => Sent::Stop,
+        (Some(_), false) => Sent::Start,
+        // A delete takes the pod's logs with it. Only a delete reaches a pod that has no node, and only a
+        // delete has a grace period for `terminate --force` to wait out.
+        (Some(_), true) if (has_result || is_running) && !is_forced && archives_logs(cx, path) => Sent::Stop,
+        (Some(_), true) => Sent::Kill,
+    };
+    if notes.sent != Some(sent) {
+        let want = match (sent, uid) {
+            (Sent::Stop, Some(uid)) => Want::Stopped { uid },
+            (Sent::Start, Some(uid)) => Want::Started { uid },
+            (Sent::Create, _) => {
+                let manifest = Box::new(build(cx, path)?);
+                cx.agenda.spend(0, manifest.bytes());
+                let maybe_exists = std::mem::take(&mut cx.tree.scratch_mut(path).pod.maybe_exists);
+                Want::Created { manifest, maybe_exists }
+            }
+            (_, uid) => Want::Killed { uid },
+        };
+        cx.tree.scratch_mut(path).pod.sent = Some(sent);
+        send(cx, path, want);
+    }
+    let wait = notes.wait.unwrap_or(Wait::Creating);
+    Err(cx
+        .block(path, if (dying || has_result) && wait != Wait::Unreachable { Wait::Draining } else { wait }))
+}
+
+fn send(cx: &mut Context, path: &Path, want: Want) {
+    let (attempt, name) = (execution::attempt(cx, &cx.tree[path]), pod_name(cx, path));
+    cx.outbox.act(Action::Pod { attempt, name, want });
+}
+
+fn build(cx: &Context, path: &Path) -> Result<Manifest> {
+    let (program, node, scope) = (&cx.program, &cx.tree[path], cx.vars(path));
+    let step = execution::task_request(cx, node, &scope);
+    let timeout = scope.duration("timeout", &step.template.timeout)?;
+    let deadlines = [
+        if node.lineage.on_exit { None } else { program.deadline(cx.run.started_at) },
+        timeout.map(|timeout| node.started_at + timeout),
+        if node.role == Role::Attempt { path.parent().and_then(|up| retry::deadline(cx, &up)) } else { None },
+    ];
+    let request = pod::Request {
+        step,
+        boundary: program.site_of(node).owner.map(|owner| &program.plan[owner]),
+        workflow_volumes: &volumes::around(cx.facts(), node),
+        attempt: &execution::attempt(cx, node),
+        pod_name: &pod_name(cx, path),
+        node_name: &node.name,
+        node_id: &names::node_id(program.name(), node),
+        on_exit: node.lineage.on_exit,
+        deadline: deadlines.into_iter().flatten().min(),
+        avoid_hosts: &[&node.data.avoid_hosts, hosts::avoided_by_caller(cx, node)].concat(),
+        now: cx.now,
+    };
+    pod::build(&request, task::build(&step)?)
+}
+
+fn abandon(cx: &mut Context, path: &Path, uid: String) {
+    send(cx, path, Want::Abandoned { uid });
+    let host = state(cx, path).host.as_deref().unwrap_or("its node");
+    let message = format!("{ABANDONED}: the pod may still be running on {host}");
+    release(cx, path);
+    conclude(cx, path, Phase::Failed, message);
+}
+
+pub fn handle_event(cx: &mut Context, attempt: &Attempt, event: PodEvent) {
+    let path = &attempt.path;
+    if !cx.tree.get(path).is_some_and(|node| has_order(node) && execution::attempt(cx, node) == *attempt) {
+        return;
+    }
+    match (event, &state(cx, path).uid) {
+        (PodEvent::Created { uid }, None) => {
+            update(cx, path, |pod| pod.uid = Some(uid));
+            cx.set_message(path, "");
+            cx.tree.scratch_mut(path).pod.wait = None;
+        }
+        (PodEvent::NameTaken, None) => {
+            update(cx, path, |pod| pod.suffix += 1);
+            cx.tree.scratch_mut(path).pod.sent = None;
+        }
+        (PodEvent::Rejected(message), None) => conclude(cx, path, Phase::Error, message),
+        (PodEvent::Rejected(message), Some(_)) => note_delay(cx, path, Wait::Api, &message),
+        (PodEvent::Delayed { quota, message }, _) => {
+            note_delay(cx, path, if quota { Wait::Quota } else { Wait::Api }, &message);
+        }
+        (PodEvent::Seen(view), Some(uid)) if view.uid == *uid => handle_sighting(cx, path, &view),
+        (PodEvent::Gone { uid }, own)
+            if uid == *own && (uid.is_some() || execution::is_being_killed(cx, path)) =>
+        {
+            let (phase, message) =
+                execution::killed_as(cx, path).unwrap_or((Phase::Error, "pod deleted".into()));
+            match take_result(cx, path) {
+                Some(ending) => handle_ending(cx, path, ending),
+                None => conclude(cx, path, phase, message),
+            }
+        }
+        _ => return,
+    }
+    cx.agenda.wake(path);
+}
+
+fn note_delay(cx: &mut Context, path: &Path, wait: Wait, message: &str) {
+    cx.tree.scratch_mut(path).pod.wait = Some(wait);
+    cx.set_message(path, message);
+}
+
+fn handle_sighting(cx: &mut Context, path: &Path, view: &PodView) {
+    let program = cx.program.clone();
+    let template = program.template_of(&cx.tree[path]);
+    let mut seen = state(cx, path).clone();
+    let verdict = pod::assess(view, template, &mut seen.signs);
+    seen.host = view.node_name.clone().or(seen.host);
+    if template.daemon {
+        seen.ip = view.ip.clone().or(seen.ip);
+    }
+    seen.progress = view.progress.as_deref().and_then(exec::parse_progress).or(seen.progress);
+    seen.selected_for_gc =
+        view.has_ended() && program.pod_gc.as_ref().is_some_and(|gc| gc.selects(&view.labels));
+    if seen != *state(cx, path) {
+        update(cx, path, |pod| *pod = seen);
+    }
+    if view.node_name.is_some() {
+        cx.release(path, Hold::Unscheduled);
+    }
+    // The result that was committed stands, whatever stopping the pod has made of its status.
+    if view.has_ended()
+        && let Some(mut ending) = take_result(cx, path)
+    {
+        // Sidecars count for as long as they have run.
+        if let Verdict::Ended(last) = verdict
+            && !last.resources.is_empty()
+        {
+            ending.resources = last.resources;
+        }
+        return handle_ending(cx, path, ending);
+    }
+    let may_replace =
+        state(cx, path).replaced < program.spec.settings.replacements && cx.tree[path].halt.is_none();
+    match (verdict, execution::killed_as(cx, path)) {
+        (Verdict::Live { .. }, _) if view.gated => {}
+        (Verdict::Finished(_), _) if state(cx, path).closing.is_some() => {}
+        (Verdict::Finished(ending), _) => {
+            let closing = Closing::Stopping(execution::overrule(cx, path, ending));
+            update(cx, path, |pod| pod.closing = Some(Box::new(closing)));
+            cx.set_message(path, "the step has ended, and the pod's other containers are being stopped");
+        }
+        (Verdict::Live { phase, message, wait, ready }, _) => {
+            let notes = &mut cx.tree.scratch_mut(path).pod;
+            (notes.wait, notes.overdue_at) = (Some(wait), view.deletion.map(|deletion| deletion.at));
+            cx.set_message(path, &message);
+            // A sighting may be stale, and a restarted kubelet may call a running pod Pending.
+            if cx.tree[path].phase < phase {
+                cx.tree.update(path, |node| node.phase = phase);
+            }
+            if ready && template.daemon {
+                end::daemonize(cx, path);
+            }
+        }
+        (Verdict::NeverRan | Verdict::TurnedAway { .. }, Some((phase, message))) => {
+            release(cx, path);
+            conclude(cx, path, phase, message);
+        }
+        (Verdict::NeverRan, None) => replace(cx, path, 0, String::new()),
+        (Verdict::TurnedAway { reason, ending }, None) if may_replace => {
+            replace(cx, path, 1, format!("Pod auto-restarting due to {reason}: {}", ending.message));
+            cx.outbox.act(Action::Note(Note::PodReplaced(reason)));
+        }
+        (Verdict::TurnedAway { ending, .. } | Verdict::Ended(ending), _) => {
+            handle_ending(cx, path, execution::overrule(cx, path, ending));
+        }
+    }
+}
+
+/// Makes the pod again, since it never ran. That uses none of the node's retries.
+fn replace(cx: &mut Context, path: &Path, turned_away: u32, message: String) {
+    release(cx, path);
+    discard(cx, path, Due::Now, Duration::ZERO);
+    cx.tree.scratch_mut(path).pod = PodNotes::default();
+    update(cx, path, |pod| {
+        let (incarnation, replaced) = (pod.incarnation + 1, pod.replaced + turned_away);
+        *pod = PodState { incarnation, replaced, suffix: pod.suffix, ..PodState::default() };
+    });
+    cx.tree.update(path, |node| (node.phase, node.message) = (Phase::Pending, message));
+}
+
+/// The result that the step had before its pod ended.
+fn take_result(cx: &mut Context, path: &Path) -> Option<Ending> {
+    let Some(Closing::Stopping(ending)) = state(cx, path).closing.as_deref().cloned() else { return None };
+    update(cx, path, |pod| pod.closing = None);
+    Some(ending)
+}
+
+fn handle_ending(cx: &mut Context, path: &Path, mut ending: Ending) {
+    release(cx, path);
+    if archives_logs(cx, path) {
+        update(cx, path, |pod| pod.logs_owed = std::mem::take(&mut ending.started));
+    }
+    if let Some((phase, message)) = execution::record(cx, path, ending) {
+        close(cx, path, phase, message);
+    }
+}
+
+/// For a node that has its outputs.
+fn close(cx: &mut Context, path: &Path, phase: Phase, message: String) {
+    if state(cx, path).logs_owed.is_empty() {
+        apply_gc(cx, path, phase);
+        conclude(cx, path, phase, message);
+    } else {
+        update(cx, path, |pod| pod.closing = Some(Box::new(Closing::KeepingLogs { phase, message })));
+    }
+}
+
+/// The node ends only after this, so that neither `podGC` nor the deletion of the Workflow comes first.
+fn keep_logs(cx: &mut Context, path: &Path, phase: Phase, mut message: String) -> Step {
+    let node = &cx.tree[path];
+    let answer = match (owed_logs(cx, node), pod_ref(cx, node)) {
+        (Err(error), _) => Answer::Refused(error.to_string()),
+        (Ok(logs), Some(pod)) if node.halt != Some(Halt::Abandon) => {
+            cx.wait_for_answer(path, || Query::KeepLogs { pod, logs })?
+        }
+        _ => Answer::Refused(ABANDONED.into()),
+    };
+    let (archived, trouble) = match answer {
+        Answer::LogsKept { archived, trouble } => (archived, trouble),
+        other => (Vec::new(), Some(refusal(other).to_string())),
+    };
+    cx.tree.update_data(path, |data| data.outputs.artifacts.extend(archived));
+    update(cx, path, |pod| (pod.closing, pod.logs_owed) = (None, Vec::new()));
+    match trouble {
+        None => apply_gc(cx, path, phase),
+        // The pod has the only copy, so `podGC` spares it.
+        Some(cause) => {
+            let gap = if message.is_empty() { "" } else { "; " };
+            message = format!("{message}{gap}its log was not archived: {cause}");
+        }
+    }
+    conclude(cx, path, phase, message);
+    Ok(())
+}
+
+fn owed_logs(cx: &Context, node: &Node) -> Result<Vec<OwedLog>> {
+    let scope = cx.vars(&node.path);
+    let request = execution::task_request(cx, node, &scope);
+    let log = |container: &String| {
+        let artifact = task::log_artifact(&request, container)?;
+        Ok(OwedLog { container: container.clone(), artifact, since: node.started_at })
+    };
+    state(cx, &node.path).logs_owed.iter().map(log).collect()
+}
+
+/// Applies `podGC` to a pod whose node ends in this phase.
+fn apply_gc(cx: &mut Context, path: &Path, phase: Phase) {
+    // A daemon that has served its turn was killed, so its pod has not succeeded.
+    let succeeded = phase == Phase::Succeeded && !cx.program.template_of(&cx.tree[path]).daemon;
+    if let Some(gc) = &cx.program.pod_gc
+        && state(cx, path).selected_for_gc
+        && let Some(due) = gc.due(succeeded)
+    {
+        discard(cx, path, due, gc.delay);
+    }
+}
+
+fn conclude(cx: &mut Context, path: &Path, phase: Phase, message: String) {
+    if state(cx, path).uid.is_some() {
+        cx.outbox.act(Action::Note(Note::PodEnded(phase)));
+    }
+    end::conclude(cx, path, phase, message);
+}
+
+/// Owes the pod its release, from the commit that has its result until the worker reports it done.
+fn release(cx: &mut Context, path: &Path) {
+    if let Some(pod) = pod_ref(cx, &cx.tree[path]) {
+        cx.unreleased.add(pod.clone());
+        cx.outbox.act(Action::Release(pod));
+    }
+}
+
+/// Has the node's pod deleted, if it has one.
+pub fn discard(cx: &mut Context, path: &Path, due: Due, delay: Duration) {
+    if let Some(PodRef { name, uid }) = pod_ref(cx, &cx.tree[path]) {
+        cx.outbox.discard(Discard { namespace: cx.program.namespace().into(), name, uid, due, delay });
+    }
+}
+
+pub fn handle_released(cx: &mut Context, uid: &str) {
+    if cx.unreleased.remove(uid) {
+        cx.waits.paths_under(Wait::Releasing, &cx.tree.top().path).for_each(|path| cx.agenda.wake(path));
+    }
+}

@@ -1,0 +1,232 @@
+//! Which limits apply to a node, and the taking and freeing of its permits.
+//!
+//! A node takes its template's permit, then all its locks at once, then its pod's permits. Any other
+//! order deadlocks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use tiphys_model::{Head, Holds, Key, Node, Path, PermitChange};
+
+use super::permits::{Limit, Permits};
+use super::tree::Tree;
+use crate::Program;
+use crate::rows::boundary_path;
+
+/// One of the permits that a node may hold.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hold {
+    /// Under the `parallelism` of the template that calls it.
+    Template,
+    Locks,
+    Parallelism,
+    Unscheduled,
+}
+
+impl Hold {
+    const ALL: [Self; 4] = [Self::Template, Self::Locks, Self::Parallelism, Self::Unscheduled];
+    /// The run's own limits, in the order in which an item meets them.
+    const OF_ITEMS: [Self; 3] = [Self::Template, Self::Parallelism, Self::Unscheduled];
+
+    fn flag(self, holds: &mut Holds) -> &mut bool {
+        match self {
+            Self::Template => &mut holds.slot,
+            Self::Locks => &mut holds.locks,
+            Self::Parallelism => &mut holds.parallelism,
+            Self::Unscheduled => &mut holds.unscheduled,
+        }
+    }
+
+    fn is_held(self, node: &Node) -> bool {
+        *self.flag(&mut node.holds.clone())
+    }
+}
+
+#[derive(Debug)]
+pub struct Limits {
+    program: Arc<Program>,
+    permits: Permits,
+    /// In a child shard: the `parallelism` of the template around its items.
+    inherited: Option<u32>,
+    lock_holders: BTreeSet<Path>,
+    /// The locks that can never be had, and why, as this turn's mail says.
+    denied: BTreeMap<Key, String>,
+}
+
+impl Limits {
+    /// Counts the permits that the loaded nodes hold.
+    pub fn load(program: Arc<Program>, head: &Head, tree: &Tree) -> Self {
+        let mut limits = Self {
+            program,
+            permits: Permits::new(head.shared.clone(), &head.accounts),
+            inherited: head.slots,
+            lock_holders: tree
+                .nodes()
+                .filter(|node| node.holds.locks)
+                .map(|node| node.path.clone())
+                .collect(),
+            denied: BTreeMap::new(),
+        };
+        for node in tree.nodes() {
+            for hold in Hold::ALL.into_iter().filter(|hold| hold.is_held(node)) {
+                if let Some(limit) = limits.on(node, hold) {
+                    limits.permits.take(&limit);
+                }
+            }
+        }
+        limits
+    }
+
+    /// Fills in the fields of a head that [`Self::load`] reads.
+    pub fn store(&self, head: Head) -> Head {
+        Head {
+            slots: self.inherited,
+            shared: self.permits.shared(),
+            accounts: self.permits.accounts(),
+            ..head
+        }
+    }
+
+    /// `None` if the node is under no such limit.
+    pub fn on(&self, node: &Node, hold: Hold) -> Option<Limit> {
+        match hold {
+            Hold::Template => {
+                let plan = &self.program.plan;
+                let size = plan[plan[node.site?].owner?].parallelism?;
+                Some(Limit { key: Key::Template(boundary_path(node)?), size: Some(size) })
+            }
+            Hold::Locks if node.data.locks.is_empty() => None,
+            Hold::Locks => Some(Limit { key: Key::Locks(node.data.locks.clone()), size: None }),
+            Hold::Parallelism => self.of_run(Key::Parallelism),
+            Hold::Unscheduled => self.of_run(Key::Unscheduled),
+        }
+    }
+
+    fn of_run(&self, key: Key) -> Option<Limit> {
+        let cap = self.program.spec.settings.unscheduled_cap;
+        let size = match (&key, self.program.plan.parallelism) {
+            (Key::Parallelism, parallelism) => parallelism,
+            // A `parallelism` within the cap keeps it too.
+            (_, parallelism) => parallelism.is_none_or(|size| size > cap).then_some(cap),
+        };
+        Some(Limit { key, size: Some(size?) })
+    }
+
+    /// The limit whose permit the node needs and does not have.
+    pub fn lacked_by(&self, node: &Node, hold: Hold) -> Option<Limit> {
+        if hold.is_held(node) { None } else { self.on(node, hold) }
+    }
+
+    /// The limit that must have room before a fan-out makes a node of its next item.
+    pub fn first_on_items(&self, fanout: &Node) -> Limit {
+        let first = Hold::OF_ITEMS.into_iter().find_map(|hold| self.on(fanout, hold));
+        first.expect("either parallelism or the cap applies")
+    }
+
+    /// Whether the node that is or will be at `path` could have a permit now.
+    pub fn has_room(&self, limit: &Limit, path: &Path) -> bool {
+        self.permits.is_available(limit, path)
+    }
+
+    /// Has [`Self::next_served`] give `waiter` once there is room for the node at `path`.
+    pub fn enqueue(&mut self, limit: &Limit, waiter: &Path, path: &Path, demand: u32) {
+        self.permits.enqueue(limit, waiter, path.clone(), demand);
+    }
+
+    pub fn dequeue(&mut self, waiter: &Path) {
+        self.permits.dequeue(waiter);
+    }
+
+    pub fn next_served(&mut self) -> Option<Path> {
+        self.permits.next_served()
+    }
+
+    /// For a limit that has room.
+    pub fn take(&mut self, tree: &mut Tree, path: &Path, hold: Hold, limit: &Limit) {
+        self.permits.take(limit);
+        tree.update(path, |node| *hold.flag(&mut node.holds) = true);
+        if hold == Hold::Locks {
+            self.lock_holders.insert(path.clone());
+        }
+    }
+
+    pub fn release(&mut self, tree: &mut Tree, path: &Path, hold: Hold) {
+        if hold.is_held(&tree[path])
+            && let Some(limit) = self.on(&tree[path], hold)
+        {
+            self.permits.give_back(&limit);
+            tree.update(path, |node| *hold.flag(&mut node.holds) = false);
+            if hold == Hold::Locks {
+                self.lock_holders.remove(path);
+            }
+        }
+    }
+
+    pub fn lock_holders(&self) -> impl Iterator<Item = &Path> {
+        self.lock_holders.iter()
+    }
+
+    pub fn grant(&mut self, key: Key, count: u32) {
+        self.permits.grant(key, count);
+    }
+
+    /// Returns the nodes that wait for these locks.
+    pub fn deny(&mut self, key: Key, cause: String) -> Vec<Path> {
+        let waiters = self.permits.waiters(&key);
+        self.denied.insert(key, cause);
+        waiters
+    }
+
+    /// Why the node can never have its locks, if the coordinator has just said so.
+    pub fn denial(&self, node: &Node) -> Option<&String> {
+        self.denied.get(&Key::Locks(node.data.locks.clone()))
+    }
+
+    /// Hands the ledger every limit that the items of a fan-out will need in other shards.
+    pub fn share(&mut self, fanout: &Node) {
+        for hold in Hold::OF_ITEMS {
+            if let Some(limit) = self.on(fanout, hold) {
+                self.permits.share(&limit);
+            }
+        }
+    }
+
+    /// Takes back the `parallelism` of a Steps or DAG node that has ended.
+    pub fn unshare(&mut self, template: &Path) {
+        self.permits.unshare(&Key::Template(template.clone()));
+    }
+
+    /// Tells the ledger to grant no more of the `parallelism` of the template that calls `node`.
+    pub fn close(&mut self, node: &Node) {
+        if let Some(limit) = self.on(node, Hold::Template) {
+            self.permits.close(&limit);
+        }
+    }
+
+    /// Ends a turn: returns the spare permits, and says what the ledger must learn.
+    pub fn settle(&mut self, tree: &Tree) -> Vec<PermitChange> {
+        self.denied.clear();
+        let mut changes = self.permits.settle();
+        for change in changes.iter_mut().filter(|change| change.limit.is_none()) {
+            change.limit = self.size_of(tree, &change.key);
+        }
+        changes
+    }
+
+    fn size_of(&self, tree: &Tree, key: &Key) -> Option<u32> {
+        match key {
+            Key::Locks(_) => None,
+            Key::Template(path) => match tree.get(path) {
+                Some(node) => self.program.plan[node.template?].parallelism,
+                None => self.inherited,
+            },
+            Key::Parallelism | Key::Unscheduled => self.of_run(key.clone())?.size,
+        }
+    }
+
+    /// Forgets every account, as the ledger does when the shard seals.
+    pub fn void(&mut self) {
+        self.permits.void();
+        self.lock_holders.clear();
+    }
+}
