@@ -1,6 +1,7 @@
 //! Reading and editing the fragments of a manifest that stay JSON.
 
 use serde_json::Value;
+pub use tiphys_model::json::list;
 
 use crate::Error;
 use crate::error::Result;
@@ -26,10 +27,6 @@ pub fn take_list(object: &mut Value, field: &str) -> Vec<Value> {
 
 pub fn into_list(value: Value) -> Vec<Value> {
     if let Value::Array(items) = value { items } else { Vec::new() }
-}
-
-pub fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub fn text(value: &Value) -> &str {

@@ -47,8 +47,10 @@ pub(crate) fn step_name<'a>(program: &'a Program, node: &'a Node) -> &'a str {
 
 /// `{{node.name}}`. For an attempt Argo gives the name of its Retry node.
 pub(crate) fn call_name(node: &Node) -> &str {
-    let retry = node.name.rsplit_once('(').filter(|_| node.role == Role::Attempt);
-    retry.map_or(&node.name, |(name, _)| name)
+    match node.name.rsplit_once('(') {
+        Some((retry, _)) if node.role == Role::Attempt => retry,
+        _ => &node.name,
+    }
 }
 
 /// `None` for a node that is not a pod's.

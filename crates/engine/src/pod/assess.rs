@@ -329,7 +329,7 @@ impl<'a> Step<'a> {
                 || past_deadline && !was_in_time && pod.deadline_seconds == Some(PodView::EXPIRED),
             outputs,
             resources: usage::resources(pod, template),
-            members: self.own.iter().copied().filter(|_| is_set).map(member).collect(),
+            members: if is_set { self.own.iter().copied().map(member).collect() } else { Vec::new() },
             started: self.own.iter().filter(|own| own.may_have_run()).map(|own| own.name.clone()).collect(),
         }
     }
@@ -342,9 +342,10 @@ impl<'a> Step<'a> {
     /// the members of a containerSet that never ran exit with the executor's code.
     fn culprit(&self) -> Option<Exit<'a>> {
         // Once the step has begun, the init containers that end are Kubernetes' own sidecars.
+        let has_begun = self.own.iter().any(|own| own.may_have_run());
+        let before = if has_begun { &[][..] } else { &self.pod.init_containers };
         let before =
-            self.pod.init_containers.iter().filter(|_| !self.own.iter().any(|own| own.may_have_run()));
-        let before = before.filter_map(Exit::of).filter(|exit| exit.code != 0).min_by_key(Exit::is_by_signal);
+            before.iter().filter_map(Exit::of).filter(|exit| exit.code != 0).min_by_key(Exit::is_by_signal);
         let own = self.own_exits().filter(|exit| exit.code != 0);
         let mut others = self.others.iter().copied().filter_map(Exit::of);
         before

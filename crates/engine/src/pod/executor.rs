@@ -31,7 +31,10 @@ pub(super) fn confine_step(container: &mut Value, pod: &Value) {
     avoid_root(container, pod);
 
     // A pod's own resources satisfy a quota, and its containers' may not exceed them.
-    for (resource, request, limit) in RESOURCES.into_iter().filter(|_| pod["resources"].is_null()) {
+    if !pod["resources"].is_null() {
+        return;
+    }
+    for (resource, request, limit) in RESOURCES {
         let given = |bound: &str| container["resources"][bound][resource].clone();
         let (given_request, given_limit) = (given("requests"), given("limits"));
         let amount = |value: &Value| quantity(value).unwrap_or(f64::INFINITY);

@@ -46,7 +46,8 @@ pub(super) fn resources(pod: &PodView, template: &Template) -> BTreeMap<String, 
 fn declared<'a>(template: &'a Template, name: &str) -> &'a Value {
     let raw = &template.raw;
     let lists = [&raw["containerSet"]["containers"], &raw["initContainers"], &raw["sidecars"]];
-    let main = || raw.get("container").or(raw.get("script")).filter(|_| name == exec::MAIN_CONTAINER);
+    let main =
+        || if name == exec::MAIN_CONTAINER { raw.get("container").or(raw.get("script")) } else { None };
     lists.into_iter().flat_map(list).find(|each| each["name"] == name).or_else(main).unwrap_or(&Value::Null)
 }
 

@@ -67,7 +67,9 @@ pub(super) fn install(request: &Request, mut task: Task, spec: &mut Value) -> Re
             executor::avoid_root(&mut init, spec);
             containers.iter_mut().for_each(|container| wrap(container, &task));
             let main = containers.iter_mut().find(|each| each["name"] == exec::MAIN_CONTAINER);
-            if let Some(main) = main.filter(|_| !task.artifacts.is_empty() || task.logs.is_some()) {
+            if (!task.artifacts.is_empty() || task.logs.is_some())
+                && let Some(main) = main
+            {
                 if request.step.run.settings.executor_version == 0 {
                     // A run keeps the executor's image that it was admitted with.
                     append(main, "env", secrets::of_outputs(&task).into_values());

@@ -7,6 +7,7 @@ use tiphys_model::{Halt, Node, Path, Phase, Role, RootStage, Stage, State};
 use super::context::{Context, Step, Stop};
 use super::parts::limits::Hold;
 use super::parts::tree::Tree;
+use super::vars::Vars;
 use super::{end, halt, start};
 use crate::error::Result;
 use crate::rows::is_call_error;
@@ -85,10 +86,6 @@ pub fn fire(cx: &mut Context, path: &Path) {
     for (index, hook) in (0..).zip(hooks_at(&program, &cx.tree, path).0) {
         let suffix = format!(".hooks.{}", program.plan[hook.site].name);
         start_if_due(cx, path, path.hook(index), &suffix, Role::Hook, hook);
-        let reads_clock = |text: &String| text.contains("workflow.duration") || text.contains("now");
-        if cx.tree.get(&path.hook(index)).is_none() && hook.expression.as_ref().is_some_and(reads_clock) {
-            cx.wake_on_next_tick(path);
-        }
     }
 }
 
@@ -101,7 +98,13 @@ fn start_if_due(cx: &mut Context, owner: &Path, path: Path, suffix: &str, role: 
     }
     let is_over = phase.is_terminal() || *state == State::Root(RootStage::Exit);
     let node = start::draft(cx, owner, path, suffix, role, Some(hook.site));
-    match is_due(cx, &node, hook) {
+    let item = start::item_of(&cx.tree, &node);
+    let vars = cx.caller_vars(&node).with_item(item.as_ref());
+    let is_due = hook.expression.as_ref().map_or(Ok(true), |expression| holds(expression, &vars));
+    if vars.has_read_clock() && !matches!(is_due, Ok(true)) {
+        cx.wake_on_next_tick(owner);
+    }
+    match is_due {
         Ok(true) => start::spawn(cx, node),
         // Until its owner ends, an expression may just be early for an output.
         Err(cause) if is_over => {
@@ -116,11 +119,8 @@ fn start_if_due(cx: &mut Context, owner: &Path, path: Path, suffix: &str, role: 
     }
 }
 
-fn is_due(cx: &Context, node: &Node, hook: &Hook) -> Result<bool> {
-    let Some(expression) = &hook.expression else { return Ok(true) };
-    let item = start::item_of(&cx.tree, node);
-    let vars = cx.caller_vars(node).with_item(item.as_ref());
-    Ok(expr::eval_bool(&vars.render(expression)?, &vars)?)
+fn holds(expression: &str, vars: &Vars) -> Result<bool> {
+    Ok(expr::eval_bool(&vars.render(expression)?, vars)?)
 }
 
 /// Runs the hooks of a node that has ended, then its exit handler, and waits until all have ended.

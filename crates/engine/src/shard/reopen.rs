@@ -252,6 +252,8 @@ fn rewind(cx: &mut Context, path: &Path, redo: &Redo) {
                     vars,
                     items: data.items.take(),
                     memo: data.memo.take(),
+                    avoid_hosts: std::mem::take(&mut data.avoid_hosts),
+                    failed_hosts: std::mem::take(&mut data.failed_hosts),
                     ..NodeData::default()
                 };
                 std::mem::replace(data, kept).inputs

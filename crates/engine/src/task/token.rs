@@ -25,7 +25,10 @@ pub fn upload_mark(settings: &Settings) -> Option<String> {
 
 /// The attempt that `given` is the token of. A run without a secret has no tokens.
 pub fn verify_token(secret: &str, given: &str) -> Option<Attempt> {
-    let attempt = exec::claimed_attempt(given).filter(|_| !secret.is_empty())?;
+    if secret.is_empty() {
+        return None;
+    }
+    let attempt = exec::claimed_attempt(given)?;
     let expected = token(secret, &attempt);
     // No early exit, so that the time taken tells nothing about the hash.
     let difference = expected.bytes().zip(given.bytes()).fold(0, |difference, (a, b)| difference | (a ^ b));

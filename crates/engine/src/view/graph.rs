@@ -254,7 +254,9 @@ impl<'a> Graph<'a> {
             let hook = self.draw(hook, boundary);
             self.link(&[own], &hook.entries);
             shape.count(&hook);
-            shape.exits.extend(hook.exits.iter().filter(|_| hooks_lead_on));
+            if hooks_lead_on {
+                shape.exits.extend(&hook.exits);
+            }
         }
         if let State::Retry(_) = row.state {
             shape.exits = self.drawn[own].children.last().copied().into_iter().collect();
@@ -377,8 +379,10 @@ impl<'a> Graph<'a> {
 
     /// The members of a containerSet.
     fn draw_containers(&mut self, row: &Node, own: usize) -> Shape {
-        let template =
-            row.template.filter(|_| !is_cache_hit(row)).map(|template| &self.program.plan[template].raw);
+        if is_cache_hit(row) {
+            return Shape::default();
+        }
+        let template = row.template.map(|template| &self.program.plan[template].raw);
         let containers = template.and_then(|raw| raw["containerSet"]["containers"].as_array());
         let named = containers.into_iter().flatten().filter_map(|spec| Some((spec["name"].as_str()?, spec)));
         let drawn: Vec<_> =
@@ -426,8 +430,7 @@ impl<'a> Graph<'a> {
             _ => return None,
         };
         let hidden = all.checked_sub(shown).filter(|hidden| self.is_excerpt && *hidden > 0)?;
-        let tally =
-            row.site.filter(|_| row.fanout().is_some()).and_then(|site| self.summary.steps.get(&site));
+        let tally = row.fanout().and(row.site).and_then(|site| self.summary.steps.get(&site));
         let counts = tally.into_iter().flat_map(|tally| {
             let phases = Phase::ALL.map(|phase| (tally.get(phase), phase.as_str()));
             phases.into_iter().chain([(tally.unstarted, "not started")]).filter(|(count, _)| *count > 0)

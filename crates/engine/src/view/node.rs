@@ -44,8 +44,10 @@ pub(super) fn template_ref<'a>(program: &'a Program, row: &Node) -> Option<&'a V
 
 /// Empty for a group, and for a call of an inline template or of another object's.
 pub(super) fn template_name<'a>(program: &'a Program, row: &Node) -> &'a str {
-    let own = row.template.filter(|_| row.site.is_some() && template_ref(program, row).is_none());
-    own.map_or("", |template| &program.plan[template].name)
+    match row.site.and(row.template) {
+        Some(template) if template_ref(program, row).is_none() => &program.plan[template].name,
+        _ => "",
+    }
 }
 
 /// Go writes these fields of an artifact even if they are empty, and typed clients insist on them.
@@ -100,8 +102,9 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
         Role::Hook | Role::Exit => set("nodeFlag", json!({"hooked": true})),
         _ => {}
     }
-    if let Some(lock) =
-        row.data.locks.first().filter(|_| row.stage == Stage::Locks && row.phase == Phase::Pending)
+    if row.stage == Stage::Locks
+        && row.phase == Phase::Pending
+        && let Some(lock) = row.data.locks.first()
     {
         set("synchronizationStatus", json!({"waiting": Lock::to_string(lock)}));
     }
@@ -112,7 +115,7 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
         set("failedPodRestarts", (pod.replaced > 0).then_some(pod.replaced).into());
         set("resourcesDuration", (!pod.resources.is_empty()).then(|| json!(pod.resources)).into());
     }
-    let finished_at = row.finished_at.filter(|_| row.phase.is_terminal());
+    let finished_at = if row.phase.is_terminal() { row.finished_at } else { None };
     node.insert("finishedAt".into(), finished_at.map(gofmt::rfc3339).into());
     node
 }

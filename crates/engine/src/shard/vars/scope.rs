@@ -17,6 +17,8 @@ use crate::error::{InField, Result};
 use crate::rows::boundary_path;
 use crate::{Error, names};
 
+const DURATION: &str = "workflow.duration";
+
 pub struct Vars<'a> {
     facts: Facts<'a>,
     frame: Frame<'a>,
@@ -29,6 +31,7 @@ pub struct Vars<'a> {
     /// For an output that has a default: whether it has read something that no item of a loop gave.
     /// Argo fails on that and takes the default, so we make up nothing.
     default_is_due: Option<Cell<bool>>,
+    has_read_clock: Cell<bool>,
 }
 
 /// Whose inputs and steps are in scope.
@@ -59,7 +62,16 @@ impl<'a> Vars<'a> {
     }
 
     fn new(facts: Facts<'a>, frame: Frame<'a>, subject: &'a Node, passes: Passes) -> Self {
-        Self { facts, frame, subject, item: None, extra: Vec::new(), passes, default_is_due: None }
+        Self {
+            facts,
+            frame,
+            subject,
+            item: None,
+            extra: Vec::new(),
+            passes,
+            default_is_due: None,
+            has_read_clock: Cell::default(),
+        }
     }
 
     pub fn with_item(self, item: Option<&'a Item>) -> Self {
@@ -88,6 +100,11 @@ impl<'a> Vars<'a> {
 
     pub fn default_is_due(&self) -> bool {
         self.default_is_due.as_ref().is_some_and(Cell::get)
+    }
+
+    /// Whether what has been evaluated so far could come out otherwise later, with nothing but time passing.
+    pub fn has_read_clock(&self) -> bool {
+        self.has_read_clock.get()
     }
 
     pub fn render(&self, text: &str) -> Result<String> {
@@ -176,9 +193,7 @@ impl<'a> Vars<'a> {
                 top.data.vars.get(name).map(Found::stored)
             }
             STATUS => Some(Found::text(Phase::Running.as_str())),
-            "workflow.duration" => {
-                Some(Found::text(format!("{:.6}", facts.now.since(facts.started_at).as_secs_f64())))
-            }
+            DURATION => Some(Found::text(format!("{:.6}", facts.now.since(facts.started_at).as_secs_f64()))),
             _ => value_in(&top.data.outputs, name.strip_prefix("workflow.outputs.")?),
         }
     }
@@ -285,7 +300,7 @@ impl<'a> Vars<'a> {
         let top = self.facts.tree.top();
         let mut names: Vec<_> = match (root_of(prefix), self.frame) {
             ("workflow", _) => (self.facts.program.globals.keys().cloned())
-                .chain([STATUS, FAILURES, "workflow.duration"].map(String::from))
+                .chain([STATUS, FAILURES, DURATION].map(String::from))
                 .chain(names_in(&top.data.outputs, "workflow.outputs"))
                 .collect(),
             ("item", _) => {
@@ -328,6 +343,7 @@ impl Source for Vars<'_> {
 
 impl Scope for Vars<'_> {
     fn get(&self, name: &str) -> Lookup<'_> {
+        self.has_read_clock.update(|read| read || name == DURATION);
         let found = self.find(name);
         if let (Some(Found::Absent(Absence::NoItems)), Some(is_due)) = (&found, &self.default_is_due)
             // An expression gets a map of those instead.
@@ -346,6 +362,7 @@ impl Scope for Vars<'_> {
     }
 
     fn now(&self) -> Time {
+        self.has_read_clock.set(true);
         self.facts.now
     }
 
