@@ -114,8 +114,10 @@ impl Floor {
 impl Client {
     async fn run_workflow(&self, workflow: String) -> Result<()> {
         let Plan { stages, parallelism, flaw, .. } = &self.plan;
-        let limit =
-            parallelism.filter(|_| *flaw != Some(Flaw::IgnoreParallelism)).unwrap_or(DEFAULT_PARALLELISM);
+        let limit = match parallelism {
+            Some(limit) if *flaw != Some(Flaw::IgnoreParallelism) => *limit,
+            _ => DEFAULT_PARALLELISM,
+        };
         self.set_phase(&workflow, "Running").await?;
         for (stage, &pods) in stages.iter().enumerate() {
             if *flaw == Some(Flaw::FinishEarly) && stage + 1 == stages.len() {

@@ -25,6 +25,7 @@ pub mod ports;
 pub mod postgres;
 pub mod process;
 pub mod proxy;
+pub mod rest;
 mod runtime;
 pub mod s3;
 pub mod stack;

@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -169,6 +169,21 @@ pub fn until_ok<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
             Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)),
             last => return last,
         }
+    }
+}
+
+/// Asks until there is an answer, to within a twentieth of the time that it takes. An error counts as "not
+/// yet", since the server may be starting.
+pub fn poll<T>(what: &str, limit: Duration, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let began = Instant::now();
+    loop {
+        let last = match probe() {
+            Ok(Some(answer)) => return Ok(answer),
+            Ok(None) => String::new(),
+            Err(error) => format!(": {error:#}"),
+        };
+        ensure!(began.elapsed() < limit, "waited {limit:?} until {what}{last}");
+        sleep((began.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
 

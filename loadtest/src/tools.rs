@@ -74,7 +74,7 @@ pub fn skip(reason: &str) {
 ///
 /// Elsewhere it says that the test is skipped. That is no failure in CI, which runs `make test-node` too.
 pub fn real_node() -> Option<IpAddr> {
-    let address = env::var("NODE_IP").ok().filter(|_| env::var_os("REAL_NODE_CGROUPS").is_some());
+    let address = if env::var_os("REAL_NODE_CGROUPS").is_some() { env::var("NODE_IP").ok() } else { None };
     if address.is_none() {
         say_skipped("it runs in `make test-node`");
     }

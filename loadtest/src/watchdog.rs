@@ -44,7 +44,7 @@ impl Watchdog {
     }
 
     /// Notes the size of a process. True if it has passed the cap, and the caller must kill it.
-    pub fn condemns(&self, id: u32) -> bool {
+    pub fn measure(&self, id: u32) -> bool {
         let peak = process::kibibytes(id, "status", "VmHWM:").unwrap_or(0) << 10;
         let mut record = lock(&self.record);
         record.peak_bytes = record.peak_bytes.max(peak);
@@ -57,7 +57,7 @@ impl Watchdog {
     }
 
     /// One look at a process. One that has been dead for a moment is replaced by that of `start`.
-    pub fn tend(&self, process: &mut Process, start: impl FnOnce() -> Result<Process>) {
+    pub fn check(&self, process: &mut Process, start: impl FnOnce() -> Result<Process>) {
         let mut dead = lock(&self.dead);
         match dead.filter(|(id, _)| *id == process.id()) {
             Some((_, since)) if since.elapsed() < RESTART_PAUSE => return,
@@ -66,7 +66,7 @@ impl Watchdog {
                 Err(error) => eprintln!("the watchdog cannot start a server again: {error:#}"),
             },
             None if process.exit_status().is_some() => self.note_crash(),
-            None if self.condemns(process.id()) => process.kill(),
+            None if self.measure(process.id()) => process.kill(),
             None => return,
         }
         *dead = Some((process.id(), Instant::now()));
@@ -75,9 +75,9 @@ impl Watchdog {
 
 /// A thread that calls a function every [`PERIOD`], until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Rounds(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+pub(crate) struct Ticker(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
-impl Rounds {
+impl Ticker {
     pub fn start(mut look: impl FnMut() + Send + 'static) -> Self {
         let (running, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
@@ -89,7 +89,7 @@ impl Rounds {
     }
 }
 
-impl Drop for Rounds {
+impl Drop for Ticker {
     fn drop(&mut self) {
         if let Some((running, thread)) = self.0.take() {
             drop(running);
@@ -115,7 +115,7 @@ mod tests {
         let mut process = shell("text=$(yes | head -c 40000000); while sleep 1; do :; done").unwrap();
         let (first, watchdog) = (process.id(), Watchdog::new(32));
         until_ok(|| {
-            watchdog.tend(&mut process, || shell("exec sleep 600"));
+            watchdog.check(&mut process, || shell("exec sleep 600"));
             ensure!(process.id() != first);
             Ok(())
         })

@@ -4,8 +4,8 @@
 //! They live in the memory of the worker that owns their slot. Each change is also one line in the
 //! slot's journal, which the next owner reads: to the engine a pod that vanished is an error.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
@@ -29,6 +29,8 @@ use crate::{NODE_NAME, POD_IP, StateDir, list, pods, text};
 pub(crate) const UID_PREFIX: &str = "simulated-";
 /// As much as Kubernetes keeps of a termination message.
 const MESSAGE_BYTES: usize = 4096;
+/// Several times the pods that a run has in flight, and a few megabytes.
+const RELEASED_PODS: usize = 20_000;
 
 pub struct SimulatedPods {
     store: Store,
@@ -61,7 +63,7 @@ enum Change {
     Created(Pod),
     Started(Time),
     Deleted(Time),
-    /// It is forgotten too, so that memory follows the pods in flight.
+    /// It is forgotten too, at once or soon, so that memory follows the pods in flight.
     Released,
 }
 
@@ -70,6 +72,9 @@ struct World {
     /// Begins each line that this process writes, so that it can skip them.
     author: String,
     pods: HashMap<Name, Pod>,
+    /// The latest released pods that have other containers than `main`, the newest last. A worker asks
+    /// for the logs of a containerSet's members after the release.
+    released: VecDeque<(Name, Pod)>,
     journals: HashMap<Slot, File>,
     /// How far each journal has been read.
     offsets: HashMap<Slot, u64>,
@@ -83,6 +88,7 @@ impl SimulatedPods {
             folder: state.simulated(),
             author: format!("{:08x}", uuid::Uuid::new_v4().as_fields().0),
             pods: HashMap::new(),
+            released: VecDeque::new(),
             journals: HashMap::new(),
             offsets: HashMap::new(),
             watchers: Vec::new(),
@@ -153,7 +159,14 @@ impl Pods for SimulatedPods {
 
     async fn get(&self, namespace: &str, name: &str) -> Result<PodView> {
         let name = (namespace.to_owned(), name.to_owned());
-        Ok(self.world().find(&name)?.view(&name))
+        let mut world = self.world();
+        match world.find(&name) {
+            Err(missing @ Error::NotFound(_)) => {
+                let (_, pod) = world.released.iter().rfind(|(its, _)| *its == name).ok_or(missing)?;
+                Ok(PodView { tracked: false, slot: None, ..pod.view(&name) })
+            }
+            found => Ok(found?.view(&name)),
+        }
     }
 
     async fn start(&self, namespace: &str, pod: &PodRef) -> Result<()> {
@@ -268,7 +281,17 @@ impl World {
                 pod.started = pod.started.or(pod.deleted.is_none().then_some(at));
             }
             Change::Deleted(at) => _ = self.pods.get_mut(&name)?.deleted.get_or_insert(at),
-            Change::Released => return self.pods.remove(&name).map(|pod| pod.view(&name)),
+            Change::Released => {
+                let pod = self.pods.remove(&name)?;
+                let view = pod.view(&name);
+                if pod.deleted.is_none() && pod.containers.iter().any(|each| each != exec::MAIN_CONTAINER) {
+                    if self.released.len() == RELEASED_PODS {
+                        self.released.pop_front();
+                    }
+                    self.released.push_back((name, Pod { message: None, ..pod }));
+                }
+                return Some(view);
+            }
         }
         self.pods.get(&name).map(|pod| pod.view(&name))
     }
@@ -344,7 +367,7 @@ impl Pod {
                 Some(_) => ContainerState::Terminated {
                     exit_code: self.exit_code.into(),
                     reason: Some(reason.into()),
-                    message: self.message.clone().filter(|_| name == exec::MAIN_CONTAINER),
+                    message: if name == exec::MAIN_CONTAINER { self.message.clone() } else { None },
                     started_at: Some(at),
                     finished_at: ended,
                 },

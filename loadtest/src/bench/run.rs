@@ -93,7 +93,7 @@ impl<'a> Run<'a> {
                 ..figures
             },
             phases,
-            expected_pods: self.pods.filter(|_| options.terminate_at.is_none()),
+            expected_pods: if options.terminate_at.is_none() { self.pods } else { None },
             pod_gc: options.pod_gc.is_some(),
             writes,
             pods_by_worker: stack.workers().iter().map(|worker| worker.pods_started()).collect(),
@@ -167,8 +167,9 @@ impl<'a> Run<'a> {
                     stack.kubelet().release_all();
                     holding = false;
                 }
-                let due = options.terminate_at.filter(|_| terminated.is_none());
-                if due.is_some_and(|pods| self.run_now(pods.get(), &progress)) {
+                if terminated.is_none()
+                    && options.terminate_at.is_some_and(|pods| self.run_now(pods.get(), &progress))
+                {
                     terminated = Some((Instant::now(), progress.pods_started));
                     self.terminate()?;
                 }
@@ -228,7 +229,10 @@ impl<'a> Run<'a> {
             if outage_at.take_if(|pods| progress.pods_ended >= *pods).is_some() {
                 self.inject(Fault::KillDatabase, Duration::from_secs(options.outage_seconds.into()))?;
                 injected += 1;
-            } else if let Some(every) = every.filter(|_| submitted && due <= Some(Instant::now())) {
+            } else if let Some(every) = every
+                && submitted
+                && due <= Some(Instant::now())
+            {
                 self.inject(schedule.next().context("the faults ran out")?, every / 2)?;
                 injected += 1;
                 // However long the repair took, the run gets the other half of the time to itself.

@@ -174,9 +174,10 @@ impl History {
     }
 
     fn see_pod(&mut self, pod: &Pod) {
-        let Some(workflow) = pod.workflow().filter(|_| pod.metadata.namespace == self.namespace) else {
+        if pod.metadata.namespace != self.namespace {
             return;
-        };
+        }
+        let Some(workflow) = pod.workflow() else { return };
         let revision = pod.metadata.resource_version;
         let earliest = self.pod_cursor.earliest(&pod.metadata.uid, revision);
         let record = self.pods.entry(pod.metadata.uid.as_str().into()).or_insert_with(|| {

@@ -53,7 +53,9 @@ pub fn prepare(object: &mut Value, s3: &S3) {
         if is_container(field, object) {
             let image = object["image"].as_str().unwrap_or_default();
             let entrypoint = ENTRYPOINTS.iter().find(|(name, _)| image.starts_with(name));
-            if let Some((_, program)) = entrypoint.filter(|_| object["command"].is_null()) {
+            if let Some((_, program)) = entrypoint
+                && object["command"].is_null()
+            {
                 object["command"] = json!([program]);
             }
             object["image"] = IMAGE.into();

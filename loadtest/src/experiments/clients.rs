@@ -69,7 +69,7 @@ pub(super) fn run(options: &Options) -> Result<bool> {
     let browser = Browser::start().context("this needs chromium and chromedriver")?;
     let large = options.pods.get() / (100 * FAILURES) * (100 * FAILURES);
     ensure!(large > 0, "--pods must be at least {}", 100 * FAILURES);
-    let runs = [Held::start(&tiphys, large / 100)?, Held::start(&tiphys, large)?];
+    let runs = [SuspendedRun::start(&tiphys, large / 100)?, SuspendedRun::start(&tiphys, large)?];
 
     // The tab keeps each server's token.
     runs.iter().for_each(|run| browser.open(&format!("{}/#token={}", run.url, run.token)));
@@ -97,7 +97,7 @@ pub(super) fn run(options: &Options) -> Result<bool> {
 }
 
 /// A run whose pods have all ended.
-struct Held {
+struct SuspendedRun {
     tiphys: PathBuf,
     process: Process,
     local: Local,
@@ -105,7 +105,7 @@ struct Held {
     token: String,
 }
 
-impl Held {
+impl SuspendedRun {
     fn start(tiphys: &Path, pods: usize) -> Result<Self> {
         let local = Local::new(tiphys, &manifest(pods))?;
         let process = local.start(["--workers=3"])?;
@@ -114,13 +114,13 @@ impl Held {
             let page = log.split_whitespace().find_map(|word| word.split_once("/#token="));
             page.map(|(url, token)| (url.to_owned(), token.to_owned())).context(log.clone())
         })?;
-        let held = Self { tiphys: tiphys.to_owned(), process, local, url, token };
+        let run = Self { tiphys: tiphys.to_owned(), process, local, url, token };
         until_ok(|| {
-            let why = held.command(tiphys, "why")?;
+            let why = run.command(tiphys, "why")?;
             ensure!(why.contains("hold"), "{why}");
             Ok(())
         })?;
-        Ok(held)
+        Ok(run)
     }
 
     fn command(&self, program: &Path, verb: &str) -> Result<String> {

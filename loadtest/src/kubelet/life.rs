@@ -17,7 +17,7 @@ use crate::objects::{Object, Pod};
 /// Why a script ends early: the pod is gone or has ended, or a write was refused.
 struct Over;
 
-enum Outcome {
+enum StageEnd {
     Elapsed,
     Deleted,
     PastDeadline,
@@ -99,7 +99,7 @@ impl Life {
         let running = status::running(&self.pod(), started);
         self.write_status(running).await?;
         let end = match self.wait(self.script.running, true).await? {
-            Outcome::Elapsed => {
+            StageEnd::Elapsed => {
                 let message = self.script.message.clone();
                 status::exited(&self.pod(), started, status::now(), self.script.exit_code, message.as_deref())
             }
@@ -119,7 +119,7 @@ impl Life {
             self.write_status(running).await?;
         }
         let stopped = match self.wait(self.script.running, true).await? {
-            Outcome::Elapsed => {
+            StageEnd::Elapsed => {
                 if recorded.is_deleted() {
                     self.write(Method::DELETE, "", &json!({"preconditions": {"uid": self.uid}})).await?;
                 }
@@ -141,7 +141,7 @@ impl Life {
     }
 
     /// The status of a pod that is stopped from outside, once it has had its time to die.
-    async fn die(&mut self, cause: Outcome, started: Option<jiff::Timestamp>) -> Result<Value, Over> {
+    async fn die(&mut self, cause: StageEnd, started: Option<jiff::Timestamp>) -> Result<Value, Over> {
         // No kubelet knows a pod that has no node.
         self.bound_at.ok_or(Over)?;
         self.wait(self.script.dying, false).await?;
@@ -150,7 +150,7 @@ impl Life {
             Some(started) => status::exited(&pod, started, status::now(), code, None),
             None => status::never_started(&pod),
         };
-        Ok(if matches!(cause, Outcome::PastDeadline) { status::past_deadline(end) } else { end })
+        Ok(if matches!(cause, StageEnd::PastDeadline) { status::past_deadline(end) } else { end })
     }
 
     /// The API server refuses to bind a pod that is deleted or bound already.
@@ -181,28 +181,29 @@ impl Life {
     }
 
     /// Lets a stage pass. If it is `stoppable`, deletion and `activeDeadlineSeconds` cut it short.
-    async fn wait(&mut self, lasts: Lasts, stoppable: bool) -> Result<Outcome, Over> {
+    async fn wait(&mut self, lasts: Lasts, stoppable: bool) -> Result<StageEnd, Over> {
         let elapsed_at = match lasts {
             Lasts::For(duration) => Instant::now().checked_add(duration),
             Lasts::UntilTold => None,
         };
         loop {
             let Sighting { pod, releases, released_for_good } = self.sighting.borrow_and_update().clone();
-            let allowed = pod.spec.active_deadline_seconds.map(Duration::from_secs).filter(|_| stoppable);
+            let allowed =
+                if stoppable { pod.spec.active_deadline_seconds.map(Duration::from_secs) } else { None };
             let deadline = self.bound_at.zip(allowed).and_then(|(start, allowed)| start.checked_add(allowed));
             let now = Instant::now();
             if stoppable && pod.is_deleted() {
-                return Ok(Outcome::Deleted);
+                return Ok(StageEnd::Deleted);
             }
             if lasts == Lasts::UntilTold && (released_for_good || releases > self.releases_used) {
                 self.releases_used += 1;
-                return Ok(Outcome::Elapsed);
+                return Ok(StageEnd::Elapsed);
             }
             if elapsed_at.is_some_and(|time| time <= now) {
-                return Ok(Outcome::Elapsed);
+                return Ok(StageEnd::Elapsed);
             }
             if deadline.is_some_and(|time| time <= now) {
-                return Ok(Outcome::PastDeadline);
+                return Ok(StageEnd::PastDeadline);
             }
             let changed = match elapsed_at.into_iter().chain(deadline).min() {
                 Some(time) => tokio::time::timeout_at(time, self.sighting.changed()).await.unwrap_or(Ok(())),

@@ -4,7 +4,6 @@
 //! [`workloads`], on a [`Simulation`] or on a [`Stack`] with a `memory_cap`.
 
 mod objects;
-mod rest;
 mod runs;
 mod simulation;
 mod trial;
@@ -17,7 +16,6 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 pub use self::objects::{catch_up, create_crons, create_finished, requests};
-pub use self::rest::{Rest, Stalled, poll};
 pub use self::simulation::Simulation;
 use self::trial::Trial;
 use crate::bench::cpu_seconds;

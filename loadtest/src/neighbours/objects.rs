@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::trial::{Trial, spread};
-use super::{Stalled, workloads};
+use super::workloads;
 use crate::bench::cpu_seconds;
+use crate::rest::Stalled;
 use crate::stack::Stack;
 
 const WATCH_MEBIBYTES: u64 = 256;

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::rest::{Rest, poll};
 use crate::local::Local;
 use crate::postgres::Postgres;
-use crate::process::{self, Signal, tail};
+use crate::process::{self, Signal, poll, tail};
+use crate::rest::Rest;
 use crate::stack::PATIENCE;
-use crate::watchdog::{Record, Rounds, Watchdog};
+use crate::watchdog::{Record, Ticker, Watchdog};
 
 /// `tiphys run` lasts as long as its workflow. The others are submitted through its API.
 const ANCHOR: &str = "
@@ -24,12 +24,12 @@ metadata: {name: anchor, namespace: default}
 spec: {entrypoint: main, templates: [{name: main, suspend: {}}]}";
 
 /// Finding a process's children reads all of `/proc`.
-pub(super) const CENSUS_EVERY: Duration = Duration::from_millis(250);
+pub(super) const LIST_CHILDREN_EVERY: Duration = Duration::from_millis(250);
 
 /// A coordinator and two workers, with a PostgreSQL of their own. They stop when this is dropped.
 pub struct Simulation {
     /// Owns the process, and so is dropped first.
-    _rounds: Rounds,
+    _ticker: Ticker,
     coordinator: Arc<Watchdog>,
     workers: Arc<Watchdog>,
     local: Arc<Local>,
@@ -42,16 +42,17 @@ impl Simulation {
         let [coordinator, workers] = [(); 2].map(|()| Arc::new(Watchdog::new(cap_mebibytes)));
         let flags: Vec<String> = flags.iter().map(ToString::to_string).collect();
         let mut process = local.start(&flags)?;
-        let _rounds = Rounds::start({
+        let _ticker = Ticker::start({
             let (local, coordinator, workers) = (local.clone(), coordinator.clone(), workers.clone());
-            let mut crew = Crew { parent: process.id(), ids: BTreeSet::new(), counted_at: Instant::now() };
+            let mut processes =
+                Workers { parent: process.id(), ids: BTreeSet::new(), listed_at: Instant::now() };
             move || {
-                coordinator.tend(&mut process, || local.start(&flags));
+                coordinator.check(&mut process, || local.start(&flags));
                 let parent = process.exit_status().is_none().then(|| process.id());
-                crew.tend(parent, &workers);
+                processes.check(parent, &workers);
             }
         });
-        let simulation = Self { _rounds, coordinator, workers, local };
+        let simulation = Self { _ticker, coordinator, workers, local };
         poll("tiphys run has started its workflow", PATIENCE, || {
             let why = simulation.rest()?.summary("anchor")?["why"].to_string();
             Ok(why.contains("Suspended").then_some(()))
@@ -105,14 +106,14 @@ impl Simulation {
 }
 
 /// The workers of one `tiphys run`, which starts them again by itself.
-struct Crew {
+struct Workers {
     parent: u32,
     ids: BTreeSet<u32>,
-    counted_at: Instant,
+    listed_at: Instant,
 }
 
-impl Crew {
-    fn tend(&mut self, parent: Option<u32>, watchdog: &Watchdog) {
+impl Workers {
+    fn check(&mut self, parent: Option<u32>, watchdog: &Watchdog) {
         if parent != Some(self.parent) {
             self.ids.clear();
         }
@@ -127,17 +128,17 @@ impl Crew {
         self.ids.retain(|id| {
             if !is_worker(id) {
                 watchdog.note_crash();
-            } else if watchdog.condemns(*id) {
+            } else if watchdog.measure(*id) {
                 process::send(*id, Signal::SIGKILL);
-                self.counted_at = Instant::now();
+                self.listed_at = Instant::now();
             } else {
                 return true;
             }
             false
         });
-        if self.counted_at.elapsed() > CENSUS_EVERY {
+        if self.listed_at.elapsed() > LIST_CHILDREN_EVERY {
             self.ids.extend(process::children(parent).into_iter().filter(is_worker));
-            self.counted_at = Instant::now();
+            self.listed_at = Instant::now();
         }
     }
 }

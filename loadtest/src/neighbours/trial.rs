@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use super::rest::{Rest, poll};
-use super::simulation::{CENSUS_EVERY, Simulation};
+use super::simulation::{LIST_CHILDREN_EVERY, Simulation};
 use super::workloads;
 use crate::control_plane::ControlPlane;
 use crate::postgres::{Durability, Postgres};
-use crate::process;
+use crate::process::{self, poll};
+use crate::rest::Rest;
 use crate::runtime::lock;
 use crate::stack::Stack;
-use crate::watchdog::{Record, Rounds};
+use crate::watchdog::{Record, Ticker};
 
 const SERVER_MEBIBYTES: u64 = 512;
 const BACKEND_MEBIBYTES: u64 = 256;
@@ -39,7 +39,7 @@ pub(super) struct Trial {
     time_limit: Duration,
     neighbours: AtomicUsize,
     /// Held by a neighbour while it runs, and by the row while it prepares its load.
-    floor: Mutex<()>,
+    exclusive: Mutex<()>,
     /// The row's own targets, and whether each was met.
     findings: Mutex<Vec<(String, bool)>>,
 }
@@ -71,7 +71,7 @@ impl Trial {
             servers,
             time_limit,
             neighbours: AtomicUsize::new(0),
-            floor: Mutex::default(),
+            exclusive: Mutex::default(),
             findings: Mutex::default(),
         }
     }
@@ -110,7 +110,7 @@ impl Trial {
 
     /// No neighbour is timed meanwhile: creating thousands of objects is the API server's load, and not the row's.
     pub fn prepare<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _floor = lock(&self.floor);
+        let _alone = lock(&self.exclusive);
         work()
     }
 
@@ -141,7 +141,7 @@ impl Trial {
     /// Runs a row beside one-pod workflows. Returns its report, and whether it met every target.
     pub fn measure(&self, row: impl FnOnce(&Self) -> Result<()>) -> Result<(String, bool)> {
         let idle = (0..IDLE_SAMPLES).map(|_| self.neighbour()).collect::<Result<Vec<_>>>()?;
-        let (backend, _rounds) = self.watch_backends();
+        let (backend, _ticker) = self.watch_backends();
         let (size_before, began, is_over) = (self.database_bytes()?, Instant::now(), AtomicBool::new(false));
         let (outcome, took, beside) = thread::scope(|scope| {
             let neighbours = scope.spawn(|| {
@@ -190,7 +190,7 @@ impl Trial {
     }
 
     fn neighbour(&self) -> Result<Duration> {
-        let _floor = lock(&self.floor);
+        let _alone = lock(&self.exclusive);
         let name = format!("neighbour-{}", self.neighbours.fetch_add(1, Ordering::Relaxed));
         let Ended { phase, took, .. } = self.run(&workloads::one_pod(&name))?;
         ensure!(phase == "Succeeded", "{name} ended {phase}");
@@ -216,7 +216,7 @@ impl Trial {
 
     /// A backend's own memory is its anonymous pages, which leaves out the shared buffers. The kernel keeps
     /// no peak of those, so they are sampled.
-    fn watch_backends(&self) -> (Arc<AtomicU64>, Rounds) {
+    fn watch_backends(&self) -> (Arc<AtomicU64>, Ticker) {
         let postgres = match &self.servers {
             Servers::Simulated(simulation) => simulation.postgres(),
             Servers::Cluster(stack) => stack.postgres(),
@@ -224,14 +224,14 @@ impl Trial {
         let (parent, peak) = (postgres.process_id(), Arc::new(AtomicU64::new(0)));
         let backends = move || (parent.map(process::children).unwrap_or_default(), Instant::now());
         let (mut known, largest) = (backends(), peak.clone());
-        let rounds = Rounds::start(move || {
-            if known.1.elapsed() > CENSUS_EVERY {
+        let ticker = Ticker::start(move || {
+            if known.1.elapsed() > LIST_CHILDREN_EVERY {
                 known = backends();
             }
             let sizes = known.0.iter().filter_map(|id| process::kibibytes(*id, "status", "RssAnon:"));
             largest.fetch_max(sizes.max().unwrap_or(0) << 10, Ordering::Relaxed);
         });
-        (peak, rounds)
+        (peak, ticker)
     }
 }
 

@@ -2,26 +2,23 @@
 
 use std::env;
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::server::{Link, Server};
-use super::{DATABASE_PASSWORD, Stack};
+use super::Stack;
 use crate::accounts;
 use crate::api::Api;
 use crate::checker::Checker;
 use crate::control_plane::{ADMIN, ControlPlane, install_crds};
 use crate::kubelet::{Kubelet, Playwright, Script};
 use crate::objects::Pod;
-use crate::ports::Port;
 use crate::postgres::Postgres;
 use crate::process::{self, Scratch};
-use crate::proxy::Proxy;
 use crate::tools;
 
 /// A server that is this stack's alone, or that other tests use too.
@@ -247,7 +244,7 @@ impl Builder {
             checker: Checker::start(api.clone(), &namespace)?,
             database_url: postgres.create_database()?,
             settings: self.settings,
-            carried_writes: Default::default(),
+            writes: Default::default(),
             cluster,
             postgres,
             api,
@@ -263,99 +260,4 @@ impl Builder {
         }
         Ok(stack)
     }
-}
-
-impl Stack {
-    /// Starts one more coordinator, and returns its index.
-    pub fn add_coordinator(&mut self) -> Result<usize> {
-        let mut server = self.new_server("coordinator", self.coordinators.len())?;
-        let (grpc, http) = (Port::reserve()?, Port::reserve()?);
-        let http_host = match self.cluster {
-            Cluster::Scripted { .. } => Ipv4Addr::LOCALHOST.into(),
-            // Pods send their large results there.
-            Cluster::RealNode { address, .. } => address,
-        };
-        let http_address = SocketAddr::new(http_host, http.number());
-        // Off loopback both speak TLS, as in a cluster. A proxy's target must be on loopback.
-        let grpc_host = if self.settings.proxies { grpc.address().ip() } else { http_host };
-        server.flag("--grpc", SocketAddr::new(grpc_host, grpc.number()).to_string());
-        server.flag("--http", http_address.to_string());
-        if self.settings.proxies {
-            let advertised = proxy(&mut server, Link::Workers, grpc.address())?;
-            server.flag("--advertise", format!("http://{advertised}"));
-        }
-        if let Cluster::RealNode { .. } = self.cluster {
-            server.flag("--executor-image", "tiphys-executor:local");
-            server.flag("--api-url", format!("https://{http_address}"));
-        }
-        server.arguments.extend(self.settings.coordinator_flags.iter().map(Into::into));
-        (server.http, server.ports) = (Some(http_address), vec![grpc, http]);
-        server.restart()?;
-        self.coordinators.push(server);
-        Ok(self.coordinators.len() - 1)
-    }
-
-    /// Starts one more worker, and returns its index.
-    pub fn add_worker(&mut self) -> Result<usize> {
-        let mut server = self.new_server("worker", self.workers.len())?;
-        server.arguments.extend(self.settings.worker_flags.iter().map(Into::into));
-        server.restart()?;
-        self.workers.push(server);
-        Ok(self.workers.len() - 1)
-    }
-
-    fn new_server(&self, role: &str, index: usize) -> Result<Server> {
-        let mut server = Server::new(format!("{role}-{index}"), &self.settings.tiphys, &self.logs)?;
-        server.arguments.push(role.into());
-        self.settings.cap_mebibytes.into_iter().for_each(|cap| server.cap_memory(cap));
-        server.environment.clone_from(&self.settings.environment);
-        if !self.settings.all_namespaces {
-            server.flag("--namespace", &self.namespace);
-        }
-        server.flag("--metrics", server.metrics_address().to_string());
-
-        let mut database_url = self.database_url.replacen('@', &format!(":{DATABASE_PASSWORD}@"), 1);
-        if self.settings.proxies {
-            let direct = self.postgres.address();
-            let proxied = proxy(&mut server, Link::Database, direct)?;
-            database_url = database_url.replace(&direct.to_string(), &proxied.to_string());
-        }
-        server.flag("--database-url", database_url);
-
-        let mut config = self.read_kubeconfig()?;
-        config["users"][0]["user"] = json!({"token": accounts::token(&self.api, role)?});
-        config["contexts"][0]["context"]["namespace"] = self.namespace.as_str().into();
-        if let (Cluster::Scripted { control_plane, .. }, true) = (&self.cluster, self.settings.proxies) {
-            let address = proxy(&mut server, Link::Kubernetes, control_plane.address())?;
-            config["clusters"][0]["cluster"]["server"] = format!("https://{address}").into();
-        }
-        let kubeconfig = self.file(&format!("{}.kubeconfig", server.name()), &config.to_string())?;
-        server.flag("--kubeconfig", kubeconfig);
-        Ok(server)
-    }
-
-    /// The administrator's kubeconfig file.
-    pub fn kubeconfig(&self) -> PathBuf {
-        match &self.cluster {
-            Cluster::Scripted { control_plane, .. } => control_plane.kubeconfig(ADMIN),
-            Cluster::RealNode { kubeconfig, .. } => kubeconfig.clone(),
-        }
-    }
-
-    /// The administrator's bearer token.
-    pub fn token(&self) -> Result<String> {
-        let config = self.read_kubeconfig()?;
-        Ok(config["users"][0]["user"]["token"].as_str().context("the kubeconfig has no token")?.to_owned())
-    }
-
-    fn read_kubeconfig(&self) -> Result<Value> {
-        Ok(serde_saphyr::from_str(&fs::read_to_string(self.kubeconfig())?)?)
-    }
-}
-
-fn proxy(server: &mut Server, link: Link, target: SocketAddr) -> Result<SocketAddr> {
-    let proxy = Proxy::start(target)?;
-    let address = proxy.address();
-    server.proxies.push((link, proxy));
-    Ok(address)
 }

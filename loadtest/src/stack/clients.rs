@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 
 use super::{PATIENCE, Stack};
-use crate::neighbours::Rest;
+use crate::rest::Rest;
 use crate::runtime::block_on;
 use crate::tools;
 

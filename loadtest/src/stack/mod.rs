@@ -20,15 +20,15 @@
 
 mod builder;
 mod clients;
+mod launch;
 mod server;
 mod writes;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -37,14 +37,15 @@ use self::builder::{Cluster, Held, Settings};
 pub use self::clients::{Mode, Ran};
 pub(crate) use self::clients::{clear_settings, use_rest_api};
 pub use self::server::{Link, Server};
+use self::writes::WriteCounter;
 pub use self::writes::Writes;
 use crate::api::{Api, pods_path, workflows_path};
 use crate::checker::{Checker, Verdict};
-use crate::control_plane::ControlPlane;
+use crate::control_plane::{ADMIN, ControlPlane};
 use crate::kubelet::Kubelet;
 use crate::objects::{Pod, Workflow};
 use crate::postgres::Postgres;
-use crate::process::{Scratch, tail};
+use crate::process::{Scratch, poll, tail};
 
 /// How long a test waits for anything. Only a failing test takes this long, so it can suit a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(180);
@@ -63,8 +64,7 @@ pub struct Stack {
     namespace: String,
     database_url: String,
     settings: Settings,
-    /// What API servers that have since been killed had counted.
-    carried_writes: Mutex<Writes>,
+    writes: WriteCounter,
     logs: PathBuf,
     scratch: Scratch,
 }
@@ -146,6 +146,40 @@ impl Stack {
 
     pub fn servers(&self) -> impl Iterator<Item = &Server> {
         self.coordinators.iter().chain(&self.workers)
+    }
+
+    /// Starts one more coordinator, and returns its index.
+    pub fn add_coordinator(&mut self) -> Result<usize> {
+        let index = self.coordinators.len();
+        self.coordinators.push(launch::coordinator(self, index)?);
+        Ok(index)
+    }
+
+    /// Starts one more worker, and returns its index.
+    pub fn add_worker(&mut self) -> Result<usize> {
+        let index = self.workers.len();
+        self.workers.push(launch::worker(self, index)?);
+        Ok(index)
+    }
+
+    /// The administrator's kubeconfig file.
+    pub fn kubeconfig(&self) -> PathBuf {
+        match &self.cluster {
+            Cluster::Scripted { control_plane, .. } => control_plane.kubeconfig(ADMIN),
+            Cluster::RealNode { kubeconfig, .. } => kubeconfig.clone(),
+        }
+    }
+
+    /// The administrator's bearer token.
+    pub fn token(&self) -> Result<String> {
+        let config = launch::read_kubeconfig(&self.kubeconfig())?;
+        Ok(config["users"][0]["user"]["token"].as_str().context("the kubeconfig has no token")?.to_owned())
+    }
+
+    /// All that the API server has served, less the writes of the kubelet, the checker and [`Stack::api`].
+    /// It counts all namespaces, so the stack should have its own control plane.
+    pub fn writes(&self) -> Result<Writes> {
+        self.writes.count(&self.api)
     }
 
     /// Runs a statement in this stack's database.
@@ -230,23 +264,14 @@ impl Stack {
     /// Polls until `probe` gives a value. Its errors count as "not yet". A failure carries the
     /// [`Self::diagnosis`], and comes at once if a server has crashed.
     pub fn wait_for<T>(&self, what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        let started = Instant::now();
-        loop {
-            let last = match probe() {
-                Ok(Some(value)) => return Ok(value),
-                Ok(None) => String::new(),
-                Err(error) => format!(": {error:#}"),
-            };
-            if let Err(trouble) = self.health() {
-                bail!("while waiting until {what}: {trouble}\n{}", self.diagnosis());
-            }
-            if started.elapsed() > PATIENCE {
-                bail!("waited {PATIENCE:?} until {what}{last}\n{}", self.diagnosis());
-            }
-            std::thread::sleep(
-                (started.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)),
-            );
-        }
+        let answer = poll(what, PATIENCE, || match probe() {
+            Ok(Some(value)) => Ok(Some(Ok(value))),
+            not_yet => match self.health() {
+                Ok(()) => not_yet.map(|_| None),
+                Err(trouble) => Ok(Some(Err(anyhow!("while waiting until {what}: {trouble}")))),
+            },
+        });
+        answer.flatten().map_err(|error| anyhow!("{error}\n{}", self.diagnosis()))
     }
 
     pub fn wait_until(&self, what: &str, mut holds: impl FnMut() -> bool) -> Result<()> {
@@ -321,7 +346,7 @@ impl Stack {
         };
         let _paused = kubelet.pause();
         self.checker.catch_up()?;
-        self.carry_writes()?;
+        self.writes.carry_over(&self.api)?;
         control_plane.kill();
         std::thread::sleep(down);
         control_plane.restart()?;

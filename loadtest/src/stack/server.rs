@@ -14,7 +14,7 @@ use crate::ports::Port;
 use crate::process::{self, Process, Signal};
 use crate::proxy::{Condition, Proxy};
 use crate::runtime::{block_on, lock};
-use crate::watchdog::{Record, Rounds, Watchdog};
+use crate::watchdog::{Record, Ticker, Watchdog};
 
 /// A connection that a stack with proxies can break.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub struct Server {
     pub(super) http: Option<SocketAddr>,
     pub(super) ports: Vec<Port>,
     pub(super) proxies: Vec<(Link, Proxy)>,
-    watchdog: Option<(Arc<Watchdog>, Rounds)>,
+    watchdog: Option<(Arc<Watchdog>, Ticker)>,
     state: Arc<Mutex<State>>,
 }
 
@@ -76,12 +76,12 @@ impl Server {
     pub(super) fn cap_memory(&mut self, mebibytes: u64) {
         let watchdog = Arc::new(Watchdog::new(mebibytes));
         let (looker, state, log) = (watchdog.clone(), self.state.clone(), self.log.clone());
-        let rounds = Rounds::start(move || {
+        let ticker = Ticker::start(move || {
             if let State { process: Some(process), command: Some(command), .. } = &mut *lock(&state) {
-                looker.tend(process, || Process::spawn(command, &log));
+                looker.check(process, || Process::spawn(command, &log));
             }
         });
-        self.watchdog = Some((watchdog, rounds));
+        self.watchdog = Some((watchdog, ticker));
     }
 
     /// Its peak memory, and how often it was killed for that or has crashed.
@@ -137,7 +137,10 @@ impl Server {
 
     /// How it ended, if it did so without being asked, and no watchdog will start it again.
     pub fn crash(&self) -> Option<ExitStatus> {
-        lock(&self.state).process.as_mut().filter(|_| self.watchdog.is_none())?.exit_status()
+        if self.watchdog.is_some() {
+            return None;
+        }
+        lock(&self.state).process.as_mut()?.exit_status()
     }
 
     /// `kill -9`.
@@ -197,10 +200,12 @@ impl Server {
     /// A worker's `tiphys_pods_started_total`, summed over its processes. Each ended one counts up to the
     /// moment before its signal.
     pub fn pods_started(&self) -> u64 {
-        let asked = self.process_id().filter(|_| self.is_up());
+        let asked = if self.is_up() { self.process_id() } else { None };
         let scraped = asked.and_then(|_| self.metrics().ok()?.sum("tiphys_pods_started_total", &[]));
         let mut state = lock(&self.state);
-        if let Some(count) = scraped.filter(|_| state.process.as_ref().map(Process::id) == asked) {
+        if let Some(count) = scraped
+            && state.process.as_ref().map(Process::id) == asked
+        {
             state.pods_started = count as u64;
         }
         state.pods_started_before + state.pods_started

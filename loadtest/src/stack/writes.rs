@@ -1,11 +1,11 @@
 //! Counts the contender's writes, from the API server's own metrics.
 
 use std::ops::{Add, Sub};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use http::Method;
 
-use super::Stack;
 use crate::api::Api;
 use crate::metrics::Metrics;
 use crate::runtime::lock;
@@ -53,20 +53,26 @@ impl Sub for Writes {
     }
 }
 
-impl Stack {
-    /// All that the API server has served, less the writes of the kubelet, the checker and [`Stack::api`].
-    /// It counts all namespaces, so the stack should have its own control plane.
-    pub fn writes(&self) -> Result<Writes> {
-        let (pods, workflows) = self.api.written();
+/// Counts on through restarts of the API server.
+#[derive(Default)]
+pub(super) struct WriteCounter {
+    /// What API servers that have since been killed had counted.
+    carried: Mutex<Writes>,
+}
+
+impl WriteCounter {
+    /// Leaves out the writes that went through `api` itself.
+    pub fn count(&self, api: &Api) -> Result<Writes> {
+        let (pods, workflows) = api.written();
         let own =
             Writes { pods: pods.cast_signed(), workflows: workflows.cast_signed(), ..Writes::default() };
-        Ok(served_writes(&self.api)? + *lock(&self.carried_writes) - own)
+        Ok(served_writes(api)? + *lock(&self.carried) - own)
     }
 
     /// The API server's counters die with it, so this comes just before each kill.
-    pub(super) fn carry_writes(&self) -> Result<()> {
-        let served = served_writes(&self.api)?;
-        let mut carried = lock(&self.carried_writes);
+    pub fn carry_over(&self, api: &Api) -> Result<()> {
+        let served = served_writes(api)?;
+        let mut carried = lock(&self.carried);
         *carried = *carried + served;
         Ok(())
     }

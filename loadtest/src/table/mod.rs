@@ -91,7 +91,9 @@ fn measure(options: &Options, trial: Trial) -> Result<Figures> {
     if let Some(tiphys) = &options.tiphys {
         command.arg("--tiphys").arg(tiphys);
     }
-    if let Some(argo) = options.argo.as_ref().filter(|_| trial.is_argo()) {
+    if let Some(argo) = &options.argo
+        && trial.is_argo()
+    {
         command.arg("--argo").arg(argo);
         command.args(["--time-limit", "--patience"].map(|flag| format!("{flag}={ARGO_SECONDS}")));
     }

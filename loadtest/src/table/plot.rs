@@ -41,7 +41,7 @@ fn panel(
     value: fn(&Figures) -> Option<f64>,
 ) -> Result<()> {
     let point = |trial: Trial| {
-        Some((trial.pods as f64, results.median(trial, |run| value(run).filter(|_| run.finished))?))
+        Some((trial.pods as f64, results.median(trial, |run| if run.finished { value(run) } else { None })?))
     };
     let lines = LINES.map(|(contender, colour)| {
         let trials = trials::all().into_iter().filter(|trial| *trial == fan_out(contender, trial.pods));

@@ -4,9 +4,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tiphys_loadtest::kubelet::Script;
-use tiphys_loadtest::neighbours::{Simulation, poll, workloads};
+use tiphys_loadtest::neighbours::{Simulation, workloads};
+use tiphys_loadtest::process::poll;
 use tiphys_loadtest::stack::{PATIENCE, Stack};
 use tiphys_loadtest::tools;
 
@@ -67,11 +68,11 @@ fn gathering_past_the_limit_is_an_error_however_it_is_read() -> Result<()> {
         // The items pass one text on and run nothing, so that only the gathering is large.
         let templates = &mut workflow["spec"]["templates"];
         templates[0]["steps"][0][0]["withSequence"]["count"] = "520".into();
-        templates[1] = serde_json::json!({"name": "give", "steps": [[{"name": "none", "template": "check", "when": "false",
+        templates[1] = json!({"name": "give", "steps": [[{"name": "none", "template": "check", "when": "false",
             "arguments": {"parameters": [{"name": "value", "value": ""}]}}]],
             "outputs": {"parameters": [{"name": "text", "valueFrom": {"parameter": "{{workflow.parameters.text}}"}}]}});
         workflow["spec"]["arguments"] =
-            serde_json::json!({"parameters": [{"name": "text", "value": "x".repeat(256 << 10)}]});
+            json!({"parameters": [{"name": "text", "value": "x".repeat(256 << 10)}]});
         let workflow =
             serde_json::from_str(&workflow.to_string().replace("outputs.result", "outputs.parameters.text"))?;
         let summary = simulation.run(&workflow)?;
@@ -104,6 +105,21 @@ fn a_retry_that_makes_no_pod_is_paced_and_can_be_terminated() -> Result<()> {
     rest.terminate("wf")?;
     poll("it has ended", PATIENCE, || rest.final_phase("wf"))?;
     assert!(simulation.count("SELECT COUNT(*) FROM nodes")? < 100);
+    Ok(())
+}
+
+#[test]
+fn a_simulated_container_set_keeps_the_log_of_each_member() -> Result<()> {
+    let Some(simulation) = simulation(&[])? else { return Ok(()) };
+    let members =
+        ["first", "second"].map(|name| json!({"name": name, "image": "busybox", "command": ["true"]}));
+    let mut workflow = workloads::one_pod("wf");
+    workflow["spec"] = json!({"entrypoint": "main", "archiveLogs": true,
+        "templates": [{"name": "main", "containerSet": {"containers": members}}]});
+    assert_ended(&simulation, &simulation.run(&workflow)?, "Succeeded");
+    let rest = simulation.rest()?;
+    let node = &rest.get(&format!("{}/wf", rest.workflows()))?["status"]["nodes"]["wf"];
+    assert_eq!((node["type"].as_str(), node["message"].as_str()), (Some("Pod"), None), "{node:#}");
     Ok(())
 }
 
@@ -145,6 +161,34 @@ fn a_memoized_loop_keeps_a_small_configmap_and_the_rest_in_the_database() -> Res
     stack.wait_for("the entries are gone", || {
         Ok((stack.sql("SELECT COUNT(*) FROM memos")? == "0").then_some(()))
     })
+}
+
+#[test]
+fn a_manifest_that_refers_to_more_than_16_mib_is_refused_by_the_api_and_at_admission() -> Result<()> {
+    const REFUSAL: &str = "refers to pass the limit of 16 MiB";
+    let Some(stack) = builder().start() else { return Ok(()) };
+    let mut parameters = Vec::new();
+    for name in (0..17).map(|index| format!("map-{index}")) {
+        let metadata = json!({"name": name, "labels": {"workflows.argoproj.io/configmap-type": "Parameter"}});
+        let data = json!({"key": "value", "padding": "x".repeat(1_000_000)});
+        stack.create(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}))?;
+        parameters
+            .push(json!({"name": name, "valueFrom": {"configMapKeyRef": {"name": name, "key": "key"}}}));
+    }
+    let referring_to = |count: usize| {
+        let mut workflow = workloads::one_pod(&format!("of-{count}"));
+        workflow["spec"]["arguments"] = json!({"parameters": parameters[..count]});
+        workflow
+    };
+    stack.wait_until_ready()?;
+    let refusal = stack.rest()?.submit(&referring_to(17)).unwrap_err().to_string();
+    assert!(refusal.contains("400") && refusal.contains(REFUSAL), "{refusal}");
+    let message = stack.wait_for_phase(&stack.create(referring_to(17))?, "Failed")?.status.message;
+    assert!(message.contains(REFUSAL), "{message}");
+
+    stack.wait_for_phase(&stack.rest()?.submit(&referring_to(16))?, "Succeeded")?;
+    assert_eq!(stack.check()?.pods_ran, 1);
+    Ok(())
 }
 
 /// Eight megabytes of JSON that take most of a gigabyte once they are parsed.

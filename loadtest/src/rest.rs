@@ -1,8 +1,6 @@
-//! Tiphys's REST API, as the rows use it.
+//! Tiphys's REST API, from a client that can also stop reading.
 
 use std::sync::LazyLock;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use http::Method;
@@ -105,20 +103,5 @@ impl Stalled {
             }
             bail!("the server has ended the stream")
         })
-    }
-}
-
-/// Asks until there is an answer, to within a twentieth of the time that it takes. An error counts as "not
-/// yet", since the watchdog may have killed the server.
-pub fn poll<T>(what: &str, limit: Duration, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let began = Instant::now();
-    loop {
-        let last = match probe() {
-            Ok(Some(answer)) => return Ok(answer),
-            Ok(None) => String::new(),
-            Err(error) => format!(": {error:#}"),
-        };
-        ensure!(began.elapsed() < limit, "waited {limit:?} until {what}{last}");
-        sleep((began.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
