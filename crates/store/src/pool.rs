@@ -1,7 +1,7 @@
 //! Connections and transactions, with a time limit on every wait.
 //!
 //! sqlx's pool pings each connection that comes back, with no time limit, so a silent network would
-//! use up its places for good. Here a connection is reused only after a complete answer.
+//! use up its connections for good. Here a connection is reused only after a complete answer.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use sqlx::{Connection as _, Executor, PgConnection, SqliteConnection};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::health::Health;
-use crate::sql::{Outcome, Sql};
+use crate::sql::{Response, Sql};
 use crate::{Backend, Error, Result, metrics};
 
 /// Far above any healthy statement, so that a slow database delays work without starving it.
@@ -51,7 +51,7 @@ impl Connection {
         })
     }
 
-    fn execute(&mut self, sql: Sql) -> BoxFuture<'_, sqlx::Result<Outcome>> {
+    fn execute(&mut self, sql: Sql) -> BoxFuture<'_, sqlx::Result<Response>> {
         match self {
             Self::Postgres(connection) => Box::pin(sql.on_postgres(connection)),
             Self::Sqlite(connection) => Box::pin(sql.on_sqlite(connection)),
@@ -63,15 +63,15 @@ pub(crate) struct Pool {
     pub health: Arc<Health>,
     target: Target,
     idle: Mutex<Vec<(Connection, Instant)>>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// SQLite's writers poll for its lock, so those of one process queue here instead.
     writer: Arc<Semaphore>,
 }
 
 impl Pool {
     pub fn new(target: Target, health: Arc<Health>) -> Arc<Self> {
-        let (places, writer) = (Arc::new(Semaphore::new(CONNECTIONS)), Arc::new(Semaphore::new(1)));
-        Arc::new(Self { health, target, idle: Mutex::default(), places, writer })
+        let (permits, writer) = (Arc::new(Semaphore::new(CONNECTIONS)), Arc::new(Semaphore::new(1)));
+        Arc::new(Self { health, target, idle: Mutex::default(), permits, writer })
     }
 
     pub fn sibling(&self) -> Arc<Self> {
@@ -85,11 +85,11 @@ impl Pool {
         }
     }
 
-    pub async fn execute(self: &Arc<Self>, sql: Sql) -> Result<Outcome> {
+    pub async fn execute(self: &Arc<Self>, sql: Sql) -> Result<Response> {
         let writes = !sql.only_reads();
         let mut loan = self.lend(writes).await?;
-        let outcome = loan.call(sql.timeout, |connection| connection.execute(sql)).await;
-        outcome.map_err(|error| if writes { error.doubted() } else { error })
+        let response = loan.call(sql.timeout, |connection| connection.execute(sql)).await;
+        response.map_err(|error| if writes { error.doubted() } else { error })
     }
 
     pub async fn begin(self: &Arc<Self>, writes: bool) -> Result<Tx> {
@@ -108,7 +108,7 @@ impl Pool {
             Backend::Sqlite if writes => Some(wait_for(&self.writer).await?),
             _ => None,
         };
-        let place = wait_for(&self.places).await?;
+        let permit = wait_for(&self.permits).await?;
         let idle = {
             let mut idle = self.idle();
             idle.retain(|(_, since)| since.elapsed() < MAX_IDLE);
@@ -119,7 +119,7 @@ impl Pool {
             None => self.limit(CONNECT_TIMEOUT, self.open()).await?,
         };
         self.health.ensure_same_database()?;
-        Ok(Loan { pool: self.clone(), connection: Some(connection), _permits: (place, writer) })
+        Ok(Loan { pool: self.clone(), connection: Some(connection), _permits: (permit, writer) })
     }
 
     fn open(&self) -> BoxFuture<'_, sqlx::Result<Connection>> {
@@ -232,7 +232,7 @@ impl Tx {
         Ok(())
     }
 
-    pub(crate) async fn execute(&mut self, sql: Sql) -> Result<Outcome> {
+    pub(crate) async fn execute(&mut self, sql: Sql) -> Result<Response> {
         let result = self.loan()?.call(sql.timeout, |connection| connection.execute(sql)).await;
         result.inspect_err(|error| self.failure = Some(error.clone()))
     }

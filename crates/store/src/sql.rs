@@ -29,8 +29,8 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use futures::TryStreamExt;
 use futures::future::BoxFuture;
+use futures::{Stream, TryStreamExt};
 use sqlx::postgres::PgArguments;
 use sqlx::sqlite::SqliteArguments;
 use sqlx::{Arguments, AssertSqlSafe, Either, Executor, PgConnection, SqliteConnection};
@@ -44,7 +44,7 @@ pub(crate) const STATEMENT_BYTES: usize = 4 << 20;
 
 /// The text may be put together at run time, but never from what a user wrote: bind that.
 pub fn sql(text: impl Into<Cow<'static, str>>) -> Sql {
-    Sql { text: text.into(), params: Params::One(Vec::new()), timeout: TIMEOUT, room: usize::MAX }
+    Sql { text: text.into(), params: Params::One(Vec::new()), timeout: TIMEOUT, max_bytes: usize::MAX }
 }
 
 /// A record as it is stored. [`Row::json`] reads it.
@@ -63,8 +63,8 @@ pub struct Sql {
     text: Cow<'static, str>,
     params: Params,
     pub(crate) timeout: Duration,
-    /// For the rows that come back, in bytes.
-    room: usize,
+    /// Of the rows that come back.
+    max_bytes: usize,
 }
 
 enum Params {
@@ -91,16 +91,33 @@ impl<'a> From<&'a mut Tx> for Db<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct Outcome {
+pub(crate) struct Response {
     rows: Vec<Row>,
     changed: u64,
     bytes: usize,
 }
 
-impl Outcome {
-    fn push(&mut self, row: Row) {
-        self.bytes += row.bytes();
-        self.rows.push(row);
+impl Response {
+    /// Takes in a statement's counts of changed rows, and its rows up to the one that passes `max_bytes`.
+    async fn read<R>(
+        &mut self,
+        mut results: impl Stream<Item = sqlx::Result<Either<u64, R>>> + Unpin,
+        convert: fn(&R) -> sqlx::Result<Row>,
+        max_bytes: usize,
+    ) -> sqlx::Result<()> {
+        while let Some(result) = results.try_next().await? {
+            match result {
+                Either::Left(changed) => self.changed += changed,
+                // A connection is reused only after a complete answer.
+                Either::Right(_) if self.bytes > max_bytes => {}
+                Either::Right(row) => {
+                    let row = convert(&row)?;
+                    self.bytes += row.bytes();
+                    self.rows.push(row);
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -130,7 +147,8 @@ impl Sql {
 
     /// The first rows, up to the one that takes them past `bytes`, and whether there was such a row.
     pub fn first<'a>(self, bytes: usize, db: impl Into<Db<'a>>) -> BoxFuture<'a, Result<(Vec<Row>, bool)>> {
-        Self { room: bytes, ..self }.send(db.into(), move |outcome| Ok((outcome.rows, outcome.bytes > bytes)))
+        Self { max_bytes: bytes, ..self }
+            .send(db.into(), move |response| Ok((response.rows, response.bytes > bytes)))
     }
 
     /// Replaces the default of 30 seconds.
@@ -140,30 +158,30 @@ impl Sql {
 
     /// Returns the number of rows changed.
     pub fn run<'a>(self, db: impl Into<Db<'a>>) -> BoxFuture<'a, Result<u64>> {
-        self.send(db.into(), |outcome| Ok(outcome.changed))
+        self.send(db.into(), |response| Ok(response.changed))
     }
 
     pub fn all<'a>(self, db: impl Into<Db<'a>>) -> BoxFuture<'a, Result<Vec<Row>>> {
-        self.send(db.into(), |outcome| Ok(outcome.rows))
+        self.send(db.into(), |response| Ok(response.rows))
     }
 
     pub fn optional<'a>(self, db: impl Into<Db<'a>>) -> BoxFuture<'a, Result<Option<Row>>> {
-        self.send(db.into(), |outcome| Ok(outcome.rows.into_iter().next()))
+        self.send(db.into(), |response| Ok(response.rows.into_iter().next()))
     }
 
     pub fn one<'a>(self, db: impl Into<Db<'a>>) -> BoxFuture<'a, Result<Row>> {
         let missing = || Error::Data("a row that must exist is missing".into());
-        self.send(db.into(), move |outcome| outcome.rows.into_iter().next().ok_or_else(missing))
+        self.send(db.into(), move |response| response.rows.into_iter().next().ok_or_else(missing))
     }
 
     fn send<'a, T>(
         self,
         db: Db<'a>,
-        shape: impl FnOnce(Outcome) -> Result<T> + Send + 'a,
+        shape: impl FnOnce(Response) -> Result<T> + Send + 'a,
     ) -> BoxFuture<'a, Result<T>> {
         Box::pin(async move {
             shape(match db {
-                _ if matches!(&self.params, Params::Each(rows) if rows.is_empty()) => Outcome::default(),
+                _ if matches!(&self.params, Params::Each(rows) if rows.is_empty()) => Response::default(),
                 Db::Store(store) => store.pool.execute(self).await?,
                 Db::Tx(tx) => tx.execute(self).await?,
             })
@@ -174,8 +192,8 @@ impl Sql {
         self.text.trim_start().starts_with("SELECT")
     }
 
-    pub(crate) async fn on_postgres(self, connection: &mut PgConnection) -> sqlx::Result<Outcome> {
-        let (mut outcome, mut params) = (Outcome::default(), Some(self.params));
+    pub(crate) async fn on_postgres(self, connection: &mut PgConnection) -> sqlx::Result<Response> {
+        let (mut response, mut params) = (Response::default(), Some(self.params));
         while let Some(unsent) = params.take() {
             let mut arguments = PgArguments::default();
             match unsent {
@@ -199,20 +217,14 @@ impl Sql {
             }
             .map_err(sqlx::Error::Encode)?;
             let query = sqlx::query_with(AssertSqlSafe(expand(&self.text, Backend::Postgres, 0)), arguments);
-            let mut results = connection.fetch_many(query);
-            while let Some(result) = results.try_next().await? {
-                match result {
-                    Either::Left(done) => outcome.changed += done.rows_affected(),
-                    Either::Right(_) if outcome.bytes > self.room => {}
-                    Either::Right(row) => outcome.push(Row::from_postgres(&row)?),
-                }
-            }
+            let results = connection.fetch_many(query).map_ok(|it| it.map_left(|done| done.rows_affected()));
+            response.read(results, Row::from_postgres, self.max_bytes).await?;
         }
-        Ok(outcome)
+        Ok(response)
     }
 
-    pub(crate) async fn on_sqlite(self, connection: &mut SqliteConnection) -> sqlx::Result<Outcome> {
-        let mut outcome = Outcome::default();
+    pub(crate) async fn on_sqlite(self, connection: &mut SqliteConnection) -> sqlx::Result<Response> {
+        let mut response = Response::default();
         let mut rows = match self.params {
             Params::One(values) => vec![values].into_iter(),
             Params::Each(rows) => rows.into_iter(),
@@ -232,16 +244,10 @@ impl Sql {
             }
             let query =
                 sqlx::query_with(AssertSqlSafe(expand(&self.text, Backend::Sqlite, count)), arguments);
-            let mut results = connection.fetch_many(query);
-            while let Some(result) = results.try_next().await? {
-                match result {
-                    Either::Left(done) => outcome.changed += done.rows_affected(),
-                    Either::Right(_) if outcome.bytes > self.room => {}
-                    Either::Right(row) => outcome.push(Row::from_sqlite(&row)?),
-                }
-            }
+            let results = connection.fetch_many(query).map_ok(|it| it.map_left(|done| done.rows_affected()));
+            response.read(results, Row::from_sqlite, self.max_bytes).await?;
         }
-        Ok(outcome)
+        Ok(response)
     }
 }
 
