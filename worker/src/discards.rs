@@ -20,16 +20,16 @@ pub struct Discards {
     stale: bool,
     /// The last read filled its page.
     backlog: bool,
-    visiting: bool,
+    refreshing: bool,
 }
 
-/// One visit to the database.
-pub struct Visit {
+/// Writes what has become of the last discards, and reads the next.
+pub struct Refresh {
     deleted: Vec<String>,
     failed: Vec<String>,
 }
 
-impl Visit {
+impl Refresh {
     /// If it fails, the pods are deleted again, which is harmless.
     pub async fn run(self, store: &Store, slots: &[Slot]) -> Result<Vec<DueDiscard>> {
         store.hosting().forget_discards(&self.deleted).await?;
@@ -52,21 +52,21 @@ impl Discards {
         self.ordered.retain(|_, ordered| *ordered != slot);
     }
 
-    pub fn poll_visit(&mut self) -> Option<Visit> {
-        if self.visiting || !(self.stale || self.backlog && self.ordered.len() <= PAGE / 2) {
+    pub fn poll_refresh(&mut self) -> Option<Refresh> {
+        if self.refreshing || !(self.stale || self.backlog && self.ordered.len() <= PAGE / 2) {
             return None;
         }
-        (self.visiting, self.stale) = (true, false);
-        Some(Visit { deleted: std::mem::take(&mut self.deleted), failed: std::mem::take(&mut self.failed) })
+        (self.refreshing, self.stale) = (true, false);
+        Some(Refresh { deleted: std::mem::take(&mut self.deleted), failed: std::mem::take(&mut self.failed) })
     }
 
     /// Returns those to give to the driver.
-    pub fn handle_visited(
+    pub fn handle_refreshed(
         &mut self,
         mut due: Vec<DueDiscard>,
         owned: impl Fn(Slot) -> bool,
     ) -> Vec<DueDiscard> {
-        (self.visiting, self.backlog) = (false, due.len() == PAGE);
+        (self.refreshing, self.backlog) = (false, due.len() == PAGE);
         due.retain(|DueDiscard { slot, pod, .. }| {
             let done = self.deleted.contains(&pod.uid) || self.failed.contains(&pod.uid);
             owned(*slot) && !done && self.ordered.insert(pod.uid.clone(), *slot).is_none()

@@ -150,7 +150,7 @@ pub(crate) fn committed(commits: &[(SlotLease, Commit)], took: Duration) {
         .record(commits.iter().map(|(_, commit)| commit.nodes.len()).sum::<usize>() as f64);
 }
 
-pub(crate) fn census(loaded: usize, failing: usize, pods: usize, driver: &Driver) {
+pub(crate) fn levels(loaded: usize, failing: usize, pods: usize, driver: &Driver) {
     let (queued, in_flight, limited) = (driver.queued(), driver.in_flight(), driver.is_rate_limited().into());
     let levels = [
         (LOADED, loaded),

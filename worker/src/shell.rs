@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tiphys_cluster::Watched;
 use tiphys_model::pod::PodView;
-use tiphys_model::{Answer, Path, ShardId, Slot, Time};
+use tiphys_model::{Answer, Path, RunId, ShardId, Slot, Time};
 use tiphys_proto::v1::{self, Committed, HandBack, MailKind, ShardMail, down, up};
 use tiphys_store::{DueDiscard, Landed, Mailbox, Result, SlotLease};
 use tokio::sync::mpsc;
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::cache::Mirror;
 use crate::discards::Discards;
 use crate::driver::{Driver, Owner, Reply, Request};
-use crate::host::{Batch, Effect, Host, LoadResult, Now, Room, Ticket};
+use crate::host::{Batch, Effect, Host, Load, Now, Reservation, Ticket};
 use crate::leases::Offered;
 use crate::runtime::Latency;
 use crate::slots::Slots;
@@ -24,39 +24,28 @@ use crate::sweeper::Sweeper;
 use crate::world::World;
 use crate::{Config, metrics};
 
-/// With this many orders open, commits begin at least `GATHER` apart. Events then share transactions,
-/// and a quiet worker still commits at once.
-const CROWD: usize = 100;
-const GATHER: Duration = Duration::from_millis(20);
 /// Marks that stayed on through outages would add up to a condemnation.
 const ACQUITTAL_PAUSE: Duration = Duration::from_secs(1);
 
 /// The result of a job.
 enum Done {
-    Load(Ticket, Box<LoadResult>),
+    Load(Ticket, Box<Result<Load>>),
     Mail(Vec<Ticket>, Result<BTreeMap<ShardId, Result<Mailbox>>>),
-    Commit(Lane, Batch, Landed),
+    Commit(Batch, Landed),
     WreckSealed(Ticket, Result<()>),
     Request(Request, Box<Reply>, Duration),
-    Ask(Ticket, Path, Option<(Answer, Option<Room>)>),
+    Ask(Ticket, Path, Option<(Answer, Option<Reservation>)>),
     Poll(Result<Polled>),
     Discards(Result<Vec<DueDiscard>>),
     Sweep(Sweeper, Vec<Arc<PodView>>),
     Noted,
 }
 
-/// Each has one transaction under way at most.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Lane {
-    Batches,
-    Large,
-}
-
 /// What the slow poll finds: all that a lost message could have told us.
 struct Polled {
     leases: Vec<(SlotLease, bool)>,
     scanned: Vec<SlotLease>,
-    to_wake: Vec<(ShardId, Slot)>,
+    to_wake: Vec<(RunId, ShardId, Slot)>,
 }
 
 pub struct Shell {
@@ -70,14 +59,14 @@ pub struct Shell {
     sweeper: Option<Sweeper>,
     jobs: JoinSet<Done>,
     ups: mpsc::Sender<up::Message>,
-    /// Sent when no commit is in flight, so that the leader does not have to wait for its lock.
+    /// Each is sent once no commit in its slot is in flight, so that the leader does not have to wait for its lock.
     to_hand_back: BTreeSet<SlotLease>,
-    committing: BTreeSet<Lane>,
+    /// How many commits each slot has in flight.
+    committing: BTreeMap<Slot, usize>,
     reading_mail: bool,
     polling: bool,
     poll_wanted: bool,
     latency: Latency,
-    last_commit: Instant,
     next_tick: Instant,
     next_sweep: Instant,
 }
@@ -102,12 +91,11 @@ impl Shell {
             jobs: JoinSet::new(),
             ups,
             to_hand_back: BTreeSet::new(),
-            committing: BTreeSet::new(),
+            committing: BTreeMap::new(),
             reading_mail: false,
             polling: false,
             poll_wanted: false,
             latency: Latency::default(),
-            last_commit: now,
             next_tick: now,
             next_sweep: now,
         }
@@ -161,19 +149,10 @@ impl Shell {
             self.tick(now.instant);
         }
         self.host.handle_time(now);
-        if !self.committing.contains(&Lane::Batches) {
-            self.hand_back();
-            if now.instant >= self.next_commit()
-                && let Some(batch) = self.host.poll_batch(clock)
-            {
-                self.last_commit = Instant::now();
-                self.start_commit(Lane::Batches, batch);
-            }
-        }
-        if !self.committing.contains(&Lane::Large)
-            && let Some(batch) = self.host.poll_large()
-        {
-            self.start_commit(Lane::Large, batch);
+        self.hand_back();
+        // One at a time, so that a small batch is on its way before the turns of a large one begin.
+        if let Some(batch) = self.host.poll_batch(clock) {
+            self.start_commit(batch);
         }
         self.start_requests();
         self.host.handle_time(clock());
@@ -187,9 +166,9 @@ impl Shell {
         }
         self.start_reading_mail();
         self.start_poll();
-        if let Some(visit) = self.discards.poll_visit() {
+        if let Some(refresh) = self.discards.poll_refresh() {
             let slots: Vec<_> = self.slots.leases().slots().collect();
-            self.spawn(|world| async move { Done::Discards(visit.run(&world.store, &slots).await) });
+            self.spawn(|world| async move { Done::Discards(refresh.run(&world.store, &slots).await) });
         }
         let (namespace, database) = (self.config.namespace.as_deref(), &self.world.store.identity().database);
         if let Some(slots) = self.slots.rewatch(&*self.world.pods, namespace, database) {
@@ -199,14 +178,10 @@ impl Shell {
         }
     }
 
-    fn next_commit(&self) -> Instant {
-        self.last_commit + if self.host.driver.orders() >= CROWD { GATHER } else { Duration::ZERO }
-    }
-
     fn next_wake(&self) -> Instant {
-        let commit =
-            (!self.committing.contains(&Lane::Batches) && self.host.has_turns()).then(|| self.next_commit());
-        [commit, self.host.next_wake(clock())].into_iter().flatten().fold(self.next_tick, Instant::min)
+        let now = clock();
+        let wakes = [self.host.next_batch(now.instant), self.host.next_wake(now)];
+        wakes.into_iter().flatten().fold(self.next_tick, Instant::min)
     }
 
     fn tick(&mut self, now: Instant) {
@@ -216,8 +191,8 @@ impl Shell {
         self.world.programs.forget_unused();
         self.world.memos.forget_stale();
         tiphys_lang::expr::forget_unused();
-        let (loaded, failing) = self.host.census();
-        metrics::census(loaded, failing, self.mirror.cache().len(), &self.host.driver);
+        let (loaded, failing) = self.host.shard_counts();
+        metrics::levels(loaded, failing, self.mirror.cache().len(), &self.host.driver);
         if now >= self.next_sweep
             && let Some(mut sweeper) = self.sweeper.take()
         {
@@ -230,13 +205,15 @@ impl Shell {
         }
     }
 
-    fn start_commit(&mut self, lane: Lane, batch: Batch) {
-        self.committing.insert(lane);
+    fn start_commit(&mut self, batch: Batch) {
+        for (lease, _) in &batch.commits {
+            *self.committing.entry(lease.slot).or_default() += 1;
+        }
         self.spawn(|world| async move {
             let began = Instant::now();
             let landed = world.store.commits().write(&batch.commits).await;
             metrics::committed(&batch.commits, began.elapsed());
-            Done::Commit(lane, batch, landed)
+            Done::Commit(batch, landed)
         });
     }
 
@@ -276,7 +253,7 @@ impl Shell {
                 Ok(Polled {
                     leases,
                     scanned,
-                    to_wake: world.store.hosting().shards_to_wake(&listed, &busy).await?,
+                    to_wake: world.store.hosting().waiting_shards(&listed, &busy).await?,
                 })
             };
             Done::Poll(poll.await)
@@ -335,8 +312,13 @@ impl Shell {
                 self.host.handle_mail(&tickets, mail, now);
             }
             Done::WreckSealed(ticket, result) => self.host.handle_wreck_sealed(ticket, result, now),
-            Done::Commit(lane, batch, landed) => {
-                self.committing.remove(&lane);
+            Done::Commit(batch, landed) => {
+                for (lease, _) in &batch.commits {
+                    if let Some(count) = self.committing.get_mut(&lease.slot) {
+                        *count -= 1;
+                    }
+                }
+                self.committing.retain(|_, count| *count > 0);
                 self.announce(&batch, &landed);
                 self.host.handle_landed(batch, landed.results, now);
             }
@@ -344,8 +326,8 @@ impl Shell {
                 self.latency.observe(took);
                 self.host.driver.handle_reply(&request, *reply, now.instant);
             }
-            Done::Ask(ticket, path, Some((answer, room))) => {
-                self.host.handle_answer(ticket, path, answer, room)
+            Done::Ask(ticket, path, Some((answer, reservation))) => {
+                self.host.handle_answer(ticket, path, answer, reservation)
             }
             Done::Ask(_, _, None) | Done::Noted => {}
             Done::Poll(polled) => {
@@ -358,7 +340,7 @@ impl Shell {
             Done::Discards(due) => {
                 let owned = |slot| self.slots.leases().get(slot).is_some();
                 for DueDiscard { run, slot, namespace, pod } in
-                    self.discards.handle_visited(due.unwrap_or_default(), owned)
+                    self.discards.handle_refreshed(due.unwrap_or_default(), owned)
                 {
                     self.host.driver.discard(
                         &Owner { run, slot, namespace: namespace.into() },
@@ -390,8 +372,8 @@ impl Shell {
             }
         }
         self.slots.handle_scanned(&scanned);
-        for (shard, slot) in to_wake {
-            self.wake(shard, slot);
+        for (run, shard, slot) in to_wake {
+            self.wake(run, shard, slot);
         }
     }
 
@@ -428,17 +410,19 @@ impl Shell {
                 }
             }
             down::Message::Wake(wake) => {
-                for (shard, slot) in wake.shards.iter().filter_map(ShardMail::parts) {
-                    self.wake(shard, slot);
+                for mail in wake.shards {
+                    if let Some((shard, slot)) = mail.parts() {
+                        self.wake(RunId::default(), shard, slot);
+                    }
                 }
             }
         }
     }
 
     /// In a slot that is not active yet, the first scan finds the shard.
-    fn wake(&mut self, shard: ShardId, slot: Slot) {
+    fn wake(&mut self, run: RunId, shard: ShardId, slot: Slot) {
         if let Some(lease) = self.slots.active(slot) {
-            self.host.wake(shard, lease);
+            self.host.wake_shard(run, shard, lease);
         }
     }
 
@@ -465,7 +449,7 @@ impl Shell {
     }
 
     fn hand_back(&mut self) {
-        let leases = std::mem::take(&mut self.to_hand_back).into_iter();
+        let leases = self.to_hand_back.extract_if(.., |lease| !self.committing.contains_key(&lease.slot));
         let slots: Vec<_> = leases.map(|lease| v1::Lease::new(lease.slot, lease.epoch)).collect();
         if !slots.is_empty() {
             _ = self.ups.try_send(up::Message::HandBack(HandBack { slots }));
@@ -482,7 +466,7 @@ impl Shell {
             for (shard, letter) in &commit.to_shards {
                 let Some(&slot) = landed.addressees.get(shard) else { continue };
                 match self.slots.leases().get(slot) {
-                    Some(_) => self.wake(*shard, slot),
+                    Some(_) => self.wake(commit.run, *shard, slot),
                     None => shards.push(ShardMail::new(*shard, slot, letter.into())),
                 }
             }

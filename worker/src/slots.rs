@@ -58,7 +58,7 @@ impl Slots {
 
     /// The lease of a slot whose shards may be loaded.
     pub fn active(&self, slot: Slot) -> Option<SlotLease> {
-        self.leases.get(slot).filter(|_| self.listed.contains(&slot))
+        if self.listed.contains(&slot) { self.leases.get(slot) } else { None }
     }
 
     pub fn listed(&self) -> Vec<Slot> {

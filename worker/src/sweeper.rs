@@ -14,7 +14,7 @@ use crate::cache::Cache;
 use crate::leases::Leases;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum Gated {
     /// Nearly every pod is started within a pass, and is never looked up.
     Noticed,
     /// Its UID is committed, so its engine answers for it.
@@ -24,27 +24,25 @@ enum Standing {
 #[derive(Default)]
 pub struct Sweeper {
     /// By UID, the pods that were gated at the last pass.
-    gated: HashMap<String, Standing>,
+    gated: HashMap<String, Gated>,
 }
 
 impl Sweeper {
     /// Returns the pods to remove.
     pub async fn pass(&mut self, store: &Store, cache: &Cache, leases: &Leases) -> Vec<Arc<PodView>> {
         let earlier = std::mem::take(&mut self.gated);
-        let mut suspects: BTreeMap<(SlotLease, Option<ShardId>), Vec<_>> = BTreeMap::new();
+        let mut lingering: BTreeMap<(SlotLease, Option<ShardId>), Vec<_>> = BTreeMap::new();
         for pod in cache.gated() {
             let Some(lease) = pod.slot.and_then(|slot| leases.get(slot)) else { continue };
             let shard = pod.attempt.as_ref().map(|attempt| attempt.shard);
-            let standing = earlier.get(&pod.uid).copied();
-            self.gated.insert(pod.uid.clone(), standing.unwrap_or(Standing::Noticed));
-            if standing == Some(Standing::Noticed)
-                && pod.database.as_ref() == Some(&store.identity().database)
-            {
-                suspects.entry((lease, shard)).or_default().push(pod);
+            let state = earlier.get(&pod.uid).copied();
+            self.gated.insert(pod.uid.clone(), state.unwrap_or(Gated::Noticed));
+            if state == Some(Gated::Noticed) && pod.database.as_ref() == Some(&store.identity().database) {
+                lingering.entry((lease, shard)).or_default().push(pod);
             }
         }
         let mut strays = Vec::new();
-        for ((lease, shard), pods) in suspects {
+        for ((lease, shard), pods) in lingering {
             let found = match shard {
                 Some(shard) => self.judge(store, lease, shard, pods).await,
                 None => self.judge_nameless(store, lease, pods).await,
@@ -67,7 +65,7 @@ impl Sweeper {
     ) -> Result<Vec<Arc<PodView>>> {
         let committed = store.hosting().pods_under_lease(lease).await?;
         let (expected, strays): (Vec<_>, _) = pods.into_iter().partition(|pod| committed.contains(&pod.uid));
-        self.gated.extend(expected.iter().map(|pod| (pod.uid.clone(), Standing::Committed)));
+        self.gated.extend(expected.iter().map(|pod| (pod.uid.clone(), Gated::Committed)));
         Ok(strays)
     }
 
@@ -89,7 +87,7 @@ impl Sweeper {
             let expected = tiphys_engine::expects_pod(node, &head, attempt, &pod.uid);
             if expected && node.and_then(Node::pod).is_some_and(|state| state.uid.as_ref() == Some(&pod.uid))
             {
-                self.gated.insert(pod.uid.clone(), Standing::Committed);
+                self.gated.insert(pod.uid.clone(), Gated::Committed);
             }
             !expected
         });

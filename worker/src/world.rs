@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use crate::backoff::backoff;
 use crate::configmaps;
 use crate::driver::{Call, Reply, Request};
-use crate::host::{Ask, Load, LoadResult, Resident, Room, Ticket};
+use crate::host::{Ask, Load, Reservation, Resident, Ticket};
 use crate::logs::LogKeeper;
 use crate::memos::Memos;
 use crate::programs::Programs;
@@ -73,7 +73,7 @@ impl World {
         Self { store, pods, programs, memos, objects, logs, store_queries, cluster_queries, upload_bytes }
     }
 
-    pub async fn load(&self, ticket: Ticket, reading: Reading) -> LoadResult {
+    pub async fn load(&self, ticket: Ticket, reading: Reading) -> Result<Load, StoreError> {
         let found = self.store.hosting().load_shard(ticket.lease, ticket.shard, reading).await;
         match async { self.with_program(found?).await }.await {
             Err(StoreError::Data(cause)) => {
@@ -83,7 +83,7 @@ impl World {
         }
     }
 
-    async fn with_program(&self, found: Found) -> LoadResult {
+    async fn with_program(&self, found: Found) -> Result<Load, StoreError> {
         Ok(match found {
             Found::Nothing => Load::Nothing,
             Found::Suspect => Load::Suspect,
@@ -127,7 +127,7 @@ impl World {
     }
 
     /// Waits out trouble of any length.
-    pub async fn answer(&self, ask: &Ask) -> (Answer, Option<Room>) {
+    pub async fn answer(&self, ask: &Ask) -> (Answer, Option<Reservation>) {
         let queue = match ask.query {
             Query::Parameter { .. } | Query::Recall { .. } | Query::Remember { .. } => {
                 Some(&self.cluster_queries)
@@ -141,9 +141,9 @@ impl World {
             let permit = OptionFuture::from(queue.map(Semaphore::acquire)).await;
             match self.try_answer(ask).await {
                 Ok(Answer::Upload(Some(body))) => {
-                    let room =
+                    let reserved =
                         self.upload_bytes.clone().acquire_many_owned(body.len().min(UPLOAD_BYTES) as u32);
-                    return (Answer::Upload(Some(body)), room.await.ok());
+                    return (Answer::Upload(Some(body)), reserved.await.ok());
                 }
                 Ok(answer) => return (answer, None),
                 Err(Unanswered::Never(cause)) => return (Answer::Refused(cause), None),
@@ -152,7 +152,7 @@ impl World {
                 }
                 Err(Unanswered::Later(_)) => {}
             }
-            // A place stays taken for a moment, or thousands of waiting queries would add up to a storm.
+            // The permit is kept for a moment, or thousands of waiting queries would add up to a storm.
             failures += 1;
             tokio::time::sleep(backoff(1, LONGEST_QUERY_PAUSE)).await;
             drop(permit);
@@ -183,5 +183,50 @@ impl World {
             Query::Recall { cache, key } => self.memos.recall(program, cache, key, Time::now()).await?,
             Query::Remember { cache, key, entry } => self.memos.remember(program, cache, key, entry).await?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures::poll;
+    use tiphys_local::{Files, SimulatedPods, StateDir};
+    use tiphys_model::Path;
+    use tiphys_model::pod::Attempt;
+    use tiphys_store::sql::sql;
+
+    use super::*;
+    use crate::host::tests::ask;
+
+    #[tokio::test]
+    async fn an_uploaded_result_that_passes_the_budget_waits_until_earlier_ones_are_committed() {
+        const BYTES: usize = 24 << 20;
+        let folder = tempfile::tempdir().unwrap();
+        let state = StateDir::new(folder.path());
+        let store = Store::connect(&format!("sqlite://{}/db", folder.path().display())).await.unwrap();
+        let insert = sql("INSERT INTO runs (spec) VALUES ($1) RETURNING id").bind(b"{}".to_vec());
+        let run = insert.one(&store).await.unwrap().get(0).unwrap();
+        let attempt = Attempt { run, path: Path::root(), ..Attempt::default() };
+        store.parcels().put(&attempt, Direction::Upload, &vec![b'x'; BYTES]).await.unwrap();
+        let pods = Arc::new(SimulatedPods::new(&state, store.clone()));
+        let world = World::new(store, pods, Arc::new(Files::new(&state)));
+        let (ask, free) = (ask(Query::Upload(attempt)), || world.upload_bytes.available_permits());
+
+        let (first, second) = (world.answer(&ask).await.1, world.answer(&ask).await.1);
+        assert_eq!(free(), 16 << 20);
+        let mut third = pin!(world.answer(&ask));
+        // One that waits has claimed what is left.
+        while free() > 0 {
+            assert!(poll!(&mut third).is_pending());
+            tokio::task::yield_now().await;
+        }
+        assert!(poll!(&mut third).is_pending());
+
+        drop(first);
+        let (answer, third) = third.await;
+        assert!(matches!(answer, Answer::Upload(Some(body)) if body.len() == BYTES));
+        drop((second, third));
+        assert_eq!(free(), 64 << 20);
     }
 }

@@ -86,14 +86,19 @@ impl Hosting<'_> {
             .collect()
     }
 
-    /// The shards that have mail in the slots `mail`, and those that are busy in the slots `busy`.
     pub async fn shards_to_wake(self, mail: &[Slot], busy: &[Slot]) -> Result<Vec<(ShardId, Slot)>> {
+        Ok(self.waiting_shards(mail, busy).await?.into_iter().map(|(_, shard, slot)| (shard, slot)).collect())
+    }
+
+    /// The shards that have mail in the slots `mail`, and those that are busy in the slots `busy`.
+    pub async fn waiting_shards(self, mail: &[Slot], busy: &[Slot]) -> Result<Vec<(RunId, ShardId, Slot)>> {
         // One statement, so that a shard that turns its mail into work is found one way or the other.
-        let rows =
-            sql("SELECT id, slot FROM shards WHERE id IN (SELECT shard FROM shard_mail) AND slot {in $1}
-             UNION SELECT id, slot FROM shards WHERE busy AND slot {in $2} ORDER BY 1");
+        let rows = sql(
+            "SELECT run, id, slot FROM shards WHERE id IN (SELECT shard FROM shard_mail) AND slot {in $1}
+             UNION SELECT run, id, slot FROM shards WHERE busy AND slot {in $2} ORDER BY 2",
+        );
         let rows = rows.ids(numbers(mail)).ids(numbers(busy)).all(self.store).await?;
-        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.get(2)?))).collect()
     }
 
     pub async fn load_shard(self, lease: SlotLease, shard: ShardId, reading: Reading) -> Result<Found> {

@@ -1,37 +1,42 @@
-//! Which shard's engine runs next. Runs take turns, so one with hundreds of shards delays no other.
+//! A queue in which runs take turns, so that one with hundreds of shards delays no other.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 
-use tiphys_model::{RunId, ShardId};
+use tiphys_model::RunId;
 
-#[derive(Default)]
-pub struct Turns {
-    /// Those of `shards` that do not rest.
+pub struct Turns<T> {
+    /// Those of `waiting` that are not deferred.
     runs: VecDeque<RunId>,
-    shards: HashMap<RunId, VecDeque<ShardId>>,
-    resting: BTreeMap<RunId, Instant>,
+    waiting: HashMap<RunId, VecDeque<T>>,
+    deferred: BTreeMap<RunId, Instant>,
 }
 
-impl Turns {
-    pub fn push(&mut self, run: RunId, shard: ShardId) {
-        let shards = self.shards.entry(run).or_default();
-        if shards.is_empty() && !self.resting.contains_key(&run) {
+impl<T> Default for Turns<T> {
+    fn default() -> Self {
+        Self { runs: VecDeque::new(), waiting: HashMap::new(), deferred: BTreeMap::new() }
+    }
+}
+
+impl<T> Turns<T> {
+    pub fn push(&mut self, run: RunId, entry: T) {
+        let waiting = self.waiting.entry(run).or_default();
+        if waiting.is_empty() && !self.deferred.contains_key(&run) {
             self.runs.push_back(run);
         }
-        shards.push_back(shard);
+        waiting.push_back(entry);
     }
 
-    pub fn pop(&mut self) -> Option<ShardId> {
+    pub fn pop(&mut self) -> Option<T> {
         let run = self.runs.pop_front()?;
-        let shards = self.shards.get_mut(&run)?;
-        let shard = shards.pop_front();
-        if shards.is_empty() {
-            self.shards.remove(&run);
+        let waiting = self.waiting.get_mut(&run)?;
+        let entry = waiting.pop_front();
+        if waiting.is_empty() {
+            self.waiting.remove(&run);
         } else {
             self.runs.push_back(run);
         }
-        shard
+        entry
     }
 
     pub fn is_empty(&self) -> bool {
@@ -39,21 +44,23 @@ impl Turns {
     }
 
     /// Holds back the run's next turns, unless some of its last are still owed.
-    pub fn rest(&mut self, run: RunId, until: Instant) {
-        if !self.shards.contains_key(&run) {
-            self.resting.insert(run, until);
+    pub fn defer(&mut self, run: RunId, until: Instant) {
+        if !self.waiting.contains_key(&run) {
+            self.deferred.insert(run, until);
         }
     }
 
-    /// Ends the rests that are over, and those of the runs that can no longer afford one.
-    pub fn rouse(&mut self, now: Instant, may_rest: impl Fn(RunId) -> bool) {
-        for (run, _) in self.resting.extract_if(.., |run, until| *until <= now || !may_rest(*run)) {
-            self.runs.extend(self.shards.contains_key(&run).then_some(run));
+    /// Lets go of the deferred runs whose time has come, and of those that can no longer afford to wait.
+    pub fn resume(&mut self, now: Instant, can_wait: impl Fn(RunId) -> bool) {
+        for (run, _) in self.deferred.extract_if(.., |run, until| *until <= now || !can_wait(*run)) {
+            if self.waiting.contains_key(&run) {
+                self.runs.push_back(run);
+            }
         }
     }
 
     pub fn next_wake(&self) -> Option<Instant> {
-        self.resting.values().copied().min()
+        self.deferred.values().copied().min()
     }
 }
 
@@ -63,30 +70,30 @@ mod tests {
 
     use super::*;
 
-    fn drain(turns: &mut Turns) -> Vec<i64> {
-        std::iter::from_fn(|| turns.pop()).map(|shard| shard.0).collect()
+    fn drain(turns: &mut Turns<i64>) -> Vec<i64> {
+        std::iter::from_fn(|| turns.pop()).collect()
     }
 
     #[test]
     fn a_run_with_one_shard_does_not_wait_for_all_of_a_large_one() {
         let mut turns = Turns::default();
-        (1..=3).for_each(|shard| turns.push(RunId(1), ShardId(shard)));
-        turns.push(RunId(2), ShardId(9));
+        (1..=3).for_each(|shard| turns.push(RunId(1), shard));
+        turns.push(RunId(2), 9);
         assert_eq!(drain(&mut turns), [1, 9, 2, 3]);
     }
 
     #[test]
-    fn a_rest_holds_back_its_own_run_until_its_time_or_until_the_run_needs_its_turn() {
+    fn a_deferred_run_waits_alone_until_its_time_or_until_it_needs_its_turn() {
         let (mut turns, now) = (Turns::default(), Instant::now());
         let later = now + Duration::from_secs(1);
-        [1, 2].into_iter().for_each(|run| turns.rest(RunId(run), later));
-        (1..=3).for_each(|id| turns.push(RunId(id), ShardId(id)));
-        turns.rouse(now, |_| true);
+        [1, 2].into_iter().for_each(|run| turns.defer(RunId(run), later));
+        (1..=3).for_each(|id| turns.push(RunId(id), id));
+        turns.resume(now, |_| true);
         assert_eq!((drain(&mut turns), turns.next_wake()), (vec![3], Some(later)));
 
-        turns.rouse(now, |run| run != RunId(2));
+        turns.resume(now, |run| run != RunId(2));
         assert_eq!(drain(&mut turns), [2]);
-        turns.rouse(later, |_| true);
+        turns.resume(later, |_| true);
         assert_eq!((drain(&mut turns), turns.next_wake()), (vec![1], None));
     }
 }

@@ -38,7 +38,9 @@ impl Cluster {
         for (_, watcher) in self.watchers.iter().filter(|(filter, _)| filter.matches(&pod)) {
             _ = watcher.unbounded_send(event(pod.clone()));
         }
-        pod.slot = pod.slot.filter(|_| pod.tracked);
+        if !pod.tracked {
+            pod.slot = None;
+        }
         if pod.deletion.is_some() && !pod.tracked {
             self.pods.remove(&pod.name);
         } else {

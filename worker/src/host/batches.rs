@@ -1,0 +1,144 @@
+//! Which transaction is made next, and of whose commits.
+//!
+//! A step of a run takes four commits, one after the other. Were each to wait for a transaction of
+//! thousands of rows and then go in another, a small run would take eight times as long as one of those.
+//! So small runs have transactions of their own, beside those of the large ones.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use tiphys_engine::Action;
+use tiphys_model::{Commit, RunId, ShardId};
+use tiphys_store::SlotLease;
+
+use super::loader::Ticket;
+use super::resident::Reservation;
+use super::turns::Turns;
+
+/// A batch closes at this many rows or bytes. A commit with more bytes has a transaction to itself.
+const BATCH_ROWS: usize = 2000;
+const BATCH_BYTES: usize = 8 << 20;
+/// With this many orders open, the batches of a kind begin at least `GATHER` apart. Events then share
+/// transactions, and a quiet worker still commits at once.
+const CROWD: usize = 100;
+const GATHER: Duration = Duration::from_millis(20);
+
+/// Each has one transaction under way at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Of the shards of small runs.
+    Small,
+    Large,
+    /// One commit that would hold up even the large runs.
+    Oversized,
+}
+
+/// The commits of one transaction, and what follows each if it lands.
+pub struct Batch {
+    pub commits: Vec<(SlotLease, Commit)>,
+    pub(super) follow_ups: Vec<FollowUp>,
+    pub(super) kind: Kind,
+    rows: usize,
+    bytes: usize,
+}
+
+/// What is done once a turn's commit has landed.
+pub struct FollowUp {
+    pub ticket: Ticket,
+    pub actions: Vec<Action>,
+    /// The engine has asked for another turn.
+    pub more: bool,
+    /// The budget of the answers that the turn took in, whose bytes are in memory until the commit has landed.
+    pub reservations: Vec<Reservation>,
+}
+
+impl Batch {
+    pub(super) fn new(kind: Kind) -> Self {
+        Self { commits: Vec::new(), follow_ups: Vec::new(), kind, rows: 0, bytes: 0 }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES
+    }
+
+    fn push(&mut self, commit: Commit, bytes: usize, follow_up: FollowUp) {
+        (self.rows, self.bytes) = (self.rows + 1 + commit.nodes.len(), self.bytes + bytes);
+        self.commits.push((follow_up.ticket.lease, commit));
+        self.follow_ups.push(follow_up);
+    }
+}
+
+#[derive(Default)]
+pub struct Batches {
+    /// The shards whose engines wait for a turn, for small batches and for large ones.
+    turns: [Turns<ShardId>; 2],
+    last_begun: [Option<Instant>; 2],
+    oversized: VecDeque<Batch>,
+    /// By kind.
+    in_flight: [bool; 3],
+}
+
+impl Batches {
+    pub fn push_turn(&mut self, run: RunId, shard: ShardId, is_large: bool) {
+        self.turns[usize::from(is_large)].push(run, shard);
+    }
+
+    pub fn pop_turn(&mut self, kind: Kind) -> Option<ShardId> {
+        self.turns.get_mut(kind as usize)?.pop()
+    }
+
+    pub fn has_turns(&self) -> bool {
+        !self.oversized.is_empty() || self.turns.iter().any(|turns| !turns.is_empty())
+    }
+
+    /// When a batch of this kind may begin. `None` while one is in flight, or nothing waits for one.
+    pub fn due(&self, kind: Kind, open_orders: usize, now: Instant) -> Option<Instant> {
+        let index = kind as usize;
+        match kind {
+            _ if self.in_flight[index] => None,
+            Kind::Oversized => (!self.oversized.is_empty()).then_some(now),
+            _ if self.turns[index].is_empty() => None,
+            _ if open_orders < CROWD => Some(now),
+            _ => Some(self.last_begun[index].map_or(now, |last| last + GATHER)),
+        }
+    }
+
+    /// Puts the commit in `batch`, or aside for a transaction of its own.
+    pub fn add(&mut self, batch: &mut Batch, commit: Commit, follow_up: FollowUp) {
+        let bytes = commit.bytes();
+        let batch = if bytes < BATCH_BYTES {
+            batch
+        } else {
+            self.oversized.push_back_mut(Batch::new(Kind::Oversized))
+        };
+        batch.push(commit, bytes, follow_up);
+    }
+
+    pub fn pop_oversized(&mut self) -> Option<Batch> {
+        self.oversized.pop_front()
+    }
+
+    pub fn handle_begun(&mut self, kind: Kind, now: Instant) {
+        self.in_flight[kind as usize] = true;
+        if let Some(last) = self.last_begun.get_mut(kind as usize) {
+            *last = Some(now);
+        }
+    }
+
+    pub fn handle_ended(&mut self, kind: Kind) {
+        self.in_flight[kind as usize] = false;
+    }
+
+    pub fn defer(&mut self, run: RunId, until: Instant) {
+        self.turns.iter_mut().for_each(|turns| turns.defer(run, until));
+    }
+
+    pub fn resume(&mut self, now: Instant, can_wait: impl Fn(RunId) -> bool) {
+        self.turns.iter_mut().for_each(|turns| turns.resume(now, &can_wait));
+    }
+
+    /// When a deferred run goes on.
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.turns.iter().filter_map(Turns::next_wake).min()
+    }
+}
