@@ -33,7 +33,7 @@ mod world;
 pub mod decide {
     pub use crate::cache::{Change, Mirror};
     pub use crate::driver::{Call, Driver, Owner, Reply, Request};
-    pub use crate::host::{Ask, Batch, Effect, Host, Load, Now, Resident};
+    pub use crate::host::{Ask, Batch, Effect, Host, Load, Now, Resident, Round};
 }
 
 use std::sync::Arc;

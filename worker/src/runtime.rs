@@ -1,7 +1,7 @@
 //! The runtime that a worker is cheapest on.
 //!
 //! Waking a thread for one answer of the API server costs more than handling that answer. So a worker has
-//! one thread, and while its requests queue up, that thread lets a few answers gather before it looks.
+//! one thread for all its I/O, and while its requests queue up, that thread lets a few answers gather before it looks.
 
 use std::cell::Cell;
 use std::io;
@@ -10,6 +10,8 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Runtime};
 
 const LONGEST_NAP: Duration = Duration::from_millis(30);
+/// Engines take turns on other threads too, and get the stack there that they have on the main one.
+const STACK_BYTES: usize = 8 << 20;
 
 thread_local! {
     static NAP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
@@ -17,7 +19,11 @@ thread_local! {
 
 /// For [`run`](crate::run), which also works on any other.
 pub fn runtime() -> io::Result<Runtime> {
-    Builder::new_current_thread().on_thread_park(|| std::thread::sleep(NAP.get())).enable_all().build()
+    Builder::new_current_thread()
+        .thread_stack_size(STACK_BYTES)
+        .on_thread_park(|| std::thread::sleep(NAP.get()))
+        .enable_all()
+        .build()
 }
 
 /// How long the API server has lately taken to answer.

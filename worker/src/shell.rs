@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::cache::Mirror;
 use crate::discards::Discards;
 use crate::driver::{Driver, Owner, Reply, Request};
-use crate::host::{Batch, Effect, Host, Load, Now, Reservation, Ticket};
+use crate::host::{Batch, Effect, Host, Load, Now, Reservation, Round, Ticket};
 use crate::leases::Offered;
 use crate::runtime::Latency;
 use crate::slots::Slots;
@@ -31,6 +31,7 @@ const ACQUITTAL_PAUSE: Duration = Duration::from_secs(1);
 enum Done {
     Load(Ticket, Box<Result<Load>>),
     Mail(Vec<Ticket>, Result<BTreeMap<ShardId, Result<Mailbox>>>),
+    Round(Round),
     Commit(Batch, Landed),
     WreckSealed(Ticket, Result<()>),
     Request(Request, Box<Reply>, Duration),
@@ -150,8 +151,8 @@ impl Shell {
         }
         self.host.handle_time(now);
         self.hand_back();
-        // One at a time, so that a small batch is on its way before the turns of a large one begin.
-        if let Some(batch) = self.host.poll_batch(clock) {
+        self.start_rounds();
+        if let Some(batch) = self.host.poll_oversized() {
             self.start_commit(batch);
         }
         self.start_requests();
@@ -202,6 +203,27 @@ impl Shell {
                 let strays = sweeper.pass(&world.store, &cache, &leases).await;
                 Done::Sweep(sweeper, strays)
             });
+        }
+    }
+
+    /// A large round has a thread of its own, so that small runs go on meanwhile.
+    fn start_rounds(&mut self) {
+        while let Some(mut round) = self.host.poll_round(clock()) {
+            if !round.is_large() {
+                round.run(Instant::now);
+                // One that commits nothing may be due again at once, and must not keep this thread.
+                return self.handle_round(round);
+            }
+            self.jobs.spawn_blocking(move || {
+                round.run(Instant::now);
+                Done::Round(round)
+            });
+        }
+    }
+
+    fn handle_round(&mut self, round: Round) {
+        if let Some(batch) = self.host.handle_round(round, clock()) {
+            self.start_commit(batch);
         }
     }
 
@@ -312,6 +334,7 @@ impl Shell {
                 self.host.handle_mail(&tickets, mail, now);
             }
             Done::WreckSealed(ticket, result) => self.host.handle_wreck_sealed(ticket, result, now),
+            Done::Round(round) => self.handle_round(round),
             Done::Commit(batch, landed) => {
                 for (lease, _) in &batch.commits {
                     if let Some(count) = self.committing.get_mut(&lease.slot) {

@@ -13,11 +13,9 @@ use tiphys_store::SlotLease;
 
 use super::loader::Ticket;
 use super::resident::Reservation;
+use super::round;
 use super::turns::Turns;
 
-/// A batch closes at this many rows or bytes. A commit with more bytes has a transaction to itself.
-const BATCH_ROWS: usize = 2000;
-const BATCH_BYTES: usize = 8 << 20;
 /// With this many orders open, the batches of a kind begin at least `GATHER` apart. Events then share
 /// transactions, and a quiet worker still commits at once.
 const CROWD: usize = 100;
@@ -38,8 +36,6 @@ pub struct Batch {
     pub commits: Vec<(SlotLease, Commit)>,
     pub(super) follow_ups: Vec<FollowUp>,
     pub(super) kind: Kind,
-    rows: usize,
-    bytes: usize,
 }
 
 /// What is done once a turn's commit has landed.
@@ -54,17 +50,7 @@ pub struct FollowUp {
 
 impl Batch {
     pub(super) fn new(kind: Kind) -> Self {
-        Self { commits: Vec::new(), follow_ups: Vec::new(), kind, rows: 0, bytes: 0 }
-    }
-
-    pub(super) fn is_full(&self) -> bool {
-        self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES
-    }
-
-    fn push(&mut self, commit: Commit, bytes: usize, follow_up: FollowUp) {
-        (self.rows, self.bytes) = (self.rows + 1 + commit.nodes.len(), self.bytes + bytes);
-        self.commits.push((follow_up.ticket.lease, commit));
-        self.follow_ups.push(follow_up);
+        Self { commits: Vec::new(), follow_ups: Vec::new(), kind }
     }
 }
 
@@ -84,7 +70,7 @@ impl Batches {
     }
 
     pub fn pop_turn(&mut self, kind: Kind) -> Option<ShardId> {
-        self.turns.get_mut(kind as usize)?.pop()
+        self.turns[kind as usize].pop()
     }
 
     pub fn has_turns(&self) -> bool {
@@ -105,24 +91,28 @@ impl Batches {
 
     /// Puts the commit in `batch`, or aside for a transaction of its own.
     pub fn add(&mut self, batch: &mut Batch, commit: Commit, follow_up: FollowUp) {
-        let bytes = commit.bytes();
-        let batch = if bytes < BATCH_BYTES {
-            batch
-        } else {
-            self.oversized.push_back_mut(Batch::new(Kind::Oversized))
-        };
-        batch.push(commit, bytes, follow_up);
+        let is_oversized = commit.bytes() >= round::BYTES;
+        let batch =
+            if is_oversized { self.oversized.push_back_mut(Batch::new(Kind::Oversized)) } else { batch };
+        batch.commits.push((follow_up.ticket.lease, commit));
+        batch.follow_ups.push(follow_up);
     }
 
-    pub fn pop_oversized(&mut self) -> Option<Batch> {
-        self.oversized.pop_front()
+    /// The next commit that has a transaction to itself, once the one before has ended.
+    pub fn begin_oversized(&mut self) -> Option<Batch> {
+        let in_flight = &mut self.in_flight[Kind::Oversized as usize];
+        let batch = self.oversized.pop_front_if(|_| !*in_flight)?;
+        *in_flight = true;
+        Some(batch)
     }
 
-    pub fn handle_begun(&mut self, kind: Kind, now: Instant) {
+    /// A batch of this kind is in flight from its round on.
+    pub fn handle_round_begun(&mut self, kind: Kind) {
         self.in_flight[kind as usize] = true;
-        if let Some(last) = self.last_begun.get_mut(kind as usize) {
-            *last = Some(now);
-        }
+    }
+
+    pub fn handle_transaction_begun(&mut self, kind: Kind, now: Instant) {
+        self.last_begun[kind as usize] = Some(now);
     }
 
     pub fn handle_ended(&mut self, kind: Kind) {

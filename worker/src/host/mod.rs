@@ -6,6 +6,7 @@
 mod batches;
 mod loader;
 mod resident;
+mod round;
 mod suspects;
 #[cfg(test)]
 pub mod tests;
@@ -15,9 +16,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tiphys_engine::{Action, Fuel, Input, Program};
+use tiphys_engine::{Action, Fuel, Input, Program, Turn};
 use tiphys_model::crash::Wreck;
-use tiphys_model::{Answer, Commit, Path, Query, RunId, ShardId, Slot, Time};
+use tiphys_model::{Answer, Path, Query, RunId, ShardId, Slot, Time};
 use tiphys_store::{Error, Mailbox, Reading, Result, SlotLease};
 use tokio_util::sync::CancellationToken;
 
@@ -26,6 +27,8 @@ use self::batches::{Batches, FollowUp, Kind};
 use self::loader::Loader;
 pub use self::loader::{Load, Ticket};
 pub use self::resident::{Reservation, Resident, contain};
+use self::round::Lent;
+pub use self::round::Round;
 use crate::driver::{Driver, Output};
 use crate::metrics;
 
@@ -34,8 +37,8 @@ const FUEL: Fuel = Fuel { nodes: 2000, bytes: 4 << 20 };
 /// A run starts nothing while its pods that are yet to be created take this much, and looks again soon.
 const MANIFEST_BYTES: usize = 32 << 20;
 const MANIFEST_PAUSE: Duration = Duration::from_millis(50);
-/// A batch takes no further turn after this much work, during which the worker does nothing else.
-const BATCH_WORK: Duration = Duration::from_millis(50);
+/// Bounds the cost of lending engines that the round will not get to.
+const ROUND_ENGINES: usize = 256;
 /// A run whose requests queue up for the API server loses nothing by committing only this often, and a
 /// transaction costs far more than a row. It goes on sooner if its queue runs low.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(400);
@@ -181,9 +184,8 @@ impl Host {
 
     pub fn handle_answer(&mut self, ticket: Ticket, path: Path, answer: Answer, budget: Option<Reservation>) {
         if let Some(resident) = self.resident(ticket) {
-            resident.asks -= 1;
-            resident.reservations.extend(budget);
-            self.feed(ticket.shard, Input::Answer(path, answer));
+            resident.handle_answer(path, answer, budget);
+            self.give_turn(ticket.shard);
         }
     }
 
@@ -199,14 +201,71 @@ impl Host {
         }
     }
 
-    /// The next transaction, which may be written beside those in flight. Engines take their turns here, and
-    /// only when the last batch of their kind has been handled, so that all that happened meanwhile goes in one.
+    /// Engines that are due for a turn: [run](Round::run) them, and answer with [`Self::handle_round`]. A round
+    /// begins only when the last batch of its kind has been handled, so that all that happened meanwhile goes
+    /// into one transaction.
+    pub fn poll_round(&mut self, now: Now) -> Option<Round> {
+        // A shard that was loaded a moment ago must have its pods' sightings before its first turn.
+        self.collect_outputs();
+        let is_due = |kind: &Kind| {
+            self.batches.due(*kind, self.driver.orders(), now.instant).is_some_and(|at| at <= now.instant)
+        };
+        let kind = [Kind::Small, Kind::Large].into_iter().find(is_due)?;
+        self.batches.handle_round_begun(kind);
+        let mut waiting = VecDeque::new();
+        while waiting.len() < ROUND_ENGINES
+            && let Some(shard) = self.batches.pop_turn(kind)
+        {
+            waiting.extend(self.lend(shard));
+        }
+        Some(Round { kind, time: now.time, waiting, taken: Vec::new() })
+    }
+
+    /// Returns the transaction to make, if there is anything to commit. Answer with [`Self::handle_landed`].
+    pub fn handle_round(&mut self, Round { kind, time, waiting, taken }: Round, now: Now) -> Option<Batch> {
+        for lent in waiting {
+            let shard = lent.ticket.shard;
+            if let Some(resident) = self.resident(lent.ticket) {
+                resident.take_back(lent);
+                self.give_turn(shard);
+            }
+        }
+        let mut batch = Batch::new(kind);
+        for (lent, turn) in taken {
+            match turn {
+                _ if self.resident(lent.ticket).is_none() => {}
+                Ok(turn) => self.handle_turn(lent, turn, time, &mut batch, now),
+                Err(panic) => self.fail(lent.ticket, Error::Data(panic), now),
+            }
+        }
+        for (_, commit) in batch.commits.iter().filter(|(_, commit)| self.driver.has_backlog(commit.run)) {
+            self.batches.defer(commit.run, now.instant + BACKLOG_PAUSE);
+        }
+        if batch.commits.is_empty() {
+            self.batches.handle_ended(kind);
+            return None;
+        }
+        self.batches.handle_transaction_begun(kind, now.instant);
+        Some(batch)
+    }
+
+    /// A commit that has a transaction to itself. Answer with [`Self::handle_landed`].
+    pub fn poll_oversized(&mut self) -> Option<Batch> {
+        self.batches.begin_oversized()
+    }
+
     pub fn poll_batch(&mut self, clock: impl Fn() -> Now) -> Option<Batch> {
-        [Kind::Small, Kind::Oversized, Kind::Large].into_iter().find_map(|kind| self.begin(kind, &clock))
+        loop {
+            let mut round = self.poll_round(clock())?;
+            round.run(|| clock().instant);
+            if let Some(batch) = self.handle_round(round, clock()) {
+                return Some(batch);
+            }
+        }
     }
 
     pub fn poll_large(&mut self) -> Option<Batch> {
-        None
+        self.poll_oversized()
     }
 
     pub fn handle_landed(&mut self, batch: Batch, results: Vec<Result<()>>, now: Now) {
@@ -232,7 +291,7 @@ impl Host {
         self.batches.has_turns()
     }
 
-    /// When [`Self::poll_batch`] has more to do, if no result comes first.
+    /// When there is a round or an oversized commit to poll, if no result comes first.
     pub fn next_batch(&self, now: Instant) -> Option<Instant> {
         let kinds = [Kind::Small, Kind::Large, Kind::Oversized].into_iter();
         kinds.filter_map(|kind| self.batches.due(kind, self.driver.orders(), now)).min()
@@ -261,67 +320,29 @@ impl Host {
         }
     }
 
-    fn begin(&mut self, kind: Kind, clock: impl Fn() -> Now) -> Option<Batch> {
-        let now = clock().instant;
-        if self.batches.due(kind, self.driver.orders(), now)? > now {
-            return None;
-        }
-        let batch = match kind {
-            Kind::Oversized => self.batches.pop_oversized()?,
-            Kind::Small | Kind::Large => self.take_turns(kind, &clock)?,
-        };
-        self.batches.handle_begun(kind, clock().instant);
-        Some(batch)
-    }
-
-    /// `None` if no turn has anything to commit.
-    fn take_turns(&mut self, kind: Kind, clock: impl Fn() -> Now) -> Option<Batch> {
-        let (mut batch, mut now) = (Batch::new(kind), clock());
-        let closing = now.instant + BATCH_WORK;
-        while !batch.is_full()
-            && now.instant < closing
-            && let Some(shard) = self.batches.pop_turn(kind)
-        {
-            // A shard that was loaded a moment ago must have its pods' sightings before its first turn.
-            self.collect_outputs();
-            if let Some((commit, follow_up)) = self.take_turn(shard, now) {
-                self.batches.add(&mut batch, commit, follow_up);
-            }
-            now = clock();
-        }
-        for (_, commit) in batch.commits.iter().filter(|(_, commit)| self.driver.has_backlog(commit.run)) {
-            self.batches.defer(commit.run, now.instant + BACKLOG_PAUSE);
-        }
-        (!batch.commits.is_empty()).then_some(batch)
-    }
-
-    fn take_turn(&mut self, shard: ShardId, now: Now) -> Option<(Commit, FollowUp)> {
-        let ticket = self.loader.ticket(shard)?;
-        let resident = self.residents.get_mut(&shard).filter(|resident| resident.has_turn)?;
-        (resident.has_turn, resident.committing) = (false, true);
-        if let Some(at) = resident.timer {
-            self.timers.remove(&(at, shard));
-        }
+    fn lend(&mut self, shard: ShardId) -> Option<Lent> {
+        let (ticket, resident) = (self.loader.ticket(shard)?, self.residents.get_mut(&shard)?);
         let is_full = self.driver.bytes_to_create(resident.owner.run) >= MANIFEST_BYTES;
-        let mut turn = match resident.take_turn(now.time, if is_full { Fuel::default() } else { FUEL }) {
-            Ok(turn) => turn,
-            Err(panic) => {
-                self.fail(ticket, Error::Data(panic), now);
-                return None;
-            }
-        };
-        if is_full && std::mem::take(&mut turn.more) {
-            resident.timer = resident.timer.into_iter().chain([now.time + MANIFEST_PAUSE]).min();
+        resident.lend(ticket, if is_full { Fuel::default() } else { FUEL })
+    }
+
+    /// `time` is that of the turn.
+    fn handle_turn(&mut self, lent: Lent, mut turn: Turn, time: Time, batch: &mut Batch, now: Now) {
+        let Lent { ticket, engine, reservations, fuel, .. } = lent;
+        let Some(resident) = self.residents.get_mut(&ticket.shard) else { return };
+        if let Some(at) = resident.timer {
+            self.timers.remove(&(at, ticket.shard));
         }
-        self.timers.extend(resident.timer.map(|at| (at, shard)));
-        let reservations = std::mem::take(&mut resident.reservations);
+        resident.handle_turn(engine, &turn, time);
+        // It had no fuel because of its run's manifests, so another turn at once would do nothing.
+        if fuel.nodes == 0 && std::mem::take(&mut turn.more) {
+            resident.timer = resident.timer.into_iter().chain([time + MANIFEST_PAUSE]).min();
+        }
+        self.timers.extend(resident.timer.map(|at| (at, ticket.shard)));
         let follow_up = FollowUp { ticket, actions: turn.actions, more: turn.more, reservations };
         match turn.commit {
-            Some(commit) => Some((commit, follow_up)),
-            None => {
-                self.follow_up(follow_up, now);
-                None
-            }
+            Some(commit) => self.batches.add(batch, commit, follow_up),
+            None => self.follow_up(follow_up, now),
         }
     }
 

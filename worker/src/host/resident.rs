@@ -9,11 +9,13 @@ use std::time::Duration;
 use tiphys_engine::{Fuel, Input, Program, Shard, Turn};
 use tiphys_model::mail::{LetterId, ToShard};
 use tiphys_model::pod::{Attempt, PodRef};
-use tiphys_model::{Commit, Time};
+use tiphys_model::{Answer, Commit, Path, Text, Time};
 use tiphys_store::{Loaded, Mailbox};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
+use super::loader::Ticket;
+use super::round::Lent;
 use crate::driver::Owner;
 
 /// An engine whose timer stayed due would otherwise keep the whole worker spinning.
@@ -26,7 +28,8 @@ const SMALL_BYTES: usize = 256 << 10;
 pub type Reservation = OwnedSemaphorePermit;
 
 pub struct Resident {
-    engine: Shard,
+    /// `None` while it is in a round.
+    engine: Option<Box<Shard>>,
     pub program: Arc<Program>,
     pub owner: Owner,
     /// Cancelled on drop, to end the queries that are under way.
@@ -35,7 +38,7 @@ pub struct Resident {
     pub pods: Vec<(Attempt, PodRef)>,
     pub inbox: Vec<Input>,
     /// Of the answers in `inbox`.
-    pub reservations: Vec<Reservation>,
+    reservations: Vec<Reservation>,
     /// How many of its queries have no answer yet.
     pub asks: usize,
     /// An earlier load has left word that it failed.
@@ -48,6 +51,7 @@ pub struct Resident {
     pub timer: Option<Time>,
     pub busy: bool,
     pub has_turn: bool,
+    /// From when its engine is lent, until the commit of that turn has landed.
     pub committing: bool,
     pub reading_mail: bool,
 }
@@ -61,7 +65,7 @@ impl Resident {
             contain(|| Shard::load(program.clone(), row, live))?.map_err(|corrupt| corrupt.to_string())?;
         let pods = contain(|| engine.pods().collect())?;
         let mut resident = Self {
-            engine,
+            engine: Some(Box::new(engine)),
             program,
             owner,
             alive: CancellationToken::new(),
@@ -102,17 +106,43 @@ impl Resident {
         self.inbox.extend(new.map(|(id, letter)| Input::Letter(id, letter)));
     }
 
-    /// After an error, which is a panic's message, the engine must not be used again.
-    pub fn take_turn(&mut self, now: Time, fuel: Fuel) -> Result<Turn, String> {
-        let (engine, inbox) = (&mut self.engine, std::mem::take(&mut self.inbox));
-        let (turn, busy, timer) = contain(|| {
-            inbox.into_iter().for_each(|input| engine.apply(now, input));
-            (engine.advance(now, fuel), engine.is_busy(), engine.next_timer())
-        })?;
-        (self.busy, self.timer) = (busy, timer.map(|at| at.max(now + SHORTEST_TIMER)));
+    pub fn handle_answer(&mut self, path: Path, answer: Answer, reservation: Option<Reservation>) {
+        self.asks -= 1;
+        self.is_large |= match &answer {
+            Answer::Upload(Some(body)) => body.len() > SMALL_BYTES,
+            Answer::Texts(texts) => texts.iter().map(Text::size).sum::<usize>() > SMALL_BYTES,
+            Answer::Nodes(nodes) => nodes.len() > SMALL_ROWS,
+            _ => false,
+        };
+        self.reservations.extend(reservation);
+        self.inbox.push(Input::Answer(path, answer));
+    }
+
+    /// Takes the engine out for a turn, with its inputs. `None` if it is not waiting for one.
+    pub(super) fn lend(&mut self, ticket: Ticket, fuel: Fuel) -> Option<Lent> {
+        if !std::mem::take(&mut self.has_turn) {
+            return None;
+        }
+        self.committing = true;
+        let (inputs, reservations) =
+            (std::mem::take(&mut self.inbox), std::mem::take(&mut self.reservations));
+        Some(Lent { ticket, engine: self.engine.take()?, inputs, reservations, fuel })
+    }
+
+    /// The round has ended before the engine's turn.
+    pub(super) fn take_back(&mut self, Lent { engine, inputs, reservations, .. }: Lent) {
+        (self.engine, self.committing) = (Some(engine), false);
+        self.inbox.splice(0..0, inputs);
+        self.reservations.extend(reservations);
+    }
+
+    /// The engine has had its turn, at the time `now`.
+    pub(super) fn handle_turn(&mut self, engine: Box<Shard>, turn: &Turn, now: Time) {
+        (self.busy, self.timer) =
+            (engine.is_busy(), engine.next_timer().map(|at| at.max(now + SHORTEST_TIMER)));
+        self.engine = Some(engine);
         let is_large = |commit: &Commit| commit.nodes.len() > SMALL_ROWS || commit.bytes() > SMALL_BYTES;
         self.is_large = self.is_large || turn.commit.as_ref().is_some_and(is_large);
-        Ok(turn)
     }
 }
 

@@ -67,7 +67,14 @@ impl Bench {
         let now = Now { time: self.now.time + second, instant: self.now.instant + second };
         self.now = now;
         self.host.handle_time(now);
-        self.host.poll_batch(|| now)
+        let round = self.round()?;
+        self.host.handle_round(round, now)
+    }
+
+    fn round(&mut self) -> Option<Round> {
+        let mut round = self.host.poll_round(self.now)?;
+        round.run(|| self.now.instant);
+        Some(round)
     }
 
     fn land(&mut self, batch: Batch) {
@@ -138,6 +145,49 @@ fn small_runs_share_a_transaction_that_goes_before_the_large_runs() {
     (2..=3).for_each(|run| _ = bench.load(run, 1, 0));
     let batches = std::iter::from_fn(|| bench.batch());
     assert_eq!(batches.map(|batch| shards(&batch)).collect::<Vec<_>>(), [vec![2, 3], vec![1]]);
+}
+
+#[test]
+fn a_small_run_goes_on_during_a_large_round_whose_engine_loses_no_input() {
+    let mut bench = Bench::new();
+    bench.load(1, 200, 0);
+    let first = bench.batch().unwrap();
+    bench.land(first);
+    let mut creates = bench.requests();
+    bench.reject(creates.split_off(120));
+    bench.now.instant += Duration::from_secs(1);
+    let round = bench.round().unwrap();
+    assert!(round.is_large());
+
+    bench.reject(creates);
+    bench.load(2, 1, 0);
+    assert_eq!(bench.batch().as_ref().map(shards), Some(vec![2]));
+    let ended = |batch: &Batch| {
+        batch.commits[0]
+            .1
+            .nodes
+            .iter()
+            .filter(|it| it.node.pod().is_some() && it.node.phase.is_terminal())
+            .count()
+    };
+    let batch = bench.host.handle_round(round, bench.now).unwrap();
+    assert_eq!(ended(&batch), 80);
+    bench.land(batch);
+    assert_eq!(bench.batch().as_ref().map(ended), Some(120));
+}
+
+#[test]
+fn a_round_ends_at_2000_rows_and_commits_nothing_for_a_slot_that_was_lost_meanwhile() {
+    let mut bench = Bench::new();
+    (1..=4).for_each(|run| _ = bench.load(run, 1200, 0));
+    let batch = bench.batch().unwrap();
+    assert_eq!(shards(&batch), [1, 2]);
+    bench.land(batch);
+    bench.now.instant += Duration::from_secs(1);
+    let round = bench.round().unwrap();
+    assert_eq!(round.taken.iter().map(|(lent, _)| lent.ticket.shard.0).collect::<Vec<_>>(), [3, 4]);
+    bench.host.drop_slot(LEASE.slot);
+    assert!(bench.host.handle_round(round, bench.now).is_none());
 }
 
 #[test]
