@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use tiphys_cluster::{Error, Kind, Objects, Result, found};
+use tiphys_model::names::is_object_name;
 use tiphys_model::{Answer, labels};
 
 pub async fn parameter(objects: &dyn Objects, namespace: &str, name: &str, key: &str) -> Result<Answer> {
@@ -17,11 +18,7 @@ pub async fn parameter(objects: &dyn Objects, namespace: &str, name: &str, key: 
 
 pub async fn get(objects: &dyn Objects, namespace: &str, name: &str) -> Result<Option<Value>> {
     // The name may come from a step's output. A read that fails is tried for ever, so refuse it here.
-    let allowed = |c: u8| c.is_ascii_alphanumeric() || c == b'-' || c == b'.';
-    if !name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        || name.len() > 253
-        || !name.bytes().all(allowed)
-    {
+    if !is_object_name(name) {
         return Err(Error::Rejected(format!("{name:?} is not a valid name for a ConfigMap")));
     }
     found(objects.get(Kind::ConfigMap, namespace, name).await)

@@ -275,7 +275,7 @@ impl Shell {
                 Ok(Polled {
                     leases,
                     scanned,
-                    to_wake: world.store.hosting().waiting_shards(&listed, &busy).await?,
+                    to_wake: world.store.hosting().shards_to_wake(&listed, &busy).await?,
                 })
             };
             Done::Poll(poll.await)

@@ -7,8 +7,6 @@ use crate::client::text;
 
 pub type CommandResult<T = ()> = Result<T, Failure>;
 
-pub use CommandResult as Outcome;
-
 pub enum Failure {
     /// Bad usage or an invalid manifest.
     Usage(anyhow::Error),

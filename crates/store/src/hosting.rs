@@ -86,12 +86,8 @@ impl Hosting<'_> {
             .collect()
     }
 
-    pub async fn shards_to_wake(self, mail: &[Slot], busy: &[Slot]) -> Result<Vec<(ShardId, Slot)>> {
-        Ok(self.waiting_shards(mail, busy).await?.into_iter().map(|(_, shard, slot)| (shard, slot)).collect())
-    }
-
     /// The shards that have mail in the slots `mail`, and those that are busy in the slots `busy`.
-    pub async fn waiting_shards(self, mail: &[Slot], busy: &[Slot]) -> Result<Vec<(RunId, ShardId, Slot)>> {
+    pub async fn shards_to_wake(self, mail: &[Slot], busy: &[Slot]) -> Result<Vec<(RunId, ShardId, Slot)>> {
         // One statement, so that a shard that turns its mail into work is found one way or the other.
         let rows = sql(
             "SELECT run, id, slot FROM shards WHERE id IN (SELECT shard FROM shard_mail) AND slot {in $1}

@@ -13,7 +13,7 @@ use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
 use super::Runtime;
-use crate::exit::Outcome;
+use crate::exit::CommandResult;
 use crate::logging;
 
 pub const COMMAND: &str = "local-worker";
@@ -66,7 +66,7 @@ pub(super) fn pods(runtime: Runtime, state: &StateDir, store: &Store) -> Arc<dyn
     }
 }
 
-pub async fn run(flags: Flags) -> Outcome {
+pub async fn run(flags: Flags) -> CommandResult {
     // Standard input ends when `tiphys run` does, however that dies. A worker may die at any point.
     std::thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());

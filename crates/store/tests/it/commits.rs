@@ -109,7 +109,7 @@ async fn a_load_gives_back_what_was_committed(url: &str) {
     assert_eq!(paths(&fixture.store.hosting().failures(fixture.run, None).await.unwrap()), ["0.1"]);
     assert_eq!(
         fixture.store.hosting().shards_to_wake(&[], &[Slot(3)]).await.unwrap(),
-        [(empty.shard, Slot(3))]
+        [(empty.run, empty.shard, Slot(3))]
     );
     assert_eq!(fixture.store.hosting().shards_to_wake(&[Slot(3)], &[Slot(4)]).await.unwrap(), []);
 
@@ -228,7 +228,7 @@ async fn letters_keep_their_order_and_go_with_the_commit_that_consumes_them(url:
     assert_eq!(landed.addressees, [(parent.shard, Slot(5))].into());
     assert_eq!(
         fixture.store.hosting().shards_to_wake(&[Slot(5)], &[]).await.unwrap(),
-        [(parent.shard, Slot(5))]
+        [(parent.run, parent.shard, Slot(5))]
     );
 
     let mut mail = fixture.load(5, parent.shard).await.mail;
