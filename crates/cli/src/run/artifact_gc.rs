@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::Value;
-use tiphys_cluster::{Kind, Objects, Preconditions, found};
+use tiphys_cluster::{Kind, Objects, Preconditions, Selection, found};
 use tiphys_model::json::list;
 use tiphys_model::{Run, Time};
 use tiphys_store::{Chore, Store};
@@ -35,9 +35,14 @@ pub async fn finish(store: &Store, folder: &Folder, run: &Run, is_mentioned: boo
         let only_if = Preconditions::uid(&run.uid);
         found(folder.files.delete(Kind::Workflow, &run.namespace, &run.name, &only_if).await)?;
     }
+    // The coordinator must have noticed every Workflow that is gone. Others may have come through the API.
     until(async || {
         let present = store.runs().present_objects().await?;
-        Ok(present.iter().all(|(uid, ..)| *uid == run.uid && !is_deleted))
+        let objects = folder.files.list_all(Kind::Workflow, &Selection::default()).await?;
+        let stays = |uid: &String| {
+            !(is_deleted && *uid == run.uid) && objects.iter().any(|object| object["metadata"]["uid"] == *uid)
+        };
+        Ok(present.iter().all(|(uid, ..)| stays(uid)))
     })
     .await?;
     if is_mentioned {
@@ -67,11 +72,13 @@ pub async fn finish(store: &Store, folder: &Folder, run: &Run, is_mentioned: boo
 }
 
 /// Waits out an outage of the database too.
-async fn until(mut holds: impl AsyncFnMut() -> tiphys_store::Result<bool>) -> Result<()> {
+async fn until(mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     loop {
         match holds().await {
             Ok(true) => return Ok(()),
-            Err(error) if !error.is_transient() => return Err(error.into()),
+            Err(error) if !error.downcast_ref().is_some_and(tiphys_store::Error::is_transient) => {
+                return Err(error);
+            }
             Ok(false) | Err(_) => tokio::time::sleep(POLL).await,
         }
     }

@@ -307,3 +307,22 @@ fn artifact_gc_that_keeps_failing_is_told_and_does_not_hold_the_command() {
     assert!(finished.stderr.contains("some artifacts of wf could not be deleted"), "{finished:?}");
     assert!(storage.get("kept").unwrap().is_some());
 }
+
+#[test]
+fn a_workflow_that_was_submitted_beside_the_run_does_not_hold_the_command() {
+    let bench = Bench::with(WAITING);
+    let running = bench.start("");
+    eventually("the pods run", || bench.lines("ran").len() == 4);
+    let stderr = running.stderr();
+    let server = stderr.split_whitespace().find(|word| word.starts_with("http://")).unwrap();
+    let client = |line: &str| {
+        bench.spawn(Command::new(TIPHYS).args(line.split(' ')).env("ARGO_SERVER", server)).finish()
+    };
+    let other = "{apiVersion: argoproj.io/v1alpha1, kind: Workflow, metadata: {name: other}, \
+        spec: {entrypoint: main, templates: [{name: main, suspend: {}}]}}";
+    bench.write("other.yaml", other);
+    client("submit other.yaml -n default").exits(0);
+    eventually("it runs", || client("get other -n default").stdout.contains("Running"));
+    bench.write("go", "");
+    running.finish().exits(0);
+}
