@@ -316,7 +316,9 @@ fn a_workflow_that_was_submitted_beside_the_run_does_not_hold_the_command() {
     let stderr = running.stderr();
     let server = stderr.split_whitespace().find(|word| word.starts_with("http://")).unwrap();
     let client = |line: &str| {
-        bench.spawn(Command::new(TIPHYS).args(line.split(' ')).env("ARGO_SERVER", server)).finish()
+        bench
+            .spawn(Command::new(TIPHYS).args(line.split(' ')).env_clear().env("ARGO_SERVER", server))
+            .finish()
     };
     let other = "{apiVersion: argoproj.io/v1alpha1, kind: Workflow, metadata: {name: other}, \
         spec: {entrypoint: main, templates: [{name: main, suspend: {}}]}}";
