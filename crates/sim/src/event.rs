@@ -6,16 +6,17 @@ use tiphys_model::{ShardId, Slot};
 use tiphys_store::SlotLease;
 use tiphys_worker::decide::Request;
 
-use crate::worker::{Process, Task};
+use crate::worker::{Callback, Process};
+use crate::world::World;
 
 pub enum Event {
     Leader(ToLeader),
     /// A gRPC message arrives for the worker with this name.
     Message(String, ToWorker),
     /// Runs in that process once it is not paused, unless it has crashed.
-    InWorker(Process, Task),
+    InWorker(Process, Callback),
     /// A worker's request or transaction reaches its server, whatever has become of the worker.
-    AtServer(Box<dyn FnOnce(&mut crate::world::World)>),
+    AtServer(Box<dyn FnOnce(&mut World)>),
     /// A request reaches the API server after its sender has given up on it.
     LateRequest(Rc<Request>),
     Fault,

@@ -108,7 +108,7 @@ impl Generator<'_> {
 
     fn retry_strategy(&mut self, avoids_hosts: bool) -> Value {
         json!({
-            "limit": self.rng.pick(&[1, 1, 2]),
+            "limit": self.rng.pick(&[1, 1, 1, 2]),
             "backoff": self.rng.percent(50).then(|| json!({"duration": "2s"})),
             "affinity": avoids_hosts.then(|| json!({"nodeAntiAffinity": {}})),
         })
@@ -118,7 +118,7 @@ impl Generator<'_> {
         let name = format!("t{}", self.templates.len());
         template["name"] = json!(name);
         template["inputs"] = json!({"parameters": [{"name": "x"}, {"name": "limit", "default": "none"}, {"name": "v", "default": "0.50"}]});
-        if template["retryStrategy"].is_null() && self.rng.percent(12) {
+        if template["retryStrategy"].is_null() && self.rng.percent(10) {
             let avoids_hosts = self.rng.percent(50);
             template["retryStrategy"] = self.retry_strategy(avoids_hosts);
         }
@@ -262,7 +262,7 @@ impl Generator<'_> {
         } else {
             self.rng.percent(6).then_some("100%")
         };
-        let retry = self.rng.percent(8).then(|| self.retry_strategy(true));
+        let retry = (self.failures > 0 && self.rng.percent(25)).then(|| self.retry_strategy(true));
         let kind = if is_dag { "tasks" } else { "steps" };
         let caller = Caller {
             kind,

@@ -15,7 +15,7 @@ const LEASE: Duration = Duration::from_secs(10);
 /// Whichever coordinator leads, if one does.
 #[derive(Default)]
 pub struct Leader {
-    memory: Option<Memory>,
+    state: Option<LeaderState>,
     /// Users' orders are kept until a batch that has them has landed, as their objects are.
     orders: Vec<Order>,
     /// Sizes by Argo's name for the lock.
@@ -24,7 +24,7 @@ pub struct Leader {
 }
 
 /// What dies with a leader.
-struct Memory {
+struct LeaderState {
     mailbox: Mailbox,
     placement: Placement,
 }
@@ -35,8 +35,8 @@ impl Leader {
             ToLeader::Elect => {
                 world.database.mark_letters();
                 let placement = Placement::new(world.now(), LEASE, world.database.slots().to_vec());
-                self.memory =
-                    Some(Memory { mailbox: Mailbox::load(world.database.snapshot(), SLOTS), placement });
+                self.state =
+                    Some(LeaderState { mailbox: Mailbox::load(world.database.snapshot(), SLOTS), placement });
             }
             ToLeader::Tick => {
                 world.after(Duration::from_secs(1), Event::Leader(ToLeader::Tick));
@@ -45,7 +45,7 @@ impl Leader {
             }
             ToLeader::ReadMail => self.read_mail(world),
             ToLeader::Heartbeat { worker, given_up } => {
-                if let Some(Memory { placement, .. }) = &mut self.memory {
+                if let Some(LeaderState { placement, .. }) = &mut self.state {
                     placement.heard(world.now(), &worker);
                     given_up.iter().for_each(|lease| placement.handed_back(&worker, lease.slot, lease.epoch));
                 }
@@ -63,7 +63,7 @@ impl Leader {
     }
 
     pub fn kill(&mut self, world: &mut World, until_election: Duration) {
-        self.memory = None;
+        self.state = None;
         world.after(until_election, Event::Leader(ToLeader::Elect));
     }
 
@@ -73,7 +73,7 @@ impl Leader {
     }
 
     fn move_slots(&mut self, world: &mut World) {
-        let Some(Memory { mailbox, placement }) = &mut self.memory else { return };
+        let Some(LeaderState { mailbox, placement }) = &mut self.state else { return };
         if world.is_database_down() {
             return placement.excuse_all(world.now());
         }
@@ -92,7 +92,7 @@ impl Leader {
 
     fn read_mail(&mut self, world: &mut World) {
         let now = world.now();
-        let Some(Memory { mailbox, placement }) = &mut self.memory else { return };
+        let Some(LeaderState { mailbox, placement }) = &mut self.state else { return };
         if world.is_database_down() {
             return;
         }

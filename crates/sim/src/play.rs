@@ -139,7 +139,7 @@ fn hand_over(sim: &mut Sim, Pod { view: PodView { name, uid, .. }, manifest, .. 
         });
     });
     if !is_instant && let Some(seconds) = behaviour.seconds {
-        sim.after(Duration::from_secs_f64(seconds), move |cluster, now| {
+        sim.change_cluster_after(Duration::from_secs_f64(seconds), move |cluster, now| {
             if cluster.pod(&name).is_some_and(|pod| pod.view.uid == uid && !pod.view.has_ended()) {
                 cluster.change(&name, |pod| end(pod, &behaviour, now));
             }

@@ -126,15 +126,15 @@ pub fn faults_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> Trace {
         ..Options::default()
     };
     let (mut sim, runs) = start(&workflows, options);
-    let mut meddle = |sim: &mut Sim| {
+    let mut wait_and_choose = |sim: &mut Sim| {
         let most = rng.pick(&[300, 5000, 60_000]);
         sim.pass(rng.millis(most));
         rng.below(8)
     };
-    match meddle(&mut sim) {
+    match wait_and_choose(&mut sim) {
         command @ 0..2 => {
             sim.halt(runs[0], [Halt::Stop, Halt::Terminate][command]);
-            if meddle(&mut sim) == 0 {
+            if wait_and_choose(&mut sim) == 0 {
                 sim.halt(runs[0], Halt::Terminate);
             }
             // Timing decides what a halt cuts short, so there is no tree to compare with.
@@ -147,7 +147,7 @@ pub fn faults_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> Trace {
         command => {
             if command == 2 {
                 sim.pause(runs[0], true);
-                meddle(&mut sim);
+                wait_and_choose(&mut sim);
                 sim.pause(runs[0], false);
             }
             assert_same(&workflows, &undisturbed(&workflows), &finish(&mut sim, &runs), "P3");

@@ -1,4 +1,4 @@
-//! What the scheduler, the kubelet and the executor make of a pod's status, step by step.
+//! What the scheduler, the kubelet and the executor make of a pod's status.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const PROXY: &str = "proxy";
 const START_ERROR: &str = "StartError";
 
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum Transition {
     Start,
     LoseNode,
     /// The container with this index ends, with this code.
@@ -23,22 +23,22 @@ pub enum Step {
     Expire,
 }
 
-/// Returns the steps that follow, each with its delay. `host` is where the pod goes if it starts.
-pub fn take(
-    step: Step,
+/// Returns the transitions that follow, each with its delay. `host` is where the pod goes if it starts.
+pub fn apply(
+    transition: Transition,
     pod: &mut PodView,
     script: &Script,
     manifest: &Value,
     host: String,
     now: Time,
-) -> Vec<(Duration, Step)> {
-    match step {
-        Step::Start => {
+) -> Vec<(Duration, Transition)> {
+    match transition {
+        Transition::Start => {
             pod.node_name = Some(host);
             return start(pod, script, now);
         }
-        Step::LoseNode => pod.phase = PodPhase::Unknown,
-        Step::Exit(index, code) => {
+        Transition::LoseNode => pod.phase = PodPhase::Unknown,
+        Transition::Exit(index, code) => {
             let is_main = pod.containers[index].name == exec::MAIN_CONTAINER;
             let message =
                 if is_main { exec::simulated_message(manifest, None, &script.outputs) } else { None };
@@ -52,8 +52,8 @@ pub fn take(
             }
             return unblocked(pod, script, index);
         }
-        Step::Kill => kill(pod, now),
-        Step::Expire => {
+        Transition::Kill => kill(pod, now),
+        Transition::Expire => {
             kill(pod, now);
             pod.reason = Some("DeadlineExceeded".into());
             pod.message = Some("Pod was active on the node longer than the specified deadline".into());
@@ -67,7 +67,7 @@ pub fn running(name: &str, now: Time) -> Container {
     Container { name: name.into(), ready: true, known_to_runtime: true, state, ..Container::default() }
 }
 
-fn start(pod: &mut PodView, script: &Script, now: Time) -> Vec<(Duration, Step)> {
+fn start(pod: &mut PodView, script: &Script, now: Time) -> Vec<(Duration, Transition)> {
     if script.rejected {
         reject(pod);
         return Vec::new();
@@ -77,15 +77,18 @@ fn start(pod: &mut PodView, script: &Script, now: Time) -> Vec<(Duration, Step)>
         script.containers.iter().map(|(name, _)| Container { ready: !script.unready, ..running(name, now) });
     pod.containers = own.chain(script.has_proxy.then(|| running(PROXY, now))).collect();
     if script.vanishes {
-        return vec![(Duration::ZERO, Step::LoseNode)];
+        return vec![(Duration::ZERO, Transition::LoseNode)];
     }
     let deadline = pod.deadline_seconds.map(|seconds| Duration::from_secs(seconds as u64) + script.linger);
-    let mut next = Vec::from_iter(deadline.map(|delay| (delay, Step::Expire)));
+    let mut next = Vec::from_iter(deadline.map(|delay| (delay, Transition::Expire)));
     for (index, (name, after)) in script.containers.iter().enumerate() {
         if script.unstartable.as_ref() == Some(name) {
             exit(pod, index, 128, Some("failed to create containerd task".into()), now);
         } else if after.is_empty() && !script.serves {
-            next.push((script.duration, Step::Exit(index, if index == 0 { script.exit_code } else { 0 })));
+            next.push((
+                script.duration,
+                Transition::Exit(index, if index == 0 { script.exit_code } else { 0 }),
+            ));
         }
     }
     next
@@ -93,7 +96,7 @@ fn start(pod: &mut PodView, script: &Script, now: Time) -> Vec<(Duration, Step)>
 
 /// The members of a containerSet that waited only for the one that has just `ended`. Their executors
 /// hear nothing of a member that could not start, since no executor ran in it.
-fn unblocked(pod: &PodView, script: &Script, ended: usize) -> Vec<(Duration, Step)> {
+fn unblocked(pod: &PodView, script: &Script, ended: usize) -> Vec<(Duration, Transition)> {
     let code = |name: &String| match &pod.containers.iter().find(|each| each.name == *name)?.state {
         ContainerState::Terminated { exit_code, reason, .. } if reason.as_deref() != Some(START_ERROR) => {
             Some(*exit_code)
@@ -107,8 +110,8 @@ fn unblocked(pod: &PodView, script: &Script, ended: usize) -> Vec<(Duration, Ste
         .filter(|(_, (_, after))| after.contains(&script.containers[ended].0));
     let next = waiting.filter_map(|(index, (_, after))| {
         match after.iter().map(code).find(|code| *code != Some(0)) {
-            None => Some((script.duration, Step::Exit(index, 0))),
-            Some(Some(_)) => Some((Duration::ZERO, Step::Exit(index, exec::EXECUTOR_ERROR.into()))),
+            None => Some((script.duration, Transition::Exit(index, 0))),
+            Some(Some(_)) => Some((Duration::ZERO, Transition::Exit(index, exec::EXECUTOR_ERROR.into()))),
             Some(None) => None,
         }
     });

@@ -14,7 +14,7 @@ use tiphys_model::pod::{Attempt, Deletion, PodRef, PodView};
 use tiphys_model::{Slot, Time};
 use tiphys_worker::decide::{Call, Reply, Request};
 
-use self::kubelet::Step;
+use self::kubelet::Transition;
 use self::script::Script;
 use crate::clock::Timers;
 use crate::options::{Options, Sabotage};
@@ -42,7 +42,7 @@ pub struct Cluster {
     log: Vec<PodWrite>,
     /// Values by name and key.
     config_maps: BTreeMap<(String, String), String>,
-    steps: Timers<(PodRef, Step)>,
+    transitions: Timers<(PodRef, Transition)>,
     rng: Rng,
     has_mesh: bool,
     sabotage: Option<Sabotage>,
@@ -56,7 +56,7 @@ impl Cluster {
             pods: BTreeMap::new(),
             log: Vec::new(),
             config_maps: BTreeMap::new(),
-            steps: Timers::default(),
+            transitions: Timers::default(),
             rng,
             has_mesh: options.mesh,
             sabotage: options.sabotage,
@@ -102,7 +102,7 @@ impl Cluster {
                 // A start that crosses a user's deletion would be that user's doing, and no fault of ours.
                 if matches!(self.named(name, uid)?, PodView { gated: true, deletion: None, .. }) {
                     self.change(name, |pod| pod.gated = false);
-                    self.plan(name, now, Step::Start);
+                    self.plan(name, now, Transition::Start);
                 }
             }
             Call::Expire { uid } => {
@@ -112,7 +112,7 @@ impl Cluster {
                     let started =
                         pod.start_time.expect("a deadline does nothing to a pod that has not started");
                     self.change(name, |pod| pod.deadline_seconds = Some(PodView::EXPIRED));
-                    self.plan_death(name, now.max(started + Duration::from_secs(1)), Step::Expire);
+                    self.plan_death(name, now.max(started + Duration::from_secs(1)), Transition::Expire);
                 }
             }
             Call::Release { uid } => {
@@ -137,23 +137,23 @@ impl Cluster {
     }
 
     pub fn next_wake(&self) -> Option<Time> {
-        self.steps.next_time()
+        self.transitions.next_time()
     }
 
-    /// Takes the kubelet's steps that are due, but for those of pods that have ended or gone.
+    /// Makes the kubelet's transitions that are due, but for those of pods that have ended or gone.
     pub fn handle_time(&mut self, now: Time) {
-        while let Some((PodRef { name, uid }, step)) = self.steps.pop_due(now) {
+        while let Some((PodRef { name, uid }, transition)) = self.transitions.pop_due(now) {
             let pod = self.pods.get(&name).filter(|pod| pod.view.uid == uid && !pod.view.has_ended());
             let Some(Pod { script, manifest, .. }) = pod else { continue };
-            if script.pends && matches!(step, Step::Start) {
+            if script.pends && matches!(transition, Transition::Start) {
                 continue;
             }
             // Each pod has a host of its own, so that a host in an affinity names the pod that ran there.
             let (script, manifest, host) =
                 (script.clone(), manifest.clone(), format!("node-{}", self.log.len()));
             let mut next = Vec::new();
-            self.change(&name, |pod| next = kubelet::take(step, pod, &script, &manifest, host, now));
-            next.into_iter().for_each(|(delay, step)| self.plan(&name, now + delay, step));
+            self.change(&name, |pod| next = kubelet::apply(transition, pod, &script, &manifest, host, now));
+            next.into_iter().for_each(|(delay, transition)| self.plan(&name, now + delay, transition));
         }
     }
 
@@ -221,7 +221,7 @@ impl Cluster {
             .insert(name.clone(), Pod { view, manifest: manifest.clone().into(), script: script.into() });
         self.change(name, |_| {});
         if !gated {
-            self.plan(name, now, Step::Start);
+            self.plan(name, now, Transition::Start);
         }
         Ok(self.pods[name].view.clone())
     }
@@ -235,20 +235,20 @@ impl Cluster {
         let grace_seconds = if at_once { 0 } else { GRACE_SECONDS };
         let at = Time::from_secs(now.as_secs() + grace_seconds);
         self.change(name, |pod| pod.deletion = Some(Deletion { at, grace_seconds }));
-        self.plan_death(name, now, Step::Kill);
+        self.plan_death(name, now, Transition::Kill);
     }
 
-    fn plan_death(&mut self, name: &str, time: Time, step: Step) {
+    fn plan_death(&mut self, name: &str, time: Time, transition: Transition) {
         if let Some(pod) = self.pods.get(name).filter(|pod| !pod.script.vanishes) {
-            self.plan(name, time + pod.script.linger, step);
+            self.plan(name, time + pod.script.linger, transition);
         }
     }
 
-    /// The kubelet takes the step a little after `time`.
-    fn plan(&mut self, name: &str, time: Time, step: Step) {
+    /// The kubelet makes the transition a little after `time`.
+    fn plan(&mut self, name: &str, time: Time, transition: Transition) {
         if let Some(pod) = self.pods.get(name) {
             let pod = PodRef { name: name.into(), uid: pod.view.uid.clone() };
-            self.steps.add(time + self.rng.millis(50), (pod, step));
+            self.transitions.add(time + self.rng.millis(50), (pod, transition));
         }
     }
 }

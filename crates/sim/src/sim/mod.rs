@@ -46,14 +46,19 @@ impl Sim {
     pub fn new(options: Options) -> Self {
         let (clock, mut rng) = (Clock::new(), Rng(options.seed));
         let faults_end = clock.now() + options.chaos;
-        let recovered_at = if options.chaos.is_zero() { faults_end } else { faults_end + RECOVERY };
+        let recovery = match options {
+            // Each reload waits out a backoff, which is a fault that never ends.
+            Options { reload_always: true, .. } => PATIENCE,
+            Options { chaos: Duration::ZERO, .. } => Duration::ZERO,
+            _ => RECOVERY,
+        };
         let mut world = World {
             clock,
             events: Timers::default(),
             network: Network::new(rng.fork(), faults_end),
             database: Database::new(options.sabotage != Some(Sabotage::Fencing)),
             cluster: Cluster::new(rng.fork(), &options),
-            checker: Checker::new(options.generated, recovered_at),
+            checker: Checker::new(options.generated, faults_end + recovery),
         };
         let (mut faults, mut leader) = (Faults::new(rng, faults_end, options.workers), Leader::default());
         leader.handle(&mut world, ToLeader::Elect);
@@ -93,7 +98,9 @@ impl Sim {
                     worker.handle_message(world, message);
                 }
             }
-            Event::InWorker(process, task) => workers[process.worker].handle_task(world, process, task),
+            Event::InWorker(process, callback) => {
+                workers[process.worker].handle_callback(world, process, callback)
+            }
             Event::AtServer(effect) => effect(world),
             Event::LateRequest(request) => _ = world.cluster.serve(world.clock.now(), &request),
             Event::Fault => {
@@ -141,7 +148,11 @@ impl Sim {
         self.announce_pod_writes();
     }
 
-    pub(crate) fn after(&mut self, delay: Duration, change: impl FnOnce(&mut Cluster, Time) + 'static) {
+    pub(crate) fn change_cluster_after(
+        &mut self,
+        delay: Duration,
+        change: impl FnOnce(&mut Cluster, Time) + 'static,
+    ) {
         let event = |world: &mut World| change(&mut world.cluster, world.clock.now());
         self.world.after(delay, Event::AtServer(Box::new(event)));
     }

@@ -21,7 +21,7 @@ use crate::event::{Event, ToLeader, ToWorker};
 use crate::faults::WorkerFault;
 use crate::world::World;
 
-pub type Task = Box<dyn FnOnce(&mut Worker, &mut World)>;
+pub type Callback = Box<dyn FnOnce(&mut Worker, &mut World)>;
 
 /// One life of a worker.
 #[derive(Clone, Copy, PartialEq)]
@@ -106,14 +106,14 @@ impl Worker {
         self.deaths
     }
 
-    pub fn handle_task(&mut self, world: &mut World, process: Process, task: Task) {
+    pub fn handle_callback(&mut self, world: &mut World, process: Process, callback: Callback) {
         if process != self.process {
             return;
         }
         if self.paused_until > world.now() {
-            return world.events.add(self.paused_until, Event::InWorker(process, task));
+            return world.events.add(self.paused_until, Event::InWorker(process, callback));
         }
-        task(self, world);
+        callback(self, world);
         self.start_jobs(world);
     }
 
@@ -152,8 +152,13 @@ impl Worker {
         }
     }
 
-    fn after(&self, world: &mut World, delay: Duration, task: impl FnOnce(&mut Self, &mut World) + 'static) {
-        world.after(delay, Event::InWorker(self.process, Box::new(task)));
+    fn after(
+        &self,
+        world: &mut World,
+        delay: Duration,
+        callback: impl FnOnce(&mut Self, &mut World) + 'static,
+    ) {
+        world.after(delay, Event::InWorker(self.process, Box::new(callback)));
     }
 
     fn job<T: 'static>(
