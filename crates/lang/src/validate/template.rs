@@ -26,7 +26,7 @@ pub(super) fn check_template<'w>(
     outer: Option<&TagScope<'_>>,
 ) {
     let at = &definition.at;
-    checker.add(&definition.problems);
+    checker.add(definition.problems);
     let Some(body) = BODIES.into_iter().find(|body| at.has(body)) else {
         if at.value.is_object() && !at.has("plugin") {
             checker.error(&at.field, format!("a template needs one of {}", BODIES.join(", ")));
