@@ -114,7 +114,10 @@ impl World {
                     Arc::make_mut(&mut manifest).set_entrypoint(&found.entrypoint, &found.cmd);
                 }
                 let database = &self.store.identity().database;
-                self.pods.create(namespace, &manifest.pod, owner.slot, database).await.map(Some)
+                self.pods
+                    .create(namespace, &manifest.pod, owner.slot, database)
+                    .await
+                    .map(|pod| Some(pod.into()))
             }
             Call::Get => self.pods.get(namespace, name).await.map(Some),
             Call::Start { uid } => self.pods.start(namespace, &pod(uid)).await.map(|()| None),

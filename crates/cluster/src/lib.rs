@@ -17,7 +17,7 @@ pub use error::{Error, Result, found};
 pub use images::Entrypoint;
 pub use kubernetes::{ConfigError, Kubernetes};
 pub use objects::{Access, Count, Decision, Kind, Objects, Page, Paging, Preconditions, Selection, User};
-pub use pods::{DeletePod, LogOptions, Logs, PodFilter, Pods};
+pub use pods::{DeletePod, LogOptions, Logs, NewPod, PodFilter, Pods};
 pub use track::{tracked, tracked_value};
 pub use view::{pod_view, pod_view_of};
 pub use watch::{Watch, Watched};

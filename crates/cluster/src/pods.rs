@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use serde_json::Value;
-use tiphys_model::pod::{PodRef, PodView};
+use tiphys_model::pod::{Attempt, PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
 use crate::{Entrypoint, Result, Selection, Watch};
@@ -14,9 +14,8 @@ use crate::{Entrypoint, Result, Selection, Watch};
 /// Each call makes one attempt, with a timeout and no rate limit. Retrying and pacing are the caller's.
 #[async_trait]
 pub trait Pods: Send + Sync + 'static {
-    /// Creates the pod as [`tracked`](crate::tracked) gives it, so it cannot run yet. The answer may lack
-    /// all but the pod's metadata.
-    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView>;
+    /// Creates the pod as [`tracked`](crate::tracked) gives it, so it cannot run yet.
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<NewPod>;
 
     /// A consistent read, of released pods and other people's too.
     async fn get(&self, namespace: &str, name: &str) -> Result<PodView>;
@@ -48,6 +47,29 @@ pub trait Pods: Send + Sync + 'static {
 }
 
 pub type Logs = BoxStream<'static, Result<Bytes>>;
+
+/// What the answer to a create tells. Admission may have changed the name, or taken our marks off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NewPod {
+    pub name: String,
+    pub uid: String,
+    pub attempt: Option<Attempt>,
+    pub database: Option<String>,
+}
+
+impl From<PodView> for NewPod {
+    fn from(PodView { name, uid, attempt, database, .. }: PodView) -> Self {
+        Self { name, uid, attempt, database }
+    }
+}
+
+/// For a caller that takes a pod which it has made as it takes one which it has found.
+impl From<NewPod> for PodView {
+    fn from(NewPod { name, uid, attempt, database }: NewPod) -> Self {
+        // Gated as it was sent. Were it taken for lifted, nobody would lift it.
+        Self { name, uid, attempt, database, gated: true, ..Self::default() }
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeletePod {

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use futures::{FutureExt, StreamExt, stream};
 use serde_json::Value;
-use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched};
+use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, NewPod, PodFilter, Pods, Result, Watch, Watched};
 use tiphys_model::pod::{PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
@@ -23,7 +23,7 @@ impl MixedPods {
 
 #[async_trait]
 impl Pods for MixedPods {
-    async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<NewPod> {
         let is_scripted =
             labels::SIMULATED.iter().any(|name| manifest["metadata"]["annotations"][name].is_string());
         let home: &dyn Pods = if is_scripted { &self.simulated } else { &self.real };

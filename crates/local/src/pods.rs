@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use serde_json::{Value, json};
 use tiphys_cluster::{
-    DeletePod, Error, Kind, LogOptions, Logs, Objects, PodFilter, Pods, Preconditions, Result, Watch,
+    DeletePod, Error, Kind, LogOptions, Logs, NewPod, Objects, PodFilter, Pods, Preconditions, Result, Watch,
 };
 use tiphys_model::exec::Direction;
 use tiphys_model::pod::{Attempt, PodRef, PodView};
@@ -37,7 +37,7 @@ impl ProcessPods {
 
 #[async_trait]
 impl Pods for ProcessPods {
-    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<NewPod> {
         let mut pod = tiphys_cluster::tracked_value(pod, slot, database)?;
         validate(&pod)?;
         pod["status"] = json!({"phase": "Pending"});
@@ -50,7 +50,7 @@ impl Pods for ProcessPods {
                 let path = state.logs(valid_name("namespace", &namespace)?, name).join(exec::TASK_FILE);
                 making_folders(&path, || fs::write(&path, &task)).map_err(|cause| trouble(&path, cause))?;
             }
-            view(&files.insert(Kind::Pod, &namespace, pod, false)?)
+            view(&files.insert(Kind::Pod, &namespace, pod, false)?).map(NewPod::from)
         })
         .await
     }

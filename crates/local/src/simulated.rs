@@ -17,7 +17,7 @@ use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched};
+use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, NewPod, PodFilter, Pods, Result, Watch, Watched};
 use tiphys_model::exec::{Direction, Report};
 use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, PodPhase, PodRef, PodView};
 use tiphys_model::{Parameter, Slot, Time, Values, exec, labels};
@@ -129,7 +129,7 @@ impl SimulatedPods {
 
 #[async_trait]
 impl Pods for SimulatedPods {
-    async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, manifest: &Value, slot: Slot, database: &str) -> Result<NewPod> {
         let download = pods::download(&self.store, manifest).await?;
         let (outputs, exit_code) = script(&manifest["metadata"]["annotations"]).map_err(Error::Rejected)?;
         let message = exec::simulated_message(manifest, download.as_deref(), &outputs);
@@ -154,7 +154,7 @@ impl Pods for SimulatedPods {
         if world.pods.contains_key(&name) {
             return Err(Error::AlreadyExists(format!("pods {:?} already exists", name.1)));
         }
-        world.commit(slot, name, Change::Created(pod))
+        world.commit(slot, name, Change::Created(pod)).map(NewPod::from)
     }
 
     async fn get(&self, namespace: &str, name: &str) -> Result<PodView> {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{StreamExt, stream};
 use serde_json::Value;
-use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched};
+use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, NewPod, PodFilter, Pods, Result, Watch, Watched};
 use tiphys_model::pod::{Attempt, Container, ContainerState, Deletion, PodPhase, PodRef, PodView};
 use tiphys_model::{Slot, labels};
 use tiphys_store::Store;
@@ -103,7 +103,7 @@ impl FakePods {
 
 #[async_trait]
 impl Pods for FakePods {
-    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<NewPod> {
         let (mut cluster, name) = (self.cluster(), pod["metadata"]["name"].as_str().unwrap());
         if cluster.find("create", name, None).is_ok() {
             return Err(Error::AlreadyExists(name.into()));
@@ -119,7 +119,7 @@ impl Pods for FakePods {
             tracked: true,
             ..PodView::default()
         };
-        Ok(cluster.put(pod))
+        Ok(cluster.put(pod).into())
     }
 
     async fn get(&self, _: &str, name: &str) -> Result<PodView> {

@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tiphys_api::{Authentication, Config, LocalToken};
-use tiphys_cluster::{DeletePod, Kind, LogOptions, Logs, Objects, PodFilter, Pods, Result, Watch};
+use tiphys_cluster::{DeletePod, Kind, LogOptions, Logs, NewPod, Objects, PodFilter, Pods, Result, Watch};
 use tiphys_local::{Files, StateDir};
 use tiphys_model::pod::{PodRef, PodView};
 use tiphys_model::{Slot, labels};
@@ -126,7 +126,7 @@ impl Pods for ScriptedLogs {
         Ok(chunks.inspect(move |chunk| _ = taken.fetch_add(chunk.len(), Ordering::Relaxed)).map(Ok).boxed())
     }
 
-    async fn create(&self, _: &str, _: &Value, _: Slot, _: &str) -> Result<PodView> {
+    async fn create(&self, _: &str, _: &Value, _: Slot, _: &str) -> Result<NewPod> {
         unreachable!("{ONLY_LOGS}")
     }
 

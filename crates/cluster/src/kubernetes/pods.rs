@@ -16,7 +16,7 @@ use super::watcher::{self, Member};
 use super::{Kubernetes, classify, protobuf};
 use crate::view::SlimPod;
 use crate::{
-    DeletePod, Entrypoint, Kind, LogOptions, Logs, PodFilter, Pods, Result, Watch, Watched, tracked,
+    DeletePod, Entrypoint, Kind, LogOptions, Logs, NewPod, PodFilter, Pods, Result, Watch, Watched, tracked,
 };
 
 impl Member for SlimPod {
@@ -34,7 +34,7 @@ async fn patch_pod(cluster: &Kubernetes, namespace: &str, name: &str, patch: &Va
 
 #[async_trait]
 impl Pods for Kubernetes {
-    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<PodView> {
+    async fn create(&self, namespace: &str, pod: &Value, slot: Slot, database: &str) -> Result<NewPod> {
         let request = Request::collection(Verb::Create, Kind::Pod, namespace)?;
         // The default only adds warnings, which nobody would read.
         let request = request.query("fieldValidation", "Ignore").encoded_body(tracked(pod, slot, database)?);

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use tiphys_model::pod::PodView;
 
+use crate::NewPod;
 use crate::view::{self, SlimPod, pod_view};
 
 const MAGIC: &[u8] = b"k8s\0";
@@ -30,36 +31,25 @@ struct Object {
 struct Metadata {
     #[prost(string, tag = "1")]
     name: String,
-    #[prost(string, tag = "3")]
-    namespace: String,
     #[prost(string, tag = "5")]
     uid: String,
-    #[prost(string, tag = "6")]
-    resource_version: String,
     #[prost(btree_map = "string, string", tag = "11")]
     labels: BTreeMap<String, String>,
     #[prost(btree_map = "string, string", tag = "12")]
     annotations: BTreeMap<String, String>,
-    #[prost(string, repeated, tag = "14")]
-    finalizers: Vec<String>,
 }
 
 /// A pod that has just been made. A proxy may have answered in JSON. `None` if it is unreadable.
-pub fn new_pod(answer: &[u8]) -> Option<PodView> {
-    let pod = answer.strip_prefix(MAGIC).map_or_else(|| pod_view(answer).ok(), decode)?;
-    // As it was sent. Were it taken for lifted, nobody would lift it.
-    Some(PodView { gated: true, ..pod })
+pub fn new_pod(answer: &[u8]) -> Option<NewPod> {
+    answer.strip_prefix(MAGIC).map_or_else(|| pod_view(answer).ok(), decode).map(NewPod::from)
 }
 
 fn decode(encoded: &[u8]) -> Option<PodView> {
-    let Metadata { name, namespace, uid, resource_version, labels, annotations, finalizers } =
-        Envelope::decode(encoded).ok()?.object?.metadata?;
+    let Metadata { name, uid, labels, annotations } = Envelope::decode(encoded).ok()?.object?.metadata?;
     let metadata = view::Metadata {
-        namespace: Some(namespace),
         name: Some(name),
         uid: Some(uid),
-        resource_version: Some(resource_version),
-        finalizers,
+
         labels,
         annotations: annotations.into(),
         ..Default::default()
@@ -76,7 +66,7 @@ mod tests {
         let encoded = b"k8s\0\x12\x08\x0a\x06\x0a\x01a\x2a\x01u";
         for answer in [&encoded[..], br#"{"metadata": {"name": "a", "uid": "u"}}"#] {
             let pod = new_pod(answer).unwrap();
-            assert_eq!((&*pod.name, &*pod.uid, pod.gated), ("a", "u", true));
+            assert_eq!((&*pod.name, &*pod.uid), ("a", "u"));
         }
         assert!((0..encoded.len()).all(|length| new_pod(&encoded[..length]).is_none()));
     }

@@ -1,8 +1,8 @@
 use http::Method;
 use serde_json::{Value, json};
-use tiphys_cluster::{DeletePod, Error, Kubernetes, PodFilter, Pods, Watched};
+use tiphys_cluster::{DeletePod, Error, Kubernetes, NewPod, PodFilter, Pods, Watched};
 use tiphys_loadtest::control_plane::{CONTROLLER, ControlPlane, UNPRIVILEGED};
-use tiphys_model::pod::{Attempt, PodRef, PodView};
+use tiphys_model::pod::{Attempt, PodRef};
 use tiphys_model::{Slot, labels};
 
 use crate::{next, setup};
@@ -11,7 +11,7 @@ fn manifest(name: &str) -> Value {
     json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "main", "image": "busybox"}]}})
 }
 
-fn reference(pod: &PodView) -> PodRef {
+fn reference(pod: &NewPod) -> PodRef {
     PodRef { name: pod.name.clone(), uid: pod.uid.clone() }
 }
 
@@ -46,7 +46,7 @@ async fn start_and_release_leave_other_gates_and_finalizers() {
     let seen = pods.get(&ns, "a").await.unwrap();
     assert!(seen.gated && seen.tracked && seen.attempt.is_some());
     assert_eq!(seen.other_gate.as_deref(), Some("example.com/queue"));
-    assert_eq!(created, PodView { conditions: Vec::new(), other_gate: None, ..seen }, "all of the metadata");
+    assert_eq!(created, NewPod::from(seen));
 
     pods.start(&ns, &reference(&created)).await.unwrap();
     pods.release(&ns, &reference(&created)).await.unwrap();
@@ -76,6 +76,7 @@ async fn start_and_release_are_safe_to_repeat() {
 async fn a_write_that_names_another_uid_or_version_changes_nothing() {
     let Some((_, pods, ns)) = setup().await else { return };
     let created = pods.create(&ns, &manifest("a"), Slot(1), "db").await.unwrap();
+    let before = pods.get(&ns, "a").await.unwrap();
     let other = PodRef { name: "a".into(), uid: "0b0e5a52-0000-4000-8000-000000000000".into() };
     let stale = DeletePod { resource_version: Some("1".into()), grace_seconds: None };
     for result in [
@@ -86,7 +87,7 @@ async fn a_write_that_names_another_uid_or_version_changes_nothing() {
     ] {
         assert!(matches!(result, Err(Error::Conflict(_))), "{result:?}");
     }
-    assert_eq!(pods.get(&ns, "a").await.unwrap().resource_version, created.resource_version);
+    assert_eq!(pods.get(&ns, "a").await.unwrap(), before);
 
     // Here the patch would remove the pod, which takes another path through the server.
     pods.delete(&ns, &reference(&created), DeletePod::default()).await.unwrap();
@@ -145,7 +146,7 @@ async fn a_webhook_that_is_down_waits() {
 #[tokio::test]
 async fn a_watch_sees_only_the_unreleased_pods_of_its_slots_and_database() {
     let Some((_, pods, ns)) = setup().await else { return };
-    pods.create(&ns, &manifest("mine"), Slot(2), "db").await.unwrap();
+    let made = pods.create(&ns, &manifest("mine"), Slot(2), "db").await.unwrap();
     let mine = pods.get(&ns, "mine").await.unwrap();
     let mut watch = pods.watch(filter(&ns));
     assert_eq!(next(&mut watch).await, Watched::ListStarted);
@@ -154,8 +155,8 @@ async fn a_watch_sees_only_the_unreleased_pods_of_its_slots_and_database() {
 
     pods.create(&ns, &manifest("other-slot"), Slot(3), "db").await.unwrap();
     pods.create(&ns, &manifest("other-database"), Slot(2), "other").await.unwrap();
-    pods.start(&ns, &reference(&mine)).await.unwrap();
-    pods.release(&ns, &reference(&mine)).await.unwrap();
+    pods.start(&ns, &reference(&made)).await.unwrap();
+    pods.release(&ns, &reference(&made)).await.unwrap();
     assert!(matches!(next(&mut watch).await, Watched::Seen(pod) if pod.uid == mine.uid && !pod.gated));
     assert!(matches!(next(&mut watch).await, Watched::Left(pod) if pod.uid == mine.uid));
 }

@@ -214,7 +214,7 @@ fn map_reduce_runs_over_tls_beside_injected_containers_and_the_password_is_the_i
     let workflows = api.get("/apis/argoproj.io/v1alpha1/namespaces/default/workflows")?;
     assert_eq!(workflows["items"][0]["status"]["outputs"]["parameters"][0]["value"], "55");
     let pods = api.get("/api/v1/pods")?;
-    assert_eq!(list(&pods["items"]).iter().count(), 5 + 7);
+    assert_eq!(list(&pods["items"]).len(), 5 + 7);
     let authority = fs::read(folder.path().join("ca.crt"))?;
     for pod in list(&pods["items"]).iter() {
         assert!(list(&pod["spec"]["containers"]).iter().any(|it| it["name"] == INJECTED), "{pod}");
