@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use tiphys_model::{ShardId, Slot};
+use tiphys_model::{RunId, ShardId, Slot};
 use tiphys_store::SlotLease;
 use tiphys_worker::decide::Request;
 
@@ -36,5 +36,5 @@ pub enum ToLeader {
 pub enum ToWorker {
     SlotAssigned,
     SlotRecalled(SlotLease),
-    HasMail(ShardId, Slot),
+    HasMail(RunId, ShardId, Slot),
 }

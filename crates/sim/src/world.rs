@@ -48,8 +48,8 @@ impl World {
     }
 
     pub fn notify_shard(&mut self, shard: ShardId) {
-        if let Some(slot) = self.database.shard(shard).map(|shard| shard.open.slot) {
-            self.tell_owner(slot, ToWorker::HasMail(shard, slot));
+        if let Some((run, slot)) = self.database.shard(shard).map(|shard| (shard.open.run, shard.open.slot)) {
+            self.tell_owner(slot, ToWorker::HasMail(run, shard, slot));
         }
     }
 

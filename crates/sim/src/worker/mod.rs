@@ -11,9 +11,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tiphys_model::pod::PodRef;
-use tiphys_model::{ShardId, Slot, Time};
+use tiphys_model::{RunId, ShardId, Slot, Time};
 use tiphys_store::{Error, Found, SlotLease};
-use tiphys_worker::decide::{Ask, Batch, Driver, Effect, Host, Load, Now, Owner, Resident};
+use tiphys_worker::decide::{Ask, Batch, Driver, Effect, Host, Load, Now, Owner, Resident, Round};
 
 use self::watch::Watch;
 use crate::database::{self, Database};
@@ -30,14 +30,6 @@ pub struct Process {
     restarts: u32,
 }
 
-/// A worker has one transaction of each kind under way.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Transaction {
-    Batch,
-    LargeCommit,
-    ReadMail,
-}
-
 pub struct Worker {
     process: Process,
     name: String,
@@ -52,7 +44,7 @@ pub struct Worker {
     watch: Watch,
     leases: BTreeMap<Slot, SlotLease>,
     given_up: BTreeSet<SlotLease>,
-    under_way: BTreeSet<Transaction>,
+    is_reading_mail: bool,
     alarm: Option<Time>,
 }
 
@@ -91,7 +83,7 @@ impl Worker {
             watch,
             leases: BTreeMap::new(),
             given_up: BTreeSet::new(),
-            under_way: BTreeSet::new(),
+            is_reading_mail: false,
             alarm: None,
         };
         worker.after(world, Duration::ZERO, Self::tick);
@@ -124,7 +116,7 @@ impl Worker {
         self.after(world, Duration::ZERO, move |worker, world| match message {
             ToWorker::SlotAssigned => worker.poll_store(world),
             ToWorker::SlotRecalled(lease) => worker.give_up(lease),
-            ToWorker::HasMail(shard, slot) => worker.wake(shard, slot),
+            ToWorker::HasMail(run, shard, slot) => worker.wake(run, shard, slot),
         });
     }
 
@@ -206,11 +198,11 @@ impl Worker {
                 self.relist(world);
                 let busy =
                     world.database.shards().filter(|shard| shard.busy && shard.open.slot == lease.slot);
-                busy.for_each(|shard| self.host.wake(shard.open.id, lease));
+                busy.for_each(|shard| self.host.wake_shard(shard.open.run, shard.open.id, lease));
             }
         }
         for shard in world.database.shards().filter(|shard| shard.has_mail()) {
-            self.wake(shard.open.id, shard.open.slot);
+            self.wake(shard.open.run, shard.open.id, shard.open.slot);
         }
         let now = world.clock.read();
         for row in world.database.discards().filter(|row| row.due.is_some_and(|due| due <= now.time)) {
@@ -249,9 +241,9 @@ impl Worker {
         }
     }
 
-    fn wake(&mut self, shard: ShardId, slot: Slot) {
+    fn wake(&mut self, run: RunId, shard: ShardId, slot: Slot) {
         if let Some(lease) = self.leases.get(&slot) {
-            self.host.wake(shard, *lease);
+            self.host.wake_shard(run, shard, *lease);
         }
     }
 
@@ -263,15 +255,11 @@ impl Worker {
     fn start_jobs(&mut self, world: &mut World) {
         let now = world.clock.read();
         self.host.handle_time(now);
-        if !self.under_way.contains(&Transaction::Batch)
-            && let Some(batch) = self.host.poll_batch(|| now)
-        {
-            self.start_commit(world, Transaction::Batch, batch);
+        while let Some(round) = self.host.poll_round(now) {
+            self.start_round(world, round);
         }
-        if !self.under_way.contains(&Transaction::LargeCommit)
-            && let Some(batch) = self.host.poll_large()
-        {
-            self.start_commit(world, Transaction::LargeCommit, batch);
+        if let Some(batch) = self.host.poll_oversized() {
+            self.start_commit(world, batch);
         }
         while let Some(request) = self.host.driver.poll_request(now.instant).map(Rc::new) {
             let call = move |world: &mut World| (world.call_api_server(&request), request);
@@ -338,8 +326,7 @@ impl Worker {
     }
 
     fn set_alarm(&mut self, world: &mut World, now: Now) {
-        let has_turn = !self.under_way.contains(&Transaction::Batch) && self.host.has_turns();
-        let wakes = self.host.next_wake(now).into_iter().chain(has_turn.then_some(now.instant));
+        let wakes = self.host.next_wake(now).into_iter().chain(self.host.next_batch(now.instant));
         let Some(wake) = wakes.min() else { return };
         let delay = wake.saturating_duration_since(now.instant) + Duration::from_millis(1);
         if self.alarm.is_none_or(|alarm| alarm <= now.time || now.time + delay < alarm) {
@@ -348,8 +335,21 @@ impl Worker {
         }
     }
 
-    fn start_commit(&mut self, world: &mut World, transaction: Transaction, batch: Batch) {
-        self.under_way.insert(transaction);
+    /// The shell runs only large rounds on another thread. Generated runs are all small, so here every
+    /// round is away for a while, and inputs, mail and the loss of a slot can come meanwhile.
+    fn start_round(&mut self, world: &mut World, mut round: Round) {
+        let run = move |world: &mut World| {
+            round.run(|| world.clock.read().instant);
+            round
+        };
+        self.job(world, run, |worker, world, round| {
+            if let Some(batch) = worker.host.handle_round(round, world.clock.read()) {
+                worker.start_commit(world, batch);
+            }
+        });
+    }
+
+    fn start_commit(&mut self, world: &mut World, batch: Batch) {
         let commit = move |world: &mut World| {
             let fate = world.fate_of_write();
             let write =
@@ -367,20 +367,19 @@ impl Worker {
             if !fate.is_known || worker.reloads_always {
                 results.fill_with(|| Err(Error::InDoubt("no answer".into())));
             }
-            worker.under_way.remove(&transaction);
             worker.host.handle_landed(batch, results, world.clock.read());
         });
     }
 
     fn start_reading_mail(&mut self, world: &mut World) {
-        if self.under_way.contains(&Transaction::ReadMail) {
+        if self.is_reading_mail {
             return;
         }
         let tickets = self.host.poll_mail();
         if tickets.is_empty() {
             return;
         }
-        self.under_way.insert(Transaction::ReadMail);
+        self.is_reading_mail = true;
         let shards: Vec<_> = tickets.iter().map(|ticket| ticket.shard).collect();
         let read = move |world: &mut World| {
             let mailboxes =
@@ -388,7 +387,7 @@ impl Worker {
             if world.is_database_down() { unavailable() } else { Ok(mailboxes.collect()) }
         };
         self.job(world, read, move |worker, world, mail| {
-            worker.under_way.remove(&Transaction::ReadMail);
+            worker.is_reading_mail = false;
             worker.host.handle_mail(&tickets, mail, world.clock.read());
         });
     }
