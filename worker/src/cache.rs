@@ -30,7 +30,7 @@ impl Cache {
 
     /// By name.
     pub fn of_shard(&self, shard: ShardId) -> Vec<Arc<PodView>> {
-        let is_its = |pod: &PodView| pod.attempt.as_ref().is_some_and(|attempt| attempt.shard == shard);
+        let is_its = |pod: &PodView| pod.id.as_ref().is_some_and(|pod_id| pod_id.shard == shard);
         let mut pods: Vec<_> = self.0.iter().filter(|pod| is_its(pod)).map(|pod| pod.clone()).collect();
         pods.sort_by(|a, b| a.name.cmp(&b.name));
         pods

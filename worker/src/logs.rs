@@ -168,7 +168,7 @@ impl LogKeeper {
             return Ok(stored.is_some());
         };
         let mark =
-            tiphys_engine::pod::upload_mark(settings).map(|run| tiphys_artifacts::mark(&run, &log.artifact));
+            tiphys_engine::task::upload_mark(settings).map(|run| tiphys_artifacts::mark(&run, &log.artifact));
         let put = bucket.put(&location.key, text.to_vec().into(), mark.as_deref()).await;
         put.map(|()| true).map_err(|error| error.to_string())
     }

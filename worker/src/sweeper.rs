@@ -34,7 +34,7 @@ impl Sweeper {
         let mut lingering: BTreeMap<(SlotLease, Option<ShardId>), Vec<_>> = BTreeMap::new();
         for pod in cache.gated() {
             let Some(lease) = pod.slot.and_then(|slot| leases.get(slot)) else { continue };
-            let shard = pod.attempt.as_ref().map(|attempt| attempt.shard);
+            let shard = pod.id.as_ref().map(|pod_id| pod_id.shard);
             let state = earlier.get(&pod.uid).copied();
             self.gated.insert(pod.uid.clone(), state.unwrap_or(Gated::Noticed));
             if state == Some(Gated::Noticed) && pod.database.as_ref() == Some(&store.identity().database) {
@@ -76,15 +76,15 @@ impl Sweeper {
         shard: ShardId,
         mut pods: Vec<Arc<PodView>>,
     ) -> Result<Vec<Arc<PodView>>> {
-        let paths = pods.iter().filter_map(|pod| Some(pod.attempt.as_ref()?.path.clone())).collect();
+        let paths = pods.iter().filter_map(|pod| Some(pod.id.as_ref()?.path.clone())).collect();
         let Some((head, nodes)) = store.hosting().nodes_under_lease(lease, shard, &paths).await? else {
             return Ok(pods);
         };
         let nodes: BTreeMap<_, _> = nodes.iter().map(|node| (&node.path, node)).collect();
         pods.retain(|pod| {
-            let Some(attempt) = &pod.attempt else { return false };
-            let node = nodes.get(&attempt.path).copied();
-            let expected = tiphys_engine::expects_pod(node, &head, attempt, &pod.uid);
+            let Some(pod_id) = &pod.id else { return false };
+            let node = nodes.get(&pod_id.path).copied();
+            let expected = tiphys_engine::expects_pod(node, &head, pod_id, &pod.uid);
             if expected && node.and_then(Node::pod).is_some_and(|state| state.uid.as_ref() == Some(&pod.uid))
             {
                 self.gated.insert(pod.uid.clone(), Gated::Committed);

@@ -99,9 +99,9 @@ impl World {
         let namespace = &*owner.namespace;
         let pod = |uid: &String| PodRef { name: name.clone(), uid: uid.clone() };
         match call {
-            Call::Create(attempt, manifest) => {
+            Call::Create(pod_id, manifest) => {
                 if let Some(download) = &manifest.download {
-                    let stored = self.store.parcels().put(attempt, Direction::Download, download).await;
+                    let stored = self.store.parcels().put(pod_id, Direction::Download, download).await;
                     stored.map_err(|error| match error {
                         StoreError::Data(_) => ClusterError::Rejected(error.to_string()),
                         _ => ClusterError::Unavailable(error.to_string()),
@@ -178,7 +178,7 @@ impl World {
             Query::Failures { after } => {
                 Answer::Nodes(store.hosting().failures(program.run, after.as_ref()).await?)
             }
-            Query::Upload(attempt) => Answer::Upload(store.parcels().get(attempt, Direction::Upload).await?),
+            Query::Upload(pod_id) => Answer::Upload(store.parcels().get(pod_id, Direction::Upload).await?),
             Query::KeepLogs { pod, logs } => self.logs.keep(program, pod, logs).await,
             Query::Parameter { namespace, name, key } => {
                 configmaps::parameter(objects, namespace, name, key).await?
@@ -196,7 +196,7 @@ mod tests {
     use futures::poll;
     use tiphys_local::{Files, SimulatedPods, StateDir};
     use tiphys_model::Path;
-    use tiphys_model::pod::Attempt;
+    use tiphys_model::pod::PodId;
     use tiphys_store::sql::sql;
 
     use super::*;
@@ -210,11 +210,11 @@ mod tests {
         let store = Store::connect(&format!("sqlite://{}/db", folder.path().display())).await.unwrap();
         let insert = sql("INSERT INTO runs (spec) VALUES ($1) RETURNING id").bind(b"{}".to_vec());
         let run = insert.one(&store).await.unwrap().get(0).unwrap();
-        let attempt = Attempt { run, path: Path::root(), ..Attempt::default() };
-        store.parcels().put(&attempt, Direction::Upload, &vec![b'x'; BYTES]).await.unwrap();
+        let pod_id = PodId { run, path: Path::root(), ..PodId::default() };
+        store.parcels().put(&pod_id, Direction::Upload, &vec![b'x'; BYTES]).await.unwrap();
         let pods = Arc::new(SimulatedPods::new(&state, store.clone()));
         let world = World::new(store, pods, Arc::new(Files::new(&state)));
-        let (ask, free) = (ask(Query::Upload(attempt)), || world.upload_bytes.available_permits());
+        let (ask, free) = (ask(Query::Upload(pod_id)), || world.upload_bytes.available_permits());
 
         let (first, second) = (world.answer(&ask).await.1, world.answer(&ask).await.1);
         assert_eq!(free(), 16 << 20);

@@ -11,9 +11,9 @@ use std::ops::RangeInclusive;
 use futures::{StreamExt, stream};
 use tiphys_artifacts::{Access, Bucket, Identity, Info, Location, Secrets};
 use tiphys_cluster::{Kind, Objects, found};
-use tiphys_engine::pod::upload_mark;
+use tiphys_engine::task::upload_mark;
 use tiphys_engine::{Program, names};
-use tiphys_lang::plan::Plan;
+use tiphys_lang::plan::{ArtifactGc, Plan};
 use tiphys_model::{Artifact, Node, Run, Time};
 use tiphys_store::{Among, Chore, NodeKind, NodeScan, Store};
 
@@ -32,25 +32,23 @@ const CLOCK_SKEW_MS: i64 = 3_600_000;
 /// Servers give the time of an upload in whole seconds.
 const ROUNDING_MS: i64 = 1000;
 
-fn chore_for(strategy: &str) -> Option<Chore> {
+fn chore_for(strategy: ArtifactGc) -> Option<Chore> {
     match strategy {
-        "OnWorkflowCompletion" => Some(Chore::CompletionArtifacts),
-        "OnWorkflowDeletion" => Some(Chore::DeletionArtifacts),
-        _ => None,
+        ArtifactGc::OnWorkflowCompletion => Some(Chore::CompletionArtifacts),
+        ArtifactGc::OnWorkflowDeletion => Some(Chore::DeletionArtifacts),
+        ArtifactGc::Never => None,
     }
 }
 
-/// The artifact's own strategy, or else the workflow's.
 fn chore_of(plan: &Plan, artifact: &Artifact) -> Option<Chore> {
-    let own = artifact.fields.get("artifactGC").map(|gc| text(&gc["strategy"])).filter(|own| !own.is_empty());
-    chore_for(own.unwrap_or(text(&plan.spec["artifactGC"]["strategy"])))
+    chore_for(plan.gc_of(artifact))
 }
 
 /// The kinds of GC that a run of this plan may need.
 pub(super) fn kinds(plan: &Plan) -> impl Iterator<Item = Chore> {
     let declared = plan.templates.iter().flat_map(|template| &template.outputs.artifacts);
     let mut named: Vec<_> = declared.map(|artifact| chore_of(plan, artifact)).collect();
-    named.push(chore_for(text(&plan.spec["artifactGC"]["strategy"])));
+    named.push(chore_for(plan.artifact_gc));
     Chore::ALL.into_iter().filter(move |chore| named.contains(&Some(*chore)))
 }
 
@@ -269,8 +267,7 @@ mod tests {
 
     #[test]
     fn artifacts_own_strategy_comes_before_the_workflows() {
-        let plan =
-            Plan { spec: json!({"artifactGC": {"strategy": "OnWorkflowDeletion"}}), ..Plan::default() };
+        let plan = Plan { artifact_gc: ArtifactGc::OnWorkflowDeletion, ..Plan::default() };
         for (own, expected) in [
             ("", Some(Chore::DeletionArtifacts)),
             ("OnWorkflowCompletion", Some(Chore::CompletionArtifacts)),

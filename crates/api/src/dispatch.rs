@@ -77,7 +77,7 @@ async fn answer(
 ) -> Result<Response> {
     match route.action {
         Action::Public(page) => Ok(page()),
-        Action::Attempt(direction) => executor::exchange(&api, direction, request).await,
+        Action::Parcel(direction) => executor::exchange(&api, direction, request).await,
         Action::Progress => executor::progress(&api, request).await,
         Action::Waiting => executor::waiting(&api, request).await,
         Action::Guarded(guard, handler) => {

@@ -23,8 +23,8 @@ pub struct Route {
 pub(crate) enum Action {
     /// Needs no token. It is given nothing, so it can only serve what is built into the binary.
     Public(fn() -> Response),
-    /// Needs the token of an attempt that is under way.
-    Attempt(Direction),
+    /// Needs the token of a pod whose attempt is under way.
+    Parcel(Direction),
     /// These two need such a token too.
     Progress,
     Waiting,
@@ -110,8 +110,8 @@ pub static ROUTES: &[Route] = &[
     page!("trouble.js"),
     public("/tiphys/v1/openapi.json", openapi::serve),
 
-    Route { method: "GET", path: exec::TASK_ROUTE, action: Action::Attempt(Direction::Download) },
-    Route { method: "PUT", path: exec::REPORT_ROUTE, action: Action::Attempt(Direction::Upload) },
+    Route { method: "GET", path: exec::TASK_ROUTE, action: Action::Parcel(Direction::Download) },
+    Route { method: "PUT", path: exec::REPORT_ROUTE, action: Action::Parcel(Direction::Upload) },
     Route { method: "PUT", path: exec::PROGRESS_ROUTE, action: Action::Progress },
     Route { method: "PUT", path: exec::WAITING_ROUTE, action: Action::Waiting },
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
-use tiphys_model::{Artifact, exec};
+use tiphys_model::{Artifact, ArtifactLocation, LocationKind, exec};
 
 use crate::error::Cause;
 use crate::text;
@@ -13,8 +13,8 @@ use crate::text;
 /// A key in S3, GCS, Azure or the folder of a local run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Location {
-    /// `s3`, `gcs` or `azure`.
-    pub kind: &'static str,
+    /// One that has keys.
+    pub kind: LocationKind,
     /// Argo's fields, less the key.
     pub bucket: Value,
     pub key: String,
@@ -23,8 +23,8 @@ pub struct Location {
 impl Location {
     /// `None` if the artifact has no location, or one without keys, such as a URL.
     pub fn of(artifact: &Artifact, repository: Option<&Value>) -> Option<Self> {
-        let (kind, mut bucket) = exec::locate(artifact, repository)?;
-        let key = bucket.remove(exec::key_field(kind)?).unwrap_or_default();
+        let ArtifactLocation { kind, fields: mut bucket } = ArtifactLocation::of(artifact, repository)?;
+        let key = bucket.remove(kind.key_field()?).unwrap_or_default();
         Some(Self { kind, bucket: bucket.into(), key: key.as_str().unwrap_or_default().into() })
     }
 
@@ -32,16 +32,16 @@ impl Location {
     pub fn is_in(&self, repository: &Value) -> bool {
         const ADDRESS: [&str; 7] =
             ["endpoint", "bucket", "container", "region", "insecure", "caSecret", "addressingStyle"];
-        let home = &repository[self.kind];
+        let home = &repository[self.kind.field()];
         home.is_object() && ADDRESS.iter().all(|field| home[field] == self.bucket[field])
     }
 
     /// The bucket as messages name it.
     pub(crate) fn bucket_url(&self) -> String {
         let (scheme, field) = match self.kind {
-            "gcs" => ("gs", "bucket"),
-            "azure" => ("azure", "container"),
-            kind => (kind, "bucket"),
+            LocationKind::Gcs => ("gs", "bucket"),
+            LocationKind::Azure => ("azure", "container"),
+            kind => (kind.field(), "bucket"),
         };
         format!("{scheme}://{}", text(&self.bucket[field]).unwrap_or_default())
     }

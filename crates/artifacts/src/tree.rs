@@ -127,7 +127,7 @@ impl Bucket {
             can_read |= refused.is_none();
             refusal = refusal.or(refused);
         }
-        refusal.filter(|_| !can_read).map_or(Ok(()), Err)
+        if can_read { Ok(()) } else { refusal.map_or(Ok(()), Err) }
     }
 
     /// Argo's drivers for GCS and Azure take a key for the beginning of keys, whether or not it is a folder's.

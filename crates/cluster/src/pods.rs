@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use serde_json::Value;
-use tiphys_model::pod::{Attempt, PodRef, PodView};
+use tiphys_model::pod::{PodId, PodRef, PodView};
 use tiphys_model::{Slot, labels};
 
 use crate::{Entrypoint, Result, Selection, Watch};
@@ -53,21 +53,21 @@ pub type Logs = BoxStream<'static, Result<Bytes>>;
 pub struct NewPod {
     pub name: String,
     pub uid: String,
-    pub attempt: Option<Attempt>,
+    pub id: Option<PodId>,
     pub database: Option<String>,
 }
 
 impl From<PodView> for NewPod {
-    fn from(PodView { name, uid, attempt, database, .. }: PodView) -> Self {
-        Self { name, uid, attempt, database }
+    fn from(PodView { name, uid, id, database, .. }: PodView) -> Self {
+        Self { name, uid, id, database }
     }
 }
 
 /// For a caller that takes a pod which it has made as it takes one which it has found.
 impl From<NewPod> for PodView {
-    fn from(NewPod { name, uid, attempt, database }: NewPod) -> Self {
+    fn from(NewPod { name, uid, id, database }: NewPod) -> Self {
         // Gated as it was sent. Were it taken for lifted, nobody would lift it.
-        Self { name, uid, attempt, database, gated: true, ..Self::default() }
+        Self { name, uid, id, database, gated: true, ..Self::default() }
     }
 }
 

@@ -185,7 +185,7 @@ impl From<SlimPod> for PodView {
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),
             resource_version: metadata.resource_version.unwrap_or_default(),
-            attempt: metadata.annotations.attempt.and_then(|attempt| attempt.parse().ok()),
+            id: metadata.annotations.attempt.and_then(|id| id.parse().ok()),
             slot: metadata.labels.get(labels::SLOT).and_then(|slot| slot.parse().ok()).map(Slot),
             database: metadata.labels.get(labels::DATABASE).cloned(),
             labels: BTreeMap::new(),
@@ -278,13 +278,13 @@ mod tests {
     fn our_marks_are_read() {
         let mut pod =
             json!({"metadata": {"annotations": {labels::PROGRESS: "1/2", labels::WAITING: "for S3"}}});
-        let attempt = tiphys_model::pod::Attempt::default();
-        pod["metadata"]["annotations"][labels::ATTEMPT] = attempt.to_string().into();
+        let id = tiphys_model::pod::PodId::default();
+        pod["metadata"]["annotations"][labels::ATTEMPT] = id.to_string().into();
         let view = pod_view(&crate::tracked(&pod, Slot(7), "db").unwrap()).unwrap();
         assert!(view.gated && view.tracked);
         assert_eq!((&view.other_gate, view.waiting.as_deref()), (&None, Some("for S3")));
         assert_eq!((view.slot, view.database.as_deref()), (Some(Slot(7)), Some("db")));
-        assert_eq!((view.attempt, view.progress.as_deref()), (Some(attempt), Some("1/2")));
+        assert_eq!((view.id, view.progress.as_deref()), (Some(id), Some("1/2")));
     }
 
     #[test]

@@ -39,8 +39,7 @@ pub fn disruption_budget(program: &Program) -> Result<Option<Value>, String> {
 
 /// Whether `volumeClaimGC` deletes the claims of a run in this phase. A failed run keeps them for a retry.
 pub fn are_collected(program: &Program, phase: Phase) -> bool {
-    let on_completion = program.plan.spec["volumeClaimGC"]["strategy"] == "OnWorkflowCompletion";
-    phase == Phase::Succeeded || on_completion && phase.is_terminal()
+    phase == Phase::Succeeded || program.plan.collects_claims_on_failure && phase.is_terminal()
 }
 
 /// Argo's `status.persistentVolumeClaims`, or null.

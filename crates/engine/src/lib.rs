@@ -5,7 +5,6 @@
 
 pub mod claims;
 mod error;
-mod gc;
 mod json;
 pub mod names;
 pub mod pod;

@@ -2,7 +2,7 @@
 
 use tiphys_lang::plan::MetricKind;
 use tiphys_model::mail::{LetterId, ToShard};
-use tiphys_model::pod::{Attempt, PodRef, PodView};
+use tiphys_model::pod::{PodId, PodRef, PodView};
 use tiphys_model::{Answer, Commit, Path, Phase, Query};
 
 use crate::pod::Manifest;
@@ -11,8 +11,8 @@ use crate::pod::Manifest;
 pub enum Input {
     /// Give each letter once to each engine that is loaded, in order. The next commit deletes it.
     Letter(LetterId, ToShard),
-    /// Safe to repeat, and ignored if the attempt is over.
-    Pod(Attempt, PodEvent),
+    /// Safe to repeat, and ignored if the pod is no longer awaited.
+    Pod(PodId, PodEvent),
     /// The pod with this UID has lost our finalizer, or is gone.
     Released { uid: String },
     /// Answers `Action::Ask`.
@@ -24,15 +24,15 @@ pub enum Input {
 
 #[derive(Clone, Debug)]
 pub enum PodEvent {
-    /// A gated pod of this very attempt exists, made just now or found on a 409 or after a doubt.
+    /// A gated pod with this very id exists, made just now or found on a 409 or after a doubt.
     Created { uid: String },
-    /// The name belongs to a pod that is not this attempt's.
+    /// The name belongs to a pod with another id.
     NameTaken,
     /// The API server definitely rejects the pod.
     Rejected(String),
     /// The order is held up, and the worker keeps trying.
     Delayed { quota: bool, message: String },
-    /// The latest sighting of a pod that has this attempt's annotation. For a pod that the watch saw
+    /// The latest sighting of a pod that has this id. For a pod that the watch saw
     /// deleted, send its last state first and `Gone` after it.
     Seen(Box<PodView>),
     /// The API server, not a cache, says that the pod with this UID does not exist. With no UID, it
@@ -61,8 +61,8 @@ pub struct Turn {
 
 #[derive(Debug)]
 pub enum Action {
-    /// Replaces any earlier order for the attempt that has not been sent yet.
-    Pod { attempt: Attempt, name: String, want: Want },
+    /// Replaces any earlier order for the pod that has not been sent yet.
+    Pod { id: PodId, name: String, want: Want },
     /// Drop our finalizer and label the pod completed. Answer with `Input::Released`.
     Release(PodRef),
     /// Answer with `Input::Answer` for the same path.
@@ -71,7 +71,7 @@ pub enum Action {
     Note(Note),
 }
 
-/// What should become of an attempt's pod. The worker keeps at it until it can answer.
+/// What should become of a pod. The worker keeps at it until it can answer.
 #[derive(Debug)]
 pub enum Want {
     /// Create it with our gate, finalizer and labels on. `maybe_exists` is set after a load, when an

@@ -10,8 +10,6 @@ use tiphys_lang::tags::{self, Unresolved};
 use tiphys_lang::{Diagnostic, MapScope, Scope, Seed, gofmt};
 use tiphys_model::{Node, Parameter, Path, Phase, RunId, RunSpec, TemplateId, Text, Time, labels};
 
-use crate::gc::PodGc;
-
 #[derive(Debug)]
 pub struct Program {
     pub run: RunId,
@@ -20,7 +18,6 @@ pub struct Program {
     /// The `workflow.*` variables that never change, by flat name.
     pub(crate) globals: BTreeMap<String, Text>,
     pub(crate) created_at: Time,
-    pub(crate) pod_gc: Option<PodGc>,
     /// Some Steps or DAG is retried on other hosts.
     pub(crate) tracks_failed_hosts: bool,
     /// By template.
@@ -43,7 +40,6 @@ impl Program {
             run,
             globals: globals(&spec, &plan, created_at),
             created_at,
-            pod_gc: PodGc::read(&plan.spec["podGC"]),
             tracks_failed_hosts: plan.templates.iter().any(|template| {
                 !template.body.is_pod() && template.retry.as_ref().is_some_and(|retry| retry.avoid_hosts)
             }),

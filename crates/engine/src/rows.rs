@@ -1,7 +1,7 @@
 //! What a node's row says by itself, to the engine and to Argo's view alike.
 
 use tiphys_model::mail::Report;
-use tiphys_model::{Fanout, Items, Node, Path, Phase, State};
+use tiphys_model::{Delegation, Fanout, Items, Node, Path, Phase, State};
 
 /// The path of the Steps or DAG node that encloses `node`. It may lie in another shard.
 pub fn boundary_path(node: &Node) -> Option<Path> {
@@ -11,7 +11,7 @@ pub fn boundary_path(node: &Node) -> Option<Path> {
 /// A leaf's share of Argo's `progress`, as done and total.
 pub fn progress(node: &Node) -> (u32, u32) {
     let (done, total) = match &node.state {
-        State::Pod(pod) => pod.progress.unwrap_or((0, 1)),
+        State::Attempt(attempt) => attempt.progress.unwrap_or((0, 1)),
         State::Suspend { .. } => (0, 1),
         _ => return (0, 0),
     };
@@ -37,8 +37,8 @@ pub fn as_loop(node: &Node) -> Option<&Fanout> {
 pub fn is_call_error(node: &Node) -> bool {
     node.phase == Phase::Error
         && match &node.state {
-            State::Skipped => true,
-            State::Pod(pod) => pod.uid.is_none(),
+            State::Aborted => true,
+            State::Attempt(attempt) => attempt.pod.uid.is_none(),
             _ => node.data.call_error,
         }
 }
@@ -46,7 +46,7 @@ pub fn is_call_error(node: &Node) -> bool {
 /// Why a step, one of its items or one of their hooks could not run. `continueOn` does not cover that.
 pub fn start_error(step: &Node) -> Option<String> {
     match &step.state {
-        State::Skipped if step.phase == Phase::Error => Some(step.message.clone()),
+        State::Aborted if step.phase == Phase::Error => Some(step.message.clone()),
         _ if is_call_error(step) => {
             Some(format!("step group deemed errored due to child {} error: {}", step.name, step.message))
         }
@@ -62,6 +62,15 @@ pub fn fanout_mut(node: &mut Node) -> &mut Fanout {
         State::Fanout(fanout) => fanout,
         _ => unreachable!("only fan-outs have items"),
     }
+}
+
+/// What the node knows of its child shards, if it is a fan-out that has offered its items.
+pub fn delegation(node: &Node) -> Option<&Delegation> {
+    node.fanout()?.delegation.as_ref()
+}
+
+pub fn delegation_mut(node: &mut Node) -> &mut Delegation {
+    fanout_mut(node).delegation.as_mut().expect("only a fan-out that is offered has child shards")
 }
 
 /// How many items are still to be made into nodes.

@@ -131,7 +131,7 @@ async fn tee(
         // The command must not block or fail because a copy does, so reading goes on regardless.
         _ = log.write_all(chunk).await;
         // Enough past the limit to show that it was passed, even without a trailing newline.
-        let result = result.filter(|_| total <= exec::MAX_OUTPUT_BYTES + 1);
+        let result = if total <= exec::MAX_OUTPUT_BYTES + 1 { result } else { None };
         for mut file in result.into_iter().chain(archive) {
             copied = copied.and_then(|()| file.write_all(chunk));
         }

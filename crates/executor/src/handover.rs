@@ -20,7 +20,7 @@ use tiphys_artifacts::{Environment, Secrets};
 use tiphys_model::exec;
 
 use crate::command::{self, Copies};
-use crate::pod::{self, Outcome};
+use crate::pod::{self, Exit};
 use crate::signals::Signals;
 
 /// The mode that is `run`, in the child of process 1.
@@ -83,11 +83,11 @@ impl Credentials {
 
 /// Process 1 must stay open to inspection, since programs log to `/proc/1/fd/1`. So it holds nothing, and
 /// its child does the work.
-pub async fn run_as_child(words: &[OsString], signals: &mut Signals) -> Result<Outcome> {
+pub async fn run_as_child(words: &[OsString], signals: &mut Signals) -> Result<Exit> {
     let mut child = Command::new(exec::PROGRAM);
     child.args([CHILD, exec::MAIN_CONTAINER, "--"]).args(words);
     let finished = command::supervise(child, &Copies::default(), false, signals).await?;
-    Ok(Outcome { code: finished.context("starting the executor's child")?.code, report: None })
+    Ok(Exit { code: finished.context("starting the executor's child")?.code, report: None })
 }
 
 /// Becomes a probe's or a hook's command, once the credentials have been taken.

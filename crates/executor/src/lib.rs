@@ -26,7 +26,7 @@ use anyhow::{Context, Result};
 use tiphys_model::exec::{self, Report, Step};
 
 use crate::handover::Credentials;
-use crate::pod::{Outcome, Pod};
+use crate::pod::{Exit, Pod};
 use crate::signals::Signals;
 
 const USAGE: &str =
@@ -77,7 +77,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| Outcome::error(&error)).conclude()
+    outcome.unwrap_or_else(|error| Exit::error(&error)).conclude()
 }
 
 enum Mode {
@@ -91,7 +91,7 @@ enum Mode {
     },
 }
 
-async fn perform(mode: Mode) -> Result<Outcome> {
+async fn perform(mode: Mode) -> Result<Exit> {
     let mut signals = Signals::listen()?;
     let credentials = match &mode {
         Mode::Parent(command) => return handover::run_as_child(command, &mut signals).await,
@@ -113,7 +113,7 @@ async fn perform(mode: Mode) -> Result<Outcome> {
     Ok(pod.deliver(outcome?).await)
 }
 
-async fn init(pod: &Pod) -> Result<Outcome> {
+async fn init(pod: &Pod) -> Result<Exit> {
     pod.install()?;
     for input in &pod.task.inputs {
         artifacts::fetch_input(pod, input).await?;
@@ -122,10 +122,10 @@ async fn init(pod: &Pod) -> Result<Outcome> {
         pod.credentials.leave()?;
     }
     pod.outages.withdrawn().await;
-    Ok(Outcome::default())
+    Ok(Exit::default())
 }
 
-async fn step(pod: &Pod, signals: &mut Signals) -> Result<Outcome> {
+async fn step(pod: &Pod, signals: &mut Signals) -> Result<Exit> {
     let step =
         pod.task.step.as_ref().with_context(|| format!("the task in {} has no step", exec::TASK_VAR))?;
     let log = logs::StepLog::create(pod)?;
@@ -144,7 +144,7 @@ async fn step(pod: &Pod, signals: &mut Signals) -> Result<Outcome> {
         Ok(Err(error)) => {
             let message = pod::describe(&error);
             log.line(&message);
-            Outcome { code: 1, report: Some(Report { message: Some(message), ..Report::default() }) }
+            Exit { code: 1, report: Some(Report { message: Some(message), ..Report::default() }) }
         }
         Err(stopped) => {
             log.line("the step was stopped");

@@ -38,7 +38,7 @@ pub struct Pod {
 
 /// How the container ends.
 #[derive(Default)]
-pub struct Outcome {
+pub struct Exit {
     pub code: u8,
     pub report: Option<Report>,
 }
@@ -106,7 +106,7 @@ impl Pod {
     }
 
     /// Uploads a report that is too long for a termination message, and leaves a pointer in its place.
-    pub async fn deliver(&self, mut outcome: Outcome) -> Outcome {
+    pub async fn deliver(&self, mut outcome: Exit) -> Exit {
         let limit = env::var(exec::MESSAGE_LIMIT_VAR).ok().and_then(|limit| limit.parse().ok());
         let limit = limit.unwrap_or(self.task.message_limit);
         let Some(report) = &mut outcome.report else { return outcome };
@@ -150,7 +150,7 @@ impl Pod {
     }
 }
 
-impl Outcome {
+impl Exit {
     pub fn success(report: Report) -> Self {
         Self { code: 0, report: Some(report) }
     }
@@ -214,10 +214,6 @@ pub fn local_dir() -> Option<PathBuf> {
 /// Text that is present and not empty.
 pub fn text(value: &Value) -> Option<&str> {
     value.as_str().filter(|text| !text.is_empty())
-}
-
-pub fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {

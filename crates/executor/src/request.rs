@@ -10,12 +10,13 @@ use reqwest::Method;
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use tiphys_model::exec::{self, Exchange, Report};
+use tiphys_model::json::list;
 
 use crate::logs::StepLog;
 use crate::net;
-use crate::pod::{Outcome, Pod, list, text};
+use crate::pod::{Exit, Pod, text};
 
-pub async fn call(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcome> {
+pub async fn call(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Exit> {
     let mut client = net::client(&pod.credentials.environment, None)?
         .tls_danger_accept_invalid_certs(spec["insecureSkipVerify"] == true);
     let timeout = &spec["timeoutSeconds"];
@@ -51,7 +52,7 @@ pub async fn call(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcome> {
     report.message = failed.then(|| format!("received non-2xx response code: {}", status.as_u16()));
     report.outputs.result =
         Some(String::from_utf8_lossy(&net::body(response, exec::MAX_OUTPUT_BYTES).await?).as_ref().into());
-    Ok(Outcome { code: failed.into(), report: Some(report) })
+    Ok(Exit { code: failed.into(), report: Some(report) })
 }
 
 /// Only what the condition mentions, since a report is no place for cookies. Secret headers are left out.

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, bail};
 use tiphys_model::exec::{self, Process, Report};
 
 use crate::command::{self, Copies, Finished};
-use crate::pod::{self, Outcome, Pod};
+use crate::pod::{self, Exit, Pod};
 use crate::siblings::{self, Presence};
 use crate::signals::Signals;
 use crate::{artifacts, fit, logs, outputs, progress};
 
-pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut Signals) -> Result<Outcome> {
+pub async fn run(pod: &Pod, container: &str, given: Vec<OsString>, signals: &mut Signals) -> Result<Exit> {
     let is_main = container == exec::MAIN_CONTAINER;
     let process = pod.task.processes.get(container).cloned().unwrap_or_default();
     let presence =
@@ -78,7 +78,7 @@ async fn try_command(
     given: &[OsString],
     process: &Process,
     signals: &mut Signals,
-) -> Result<Outcome> {
+) -> Result<Exit> {
     let is_main = container == exec::MAIN_CONTAINER;
     let create = |name: &str, wanted: bool| {
         let path = pod.dir.join(name);
@@ -111,7 +111,7 @@ async fn try_command(
 
         let report =
             Report { message: own_message(&pod::termination_log()), interrupted, ..Report::default() };
-        let mut outcome = Outcome { code, report: Some(report) };
+        let mut outcome = Exit { code, report: Some(report) };
         if let Err(error) = copied.context("keeping the command's output") {
             // A half must not pass for the whole.
             _ = [outputs::RESULT_FILE, logs::FILE].map(|name| fs::remove_file(pod.dir.join(name)));
@@ -122,12 +122,12 @@ async fn try_command(
 }
 
 /// With a shell's exit codes.
-fn not_started(program: &str, error: &io::Error, log: Option<&File>) -> Outcome {
+fn not_started(program: &str, error: &io::Error, log: Option<&File>) -> Exit {
     let message = format!("cannot run {program}: {error}");
     eprintln!("tiphys: {message}");
     _ = log.map(|mut log| writeln!(log, "tiphys: {message}"));
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-    Outcome { code, report: Some(Report { message: Some(message), ..Report::default() }) }
+    Exit { code, report: Some(Report { message: Some(message), ..Report::default() }) }
 }
 
 /// What the command wrote as its termination message, which the report is about to replace.

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tiphys_model::exec;
+use tiphys_model::names;
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -42,5 +42,5 @@ pub async fn exit_code(dir: &Path, container: &str) -> Option<u8> {
 }
 
 fn path(dir: &Path, container: &str) -> PathBuf {
-    dir.join(format!("{container}.{}", exec::EXIT_EXTENSION))
+    dir.join(names::exit_file(container))
 }

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use crate::pod::Outcome;
+use crate::pod::Exit;
 
 const HEARD: [Signal; 7] = [
     Signal::SIGHUP,
@@ -51,13 +51,13 @@ impl Signals {
     }
 
     /// Gives up on `work` if the container is asked to end, as a program without handlers would.
-    pub async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Outcome> {
+    pub async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Exit> {
         let mut work = Box::pin(work);
         loop {
             tokio::select! {
                 done = &mut work => return Ok(done),
                 signal = self.next() => if self.stopping {
-                    return Err(Outcome { code: exit_code(signal), report: None });
+                    return Err(Exit { code: exit_code(signal), report: None });
                 },
             }
         }

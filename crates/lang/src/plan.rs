@@ -6,10 +6,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::Index;
+use std::time::Duration;
 
 use serde_json::Value;
 pub use tiphys_model::Parameter;
-use tiphys_model::{Artifact, OutputsRead, Phase, SiteId, TemplateId};
+use tiphys_model::{Artifact, Due, LabelSelector, OutputsRead, Phase, SiteId, TemplateId};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -33,6 +34,11 @@ pub struct Plan {
     pub active_deadline_seconds: Option<i64>,
     pub locks: Vec<LockSpec>,
     pub metrics: Vec<Metric>,
+    pub pod_gc: Option<PodGc>,
+    /// `volumeClaimGC` deletes the claims of a run that has failed too.
+    pub collects_claims_on_failure: bool,
+    /// For the artifacts that have no strategy of their own.
+    pub artifact_gc: ArtifactGc,
     /// Something mentions `workflow.failures`.
     pub reads_failures: bool,
     /// `spec.volumes` mentions steps, tasks or inputs.
@@ -44,6 +50,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The artifact's own strategy, or else the workflow's.
+    pub fn gc_of(&self, artifact: &Artifact) -> ArtifactGc {
+        artifact.fields.get("artifactGC").and_then(ArtifactGc::read).unwrap_or(self.artifact_gc)
+    }
+
     /// Argo's `status.storedTemplates`: the templates that came from other objects.
     pub fn stored_templates(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.templates.iter().filter_map(|template| Some((template.stored_as.as_deref()?, &template.raw)))
@@ -103,6 +114,8 @@ pub struct Template {
     pub pending_timeout: Option<String>,
     pub daemon: bool,
     pub metrics: Vec<Metric>,
+    /// One of its metrics mentions `outputs.result`, so standard output is captured.
+    pub metrics_read_result: bool,
     /// The estimated pods of one call. It saturates. A loop of unknown width counts as one item, and
     /// a recursive call as one pod.
     pub weight: u32,
@@ -257,15 +270,70 @@ pub struct Declared {
     pub artifacts: Vec<Artifact>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct RetryStrategy {
     pub limit: Option<String>,
-    /// `OnFailure`, `OnError`, `Always` or `OnTransientError`.
-    pub policy: Option<String>,
+    pub policy: Policy,
     pub expression: Option<String>,
     pub backoff: Option<Backoff>,
     /// `affinity.nodeAntiAffinity` is set.
     pub avoid_hosts: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Policy {
+    Known(RetryPolicy),
+    /// It has tags, which must give the name of a [`RetryPolicy`].
+    Tagged(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryPolicy {
+    Always,
+    OnFailure,
+    OnError,
+    OnTransientError,
+}
+
+impl RetryPolicy {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "Always" => Some(Self::Always),
+            "OnFailure" => Some(Self::OnFailure),
+            "OnError" => Some(Self::OnError),
+            "OnTransientError" => Some(Self::OnTransientError),
+            _ => None,
+        }
+    }
+}
+
+/// `podGC`: which finished pods are deleted, and when.
+#[derive(Clone, Debug)]
+pub struct PodGc {
+    pub due: Due,
+    pub only_succeeded: bool,
+    pub selector: LabelSelector,
+    pub delay: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ArtifactGc {
+    #[default]
+    Never,
+    OnWorkflowCompletion,
+    OnWorkflowDeletion,
+}
+
+impl ArtifactGc {
+    /// Reads an `artifactGC` field. `None` if it names no strategy.
+    pub fn read(field: &Value) -> Option<Self> {
+        match field["strategy"].as_str()? {
+            "" => None,
+            "OnWorkflowCompletion" => Some(Self::OnWorkflowCompletion),
+            "OnWorkflowDeletion" => Some(Self::OnWorkflowDeletion),
+            _ => Some(Self::Never),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
-use tiphys_model::{Artifact, ObjectKind, ObjectRef, labels};
+use tiphys_model::{LocationKind, ObjectKind, ObjectRef, labels};
 
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
 use crate::field::{At, Field, Origin, list};
@@ -287,7 +287,10 @@ fn overlay(spec: &mut Value, strong: &Value) -> Result<(), String> {
         for merged in merged.into_iter().flatten() {
             let Some(&own) = own.get(&merged["name"].as_str()) else { continue };
             if kind == "artifacts" {
-                let location = Artifact::LOCATIONS.into_iter().find(|location| own.get(location).is_some());
+                let location = LocationKind::ALL
+                    .map(LocationKind::field)
+                    .into_iter()
+                    .find(|location| own.get(location).is_some());
                 let inherited = location.map(|location| (location, merged[location].take()));
                 *merged = own.clone();
                 if let Some((location, value)) = inherited {

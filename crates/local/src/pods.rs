@@ -9,7 +9,7 @@ use tiphys_cluster::{
     DeletePod, Error, Kind, LogOptions, Logs, NewPod, Objects, PodFilter, Pods, Preconditions, Result, Watch,
 };
 use tiphys_model::exec::Direction;
-use tiphys_model::pod::{Attempt, PodRef, PodView};
+use tiphys_model::pod::{PodId, PodRef, PodView};
 use tiphys_model::{Slot, exec, labels};
 use tiphys_store::Store;
 
@@ -122,7 +122,7 @@ fn validate(pod: &Value) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn attempt(pod: &Value) -> Option<Attempt> {
+pub(crate) fn pod_id(pod: &Value) -> Option<PodId> {
     pod["metadata"]["annotations"][labels::ATTEMPT].as_str()?.parse().ok()
 }
 
@@ -136,10 +136,10 @@ pub(crate) async fn download(store: &Store, pod: &Value) -> Result<Option<Vec<u8
     if !has_executor || has_task() {
         return Ok(None);
     }
-    let Some(attempt) = attempt(pod) else { return Ok(None) };
+    let Some(pod_id) = pod_id(pod) else { return Ok(None) };
     store
         .parcels()
-        .get(&attempt, Direction::Download)
+        .get(&pod_id, Direction::Download)
         .await
         .map_err(|cause| Error::Unavailable(cause.to_string()))
 }

@@ -42,7 +42,7 @@ type Name = (String, String);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Pod {
-    attempt: String,
+    pod_id: String,
     database: String,
     containers: Vec<String>,
     /// It runs until it is deleted.
@@ -105,8 +105,8 @@ impl SimulatedPods {
         let long = message.as_deref().filter(|message| message.len() > MESSAGE_BYTES);
         // A message is a mark, and then the report's JSON.
         let report = long.and_then(|message| message.get(message.find('{')?..));
-        let Some((report, attempt)) = report.zip(pods::attempt(manifest)) else { return Ok(message) };
-        let stored = self.store.parcels().put(&attempt, Direction::Upload, report.as_bytes()).await;
+        let Some((report, pod_id)) = report.zip(pods::pod_id(manifest)) else { return Ok(message) };
+        let stored = self.store.parcels().put(&pod_id, Direction::Upload, report.as_bytes()).await;
         stored.map_err(|cause| Error::Unavailable(cause.to_string()))?;
         Ok(Some(Report { uploaded: true, ..Report::default() }.to_message()))
     }
@@ -136,7 +136,7 @@ impl Pods for SimulatedPods {
         drop((download, outputs));
         let message = self.deliver(manifest, message).await?;
         let pod = Pod {
-            attempt: text(&manifest["metadata"]["annotations"][labels::ATTEMPT]).into(),
+            pod_id: text(&manifest["metadata"]["annotations"][labels::ATTEMPT]).into(),
             database: database.into(),
             containers: list(&manifest["spec"]["containers"])
                 .iter()
@@ -329,7 +329,7 @@ impl World {
 impl Pod {
     /// Follows from the attempt, so that a slot's old and new owner, who may both create it, agree.
     fn uid(&self) -> String {
-        format!("{UID_PREFIX}{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.attempt))
+        format!("{UID_PREFIX}{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.pod_id))
     }
 
     fn version(&self) -> String {
@@ -342,7 +342,7 @@ impl Pod {
             name: name.clone(),
             uid: self.uid(),
             resource_version: self.version(),
-            attempt: self.attempt.parse().ok(),
+            id: self.pod_id.parse().ok(),
             slot: Some(self.slot),
             database: Some(self.database.clone()),
             gated: true,

@@ -67,6 +67,7 @@ impl Wreck {
         if !node.phase.is_terminal() {
             (node.phase, node.message, node.finished_at) = (Phase::Error, self.cause.clone(), Some(now));
         }
+        node.state.end();
         (node.stage, node.holds) = (Stage::Done, Default::default());
     }
 
@@ -77,7 +78,7 @@ impl Wreck {
     /// A shard that had sealed has reported already.
     pub fn to_parent(&self) -> Option<(ShardId, ToShard)> {
         let letter = ToShard::Report { fanout: self.top.clone(), report: self.report() };
-        Some((self.parent.filter(|_| !self.sealed)?, letter))
+        if self.sealed { None } else { Some((self.parent?, letter)) }
     }
 
     pub fn report(&self) -> Report {

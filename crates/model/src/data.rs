@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Lock, Phase, Text, Time, is_default};
+use crate::{LocationKind, Lock, Phase, Text, Time, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -104,9 +104,8 @@ pub struct Parameter {
     /// `None` until it is supplied, or while its ConfigMap is being read.
     #[serde(skip_serializing_if = "is_default")]
     pub value: Option<Text>,
-    /// As Argo writes it: `path`, `supplied`, `configMapKeyRef` and so on.
     #[serde(skip_serializing_if = "is_default")]
-    pub value_from: Option<Value>,
+    pub value_from: Option<Box<ValueFrom>>,
     #[serde(skip_serializing_if = "is_default")]
     pub global_name: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -121,6 +120,58 @@ impl Parameter {
     pub fn new(name: impl Into<String>, value: impl Into<Text>) -> Self {
         Self { name: name.into(), value: Some(value.into()), ..Self::default() }
     }
+
+    /// `valueFrom.default`
+    pub fn fallback(&self) -> Option<&str> {
+        self.value_from.as_ref()?.default.as_deref()
+    }
+
+    pub fn config_map_key(&self) -> Option<&ConfigMapKey> {
+        self.value_from.as_ref()?.config_map_key_ref.as_ref()
+    }
+}
+
+/// Where a parameter's value comes from. A status shows it as it was written, so it keeps all its fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ValueFrom {
+    #[serde(skip_serializing_if = "is_default")]
+    pub path: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub json_path: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub jq_filter: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameter: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub expression: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub default: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub supplied: Option<Supplied>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub config_map_key_ref: Option<ConfigMapKey>,
+}
+
+impl ValueFrom {
+    /// Whether the executor gives the value. The engine works out all others.
+    pub fn is_from_task(&self) -> bool {
+        self.path.is_some() || self.json_path.is_some() || self.jq_filter.is_some()
+    }
+}
+
+/// A user gives the value, while the node is suspended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Supplied {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConfigMapKey {
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+    pub key: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub optional: Option<bool>,
 }
 
 /// An artifact as Argo writes it. The engine only passes these on, so the fields stay JSON.
@@ -132,10 +183,6 @@ pub struct Artifact {
 }
 
 impl Artifact {
-    /// The fields of which one says where an artifact is kept.
-    pub const LOCATIONS: [&str; 10] =
-        ["s3", "gcs", "azure", "http", "git", "raw", "artifactory", "hdfs", "oss", "plugin"];
-
     pub fn text(&self, field: &str) -> Option<&str> {
         self.fields.get(field)?.as_str()
     }
@@ -145,7 +192,7 @@ impl Artifact {
     }
 
     pub fn has_location(&self) -> bool {
-        Self::LOCATIONS.iter().any(|location| self.fields.contains_key(*location))
+        LocationKind::ALL.iter().any(|kind| self.fields.contains_key(kind.field()))
     }
 }
 
@@ -154,8 +201,6 @@ impl Artifact {
 pub enum Items {
     /// The first page begins with the item at index `first`.
     Pages { first: u32, pages: Vec<Page> },
-    /// Parsed items from index `first` on, as 0.1.0 stored them. No new loop has these.
-    List { first: u32, values: Vec<Value> },
     /// Item `i` is `start + i * step`, printed with Go's `format`.
     Sequence { start: i64, step: i64, format: Option<String> },
     /// A single step that was offered for the size of its subtree. Its one item has the plain name.

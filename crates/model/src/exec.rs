@@ -20,7 +20,7 @@
 //!
 //! # The API's routes
 //!
-//! All take `Authorization: Bearer TOKEN`, and no Kubernetes identity. [`claimed_attempt`] says which
+//! All take `Authorization: Bearer TOKEN`, and no Kubernetes identity. [`claimed_pod`] says which
 //! run's `Settings::secret` to load, and `tiphys_engine::pod::verify_token` checks the token against it.
 //!
 //! | Request | Answer |
@@ -54,9 +54,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::pod::Attempt;
+use crate::pod::PodId;
 use crate::{Artifact, Parameter, Values, is_default};
 
 /// The executor in its own image.
@@ -73,8 +73,6 @@ pub const HANDOVER_DIR: &str = "/var/run/tiphys-handover";
 pub const STAGING: &str = "staging";
 pub const STAGING_DIR: &str = "/argo/staging";
 pub const TASK_FILE: &str = "task.json";
-/// Of the file, named as its container, that tells the others of a containerSet of a member's end.
-pub const EXIT_EXTENSION: &str = "exit";
 pub const INIT_CONTAINER: &str = "tiphys-init";
 /// The container whose outputs and exit code are the step's.
 pub const MAIN_CONTAINER: &str = "main";
@@ -112,7 +110,7 @@ pub const RESOURCE_FLAGS: &str = "-n --namespace -l --selector --field-selector 
     --grace-period --cascade --all --ignore-not-found --force --wait --validate --server-side \
     --force-conflicts --overwrite --save-config --type";
 
-/// Which of an attempt's two parcels, as the executor sees it.
+/// Which of a pod's two parcels, as the executor sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
     /// A [`Task`], as JSON.
@@ -125,14 +123,14 @@ pub enum Direction {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub url: String,
-    /// `ATTEMPT~HASH`.
+    /// `POD~HASH`, where the first is a [`PodId`].
     pub token: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ca: Option<String>,
 }
 
-/// The attempt that a token names. Nothing is verified.
-pub fn claimed_attempt(token: &str) -> Option<Attempt> {
+/// The pod that a token names. Nothing is verified.
+pub fn claimed_pod(token: &str) -> Option<PodId> {
     token.rsplit_once('~')?.0.parse().ok()
 }
 
@@ -313,46 +311,6 @@ pub fn secret_variable(name: &str, key: &str) -> String {
     let hash = bytes
         .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     format!("{SECRET_PREFIX}{hash:016X}")
-}
-
-/// The field of a location of this kind that holds its key, if it has keys.
-pub fn key_field(kind: &str) -> Option<&'static str> {
-    match kind {
-        "s3" | "gcs" => Some("key"),
-        "azure" => Some("blob"),
-        _ => None,
-    }
-}
-
-/// The kind of the location among an artifact's or a repository's fields, and what it holds.
-pub fn location(fields: &Map<String, Value>) -> Option<(&'static str, &Map<String, Value>)> {
-    Artifact::LOCATIONS.into_iter().find_map(|kind| Some((kind, fields.get(kind)?.as_object()?)))
-}
-
-/// Whether it takes a repository to say where this artifact is.
-pub fn is_key_only(artifact: &Artifact) -> bool {
-    location(&artifact.fields).is_some_and(|(kind, place)| match kind {
-        "s3" | "azure" => !place.contains_key("endpoint"),
-        "gcs" => !place.contains_key("bucket"),
-        _ => false,
-    })
-}
-
-/// An artifact's whole location. As in Argo, a key-only one takes the kind of the repository.
-pub fn locate(artifact: &Artifact, repository: Option<&Value>) -> Option<(&'static str, Map<String, Value>)> {
-    let (kind, place) = location(&artifact.fields)?;
-    let home = repository.and_then(Value::as_object).and_then(location).filter(|_| is_key_only(artifact));
-    let Some((home_kind, home)) = home else {
-        // A bucket with no endpoint is Amazon's.
-        return (!is_key_only(artifact) || place.contains_key("bucket")).then(|| (kind, place.clone()));
-    };
-    let mut whole = home.clone();
-    if home_kind == kind {
-        whole.extend(place.clone());
-    } else {
-        whole.insert(key_field(home_kind)?.into(), place.get(key_field(kind)?)?.clone());
-    }
-    Some((home_kind, whole))
 }
 
 /// An artifact repository that the executor keeps in the folder [`ARTIFACT_DIR_VAR`].

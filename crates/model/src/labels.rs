@@ -29,7 +29,7 @@ pub const SLOT: &str = "tiphys.io/slot";
 pub const DATABASE: &str = "tiphys.io/database";
 /// An annotation on a pod: the outage that its executor is waiting out.
 pub const WAITING: &str = "tiphys.io/waiting";
-/// An annotation on a pod: its [`crate::pod::Attempt`].
+/// An annotation on a pod: its [`crate::pod::PodId`].
 pub const ATTEMPT: &str = "tiphys.io/attempt";
 /// An annotation on the pod of a daemon step, for runtimes that must know that it will not end by itself.
 pub const DAEMON: &str = "tiphys.io/daemon";

@@ -6,6 +6,7 @@
 //!
 //! Whatever derives `Serialize` here is stored, so a later release must still read it.
 
+mod attempt;
 pub mod control;
 pub mod crash;
 mod data;
@@ -14,6 +15,8 @@ mod holders;
 mod ids;
 pub mod json;
 pub mod labels;
+mod location;
+mod location_kind;
 pub mod mail;
 pub mod names;
 mod node;
@@ -30,11 +33,16 @@ mod summary;
 mod text;
 mod time;
 
-pub use data::{Artifact, Items, Member, Memo, NodeData, Page, Parameter, Values, Var};
+pub use attempt::{Attempt, AttemptStage, Collected, Ending};
+pub use data::{
+    Artifact, ConfigMapKey, Items, Member, Memo, NodeData, Page, Parameter, Supplied, ValueFrom, Values, Var,
+};
 pub use holders::HoldsTexts;
 pub use ids::{Epoch, RunId, ShardId, SiteId, Slot, TemplateId};
+pub use location::ArtifactLocation;
+pub use location_kind::LocationKind;
 pub use node::{
-    Boundary, Fanout, Halt, Holds, Lineage, Node, PodState, Retry, Role, RootStage, Signs, Stage, State,
+    Boundary, Delegation, Fanout, Halt, Holds, Lineage, Node, Retry, Role, RootStage, Stage, State,
 };
 pub use path::{BadPath, Path};
 pub use permit::{Account, Key, Lock, PermitChange};

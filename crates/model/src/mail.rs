@@ -80,8 +80,9 @@ pub struct Offer {
     pub len: u32,
     /// The estimated pods of one item. At least 1.
     pub weight: u32,
-    /// The `parallelism` of the enclosing template, whose slots the items take.
-    pub slots: Option<u32>,
+    /// The `parallelism` of the enclosing template, under which the items run.
+    #[serde(rename = "slots")]
+    pub template_limit: Option<u32>,
     pub generation: u32,
     /// When the workflow began to run.
     pub started_at: Time,

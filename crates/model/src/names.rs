@@ -1,7 +1,5 @@
 //! Rules for names that several crates must agree on.
 
-use crate::exec;
-
 pub const MAX_OBJECT_NAME: usize = 253;
 
 /// Whether Kubernetes could hold an object of this name. Such a name is also safe in a URL and as a file's.
@@ -20,7 +18,7 @@ pub fn has_object_name_characters(name: &str) -> bool {
 
 /// The file that tells the other members of a containerSet that this one has ended.
 pub fn exit_file(container: &str) -> String {
-    format!("{container}.{}", exec::EXIT_EXTENSION)
+    format!("{container}.exit")
 }
 
 #[cfg(test)]

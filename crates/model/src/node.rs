@@ -7,8 +7,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::mail::{Reopen, Report};
-use crate::pod::Closing;
-use crate::{NodeData, Path, Phase, SiteId, TemplateId, Time, is_default};
+use crate::pod::PodState;
+use crate::{Attempt, AttemptStage, NodeData, Path, Phase, SiteId, TemplateId, Time, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -50,11 +50,15 @@ impl Node {
         self.stage == Stage::Done || self.daemoned
     }
 
-    pub fn pod(&self) -> Option<&PodState> {
+    pub fn attempt(&self) -> Option<&Attempt> {
         match &self.state {
-            State::Pod(pod) => Some(pod),
+            State::Attempt(attempt) => Some(attempt),
             _ => None,
         }
+    }
+
+    pub fn pod(&self) -> Option<&PodState> {
+        self.attempt().map(|attempt| &attempt.pod)
     }
 
     pub fn fanout(&self) -> Option<&Fanout> {
@@ -111,8 +115,9 @@ pub struct Boundary {
 /// How far a node is through the pipeline that every call of a template takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Stage {
-    /// Waits for a slot of the enclosing template. Only a reopened node exists without one.
-    Slot,
+    /// Waits for a permit under the enclosing template's `parallelism`. Only a reopened node exists without one.
+    #[serde(rename = "Slot")]
+    Permit,
     #[default]
     Inputs,
     Locks,
@@ -128,9 +133,13 @@ pub enum Stage {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum State {
-    /// Has no body: it was skipped or omitted, or failed before its template was known.
+    /// Its template or its inputs are not known yet.
     #[default]
-    Skipped,
+    Unresolved,
+    /// It was never to run: it is Skipped or Omitted.
+    PassedOver,
+    /// It ended while it was still unresolved, for an error or a halt.
+    Aborted,
     Root(RootStage),
     /// `group` is the latest group that has a node.
     Steps {
@@ -138,12 +147,33 @@ pub enum State {
     },
     Group,
     Dag,
+    #[serde(rename = "Loop")]
     Fanout(Box<Fanout>),
     Retry(Retry),
-    Pod(Box<PodState>),
+    Attempt(Box<Attempt>),
     Suspend {
         until: Option<Time>,
     },
+}
+
+impl State {
+    pub fn has_body(&self) -> bool {
+        !matches!(self, Self::Unresolved | Self::PassedOver | Self::Aborted)
+    }
+
+    /// Whether nothing but hooks can be under the node.
+    pub fn is_leaf(&self) -> bool {
+        !self.has_body() || matches!(self, Self::Attempt(_) | Self::Suspend { .. })
+    }
+
+    /// For a node that gets its final phase.
+    pub fn end(&mut self) {
+        match self {
+            Self::Unresolved => *self = Self::Aborted,
+            Self::Attempt(attempt) => attempt.stage = AttemptStage::Ended,
+            _ => {}
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -171,7 +201,15 @@ pub struct Fanout {
     pub todo: Vec<Range<u32>>,
     /// The items that have finished: here, or in child shards that have sealed.
     pub done: Report,
-    pub offered: bool,
+    /// `None` if its items run in this shard.
+    #[serde(skip_serializing_if = "is_default")]
+    pub delegation: Option<Delegation>,
+}
+
+/// What a fan-out knows of the child shards that run its items.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Delegation {
     /// The latest reports of the child shards that have reported but not sealed, by first index.
     pub open: BTreeMap<u32, Report>,
     /// The latest halt that was forwarded to the child shards.
@@ -188,71 +226,6 @@ pub struct Retry {
     /// The end of the backoff before the next attempt.
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<Time>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct PodState {
-    /// Raised when the pod is made again because it never ran. Part of its `Attempt`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub incarnation: u32,
-    /// How many of those were turned away by a node.
-    #[serde(skip_serializing_if = "is_default")]
-    pub replaced: u32,
-    /// Raised each time its name turns out to be another pod's.
-    #[serde(skip_serializing_if = "is_default")]
-    pub suffix: u32,
-    /// Set once the node has its permits. From then on a gated pod may exist.
-    #[serde(skip_serializing_if = "is_default")]
-    pub ordered: bool,
-    /// Once this is committed, that pod and no other may run the attempt.
-    #[serde(skip_serializing_if = "is_default")]
-    pub uid: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub host: Option<String>,
-    /// Kept for daemons only.
-    #[serde(skip_serializing_if = "is_default")]
-    pub ip: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub signs: Signs,
-    /// It is being killed for its `timeout` or `pendingTimeout`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub timed_out: bool,
-    /// It has ended, and the node gets this phase and message once its outputs are read from the store.
-    #[serde(skip_serializing_if = "is_default")]
-    pub collecting: Option<(Phase, String)>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub closing: Option<Box<Closing>>,
-    /// The pod has ended with the labels that `podGC` selects.
-    #[serde(skip_serializing_if = "is_default")]
-    pub selected_for_gc: bool,
-    /// The containers of an ended pod whose logs are to be archived, until they are.
-    #[serde(skip_serializing_if = "is_default")]
-    pub logs_owed: Vec<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub exit_code: Option<i32>,
-    /// Self-reported, as done and total.
-    #[serde(skip_serializing_if = "is_default")]
-    pub progress: Option<(u32, u32)>,
-    /// Argo's `resourcesDuration`, in seconds by resource.
-    #[serde(skip_serializing_if = "is_default")]
-    pub resources: BTreeMap<String, i64>,
-}
-
-impl PodState {
-    /// Whether the pod has been seen to end, and its node has yet to take in what it left.
-    pub fn has_ended(&self) -> bool {
-        self.collecting.is_some() || matches!(self.closing.as_deref(), Some(Closing::KeepingLogs { .. }))
-    }
-}
-
-/// What earlier sightings of a pod showed, and a later one may hide.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Signs {
-    /// It was being deleted before it had finished, so exit 0 is no success.
-    #[serde(skip_serializing_if = "is_default")]
-    pub interrupted: bool,
 }
 
 /// Why a subtree is winding down. It is inherited, across shards too, and only ever rises.
@@ -286,8 +259,8 @@ impl Halt {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Holds {
-    #[serde(skip_serializing_if = "is_default")]
-    pub slot: bool,
+    #[serde(rename = "slot", skip_serializing_if = "is_default")]
+    pub template: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub locks: bool,
     #[serde(skip_serializing_if = "is_default")]

@@ -1,6 +1,5 @@
 //! Pods as the engine orders and sees them. `cluster` turns Kubernetes' pods into these.
 
-mod ending;
 mod history;
 
 use std::collections::BTreeMap;
@@ -9,28 +8,31 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::ending::{Closing, Collected, Ending};
 pub use self::history::{History, Reach};
-use crate::{BadPath, Path, RunId, ShardId, Time};
+use crate::{BadPath, Path, RunId, ShardId, Time, is_default};
 
-/// What one pod is for. No two pods that may run have the same.
+/// Our name for a pod, which it has before it has a UID. No two pods that may run have the same.
+///
+/// The driver and tokens know pods by this, and nothing of attempts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Attempt {
+pub struct PodId {
     pub run: RunId,
     pub shard: ShardId,
     pub generation: u32,
+    /// See [`PodState::incarnation`].
     pub incarnation: u32,
+    /// Of the node that ordered it.
     pub path: Path,
 }
 
 /// The value of the pod's annotation: `run/shard/generation/incarnation/path`.
-impl fmt::Display for Attempt {
+impl fmt::Display for PodId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}/{}/{}/{}", self.run, self.shard, self.generation, self.incarnation, self.path)
     }
 }
 
-impl FromStr for Attempt {
+impl FromStr for PodId {
     type Err = BadPath;
 
     fn from_str(text: &str) -> Result<Self, BadPath> {
@@ -55,6 +57,43 @@ pub struct PodRef {
     pub uid: String,
 }
 
+/// What is stored of the pod that runs an attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodState {
+    /// Raised when the pod is made again because it never ran. The attempt stays the same.
+    #[serde(skip_serializing_if = "is_default")]
+    pub incarnation: u32,
+    /// How many of those were turned away by a node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub replaced: u32,
+    /// Raised each time its name turns out to be another pod's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub suffix: u32,
+    /// Once this is committed, that pod and no other may run the attempt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub uid: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub host: Option<String>,
+    /// Kept for daemons only.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ip: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub signs: Signs,
+    /// It has ended with the labels that `podGC` selects.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selected_for_gc: bool,
+}
+
+/// What earlier sightings of a pod showed, and a later one may hide.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Signs {
+    /// It was being deleted before it had finished, so exit 0 is no success.
+    #[serde(skip_serializing_if = "is_default")]
+    pub interrupted: bool,
+}
+
 /// The fields of a pod that Tiphys needs. A worker keeps one for each unreleased pod, so it is slim.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodView {
@@ -63,7 +102,7 @@ pub struct PodView {
     pub uid: String,
     pub resource_version: String,
     /// `None` if the annotation is missing or unreadable.
-    pub attempt: Option<Attempt>,
+    pub id: Option<PodId>,
     pub slot: Option<crate::Slot>,
     pub database: Option<String>,
     /// For `podGC`. Empty until the pod has ended, to spare memory.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::pod::{Attempt, PodRef};
+use crate::pod::{PodId, PodRef};
 use crate::{Artifact, Node, Path, Text, Time, Values};
 
 /// The worker keeps trying until it has an answer. Trouble with the database or the API server is none.
@@ -27,7 +27,7 @@ pub enum Query {
     /// Saves one.
     Remember { cache: String, key: String, entry: CacheEntry },
     /// The result that an executor uploaded because it was too large for a termination message.
-    Upload(Attempt),
+    Upload(PodId),
     /// Copies logs of an ended pod from its node to where they outlast it.
     KeepLogs { pod: PodRef, logs: Vec<OwedLog> },
 }
@@ -52,7 +52,7 @@ impl OutputsRead {
     pub fn among<'a>(&self, outputs: &'a mut Values) -> impl Iterator<Item = &'a mut Text> {
         let parameters =
             outputs.parameters.iter_mut().filter(|parameter| self.has_parameter(&parameter.name));
-        let result = outputs.result.as_mut().filter(|_| self.result);
+        let result = if self.result { outputs.result.as_mut() } else { None };
         parameters.filter_map(|parameter| parameter.value.as_mut()).chain(result)
     }
 }

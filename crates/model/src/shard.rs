@@ -39,8 +39,8 @@ pub struct Head {
     /// When the workflow began to run. Its deadline counts from here.
     pub started_at: Time,
     /// The size of the enclosing template's `parallelism`, in a child shard.
-    #[serde(skip_serializing_if = "is_default")]
-    pub slots: Option<u32>,
+    #[serde(rename = "slots", skip_serializing_if = "is_default")]
+    pub template_limit: Option<u32>,
     /// The run's own limits that the ledger counts, because a fan-out was offered under them.
     #[serde(skip_serializing_if = "is_default")]
     pub shared: BTreeSet<Key>,

@@ -161,16 +161,16 @@ pub(crate) async fn write_nodes(tx: &mut Tx, commits: &[&(SlotLease, Commit)]) -
 
 fn node_row(commit: &Commit, write: &NodeWrite) -> Result<Vec<Value>> {
     let node = &write.node;
-    let (kind, leaf) = match node.state {
-        State::Skipped => ("Skipped", true),
-        State::Pod(_) => ("Pod", true),
-        State::Suspend { .. } => ("Suspend", true),
-        State::Root(_) => ("Root", false),
-        State::Steps { .. } => ("Steps", false),
-        State::Group => ("Group", false),
-        State::Dag => ("Dag", false),
-        State::Fanout(_) => ("Fanout", false),
-        State::Retry(_) => ("Retry", false),
+    let kind = match node.state {
+        State::Unresolved | State::PassedOver | State::Aborted => "Skipped",
+        State::Attempt(_) => "Pod",
+        State::Suspend { .. } => "Suspend",
+        State::Root(_) => "Root",
+        State::Steps { .. } => "Steps",
+        State::Group => "Group",
+        State::Dag => "Dag",
+        State::Fanout(_) => "Fanout",
+        State::Retry(_) => "Retry",
     };
     Ok(values![
         commit.run,
@@ -178,7 +178,7 @@ fn node_row(commit: &Commit, write: &NodeWrite) -> Result<Vec<Value>> {
         &node.path,
         commit.shard,
         write.live,
-        leaf && node.phase.is_failure(),
+        node.state.is_leaf() && node.phase.is_failure(),
         node.phase.as_str(),
         kind,
         node.site,

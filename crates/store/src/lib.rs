@@ -32,6 +32,7 @@ mod steps;
 mod target;
 mod texts;
 mod value;
+mod version1;
 
 pub use archive::{Archive, ArchiveFilter};
 pub use authority::{Authority, Certified};

@@ -3,7 +3,7 @@
 
 use tiphys_model::RunId;
 use tiphys_model::exec::Direction;
-use tiphys_model::pod::Attempt;
+use tiphys_model::pod::PodId;
 
 use crate::sql::sql;
 use crate::texts::PART_BYTES;
@@ -16,7 +16,7 @@ fn stored(direction: Direction) -> &'static str {
     }
 }
 
-/// Attempts' tasks, reports and logs.
+/// Pods' tasks, reports and logs.
 #[derive(Clone, Copy, Debug)]
 pub struct Parcels<'a> {
     pub(crate) store: &'a Store,
@@ -24,20 +24,20 @@ pub struct Parcels<'a> {
 
 impl Parcels<'_> {
     /// Safe to repeat: the latest body stays. Nothing is kept for a run that no longer exists.
-    pub async fn put(self, attempt: &Attempt, direction: Direction, body: &[u8]) -> Result<()> {
-        put(self.store, attempt.run, attempt.to_string(), stored(direction), body).await
+    pub async fn put(self, pod_id: &PodId, direction: Direction, body: &[u8]) -> Result<()> {
+        put(self.store, pod_id.run, pod_id.to_string(), stored(direction), body).await
     }
 
-    pub async fn get(self, attempt: &Attempt, direction: Direction) -> Result<Option<Vec<u8>>> {
-        get(self.store, attempt.run, attempt.to_string(), stored(direction)).await
+    pub async fn get(self, pod_id: &PodId, direction: Direction) -> Result<Option<Vec<u8>>> {
+        get(self.store, pod_id.run, pod_id.to_string(), stored(direction)).await
     }
 
-    /// The size of the task that an attempt downloads, rounded up to whole parts if it has several.
-    pub async fn download_bytes(self, attempt: &Attempt) -> Result<Option<usize>> {
+    /// The size of the task that a pod downloads, rounded up to whole parts if it has several.
+    pub async fn download_bytes(self, pod_id: &PodId) -> Result<Option<usize>> {
         let size = sql(
             "SELECT length(body) * parts FROM parcels WHERE run = $1 AND attempt = $2 AND direction = $3",
         );
-        let size = size.bind(attempt.run).bind(attempt.to_string()).bind(stored(Direction::Download));
+        let size = size.bind(pod_id.run).bind(pod_id.to_string()).bind(stored(Direction::Download));
         size.optional(self.store).await?.map(|row| row.get(0)).transpose()
     }
 
@@ -55,9 +55,11 @@ impl Parcels<'_> {
 async fn put(store: &Store, run: RunId, key: String, kind: &'static str, body: &[u8]) -> Result<()> {
     let parts = body.len().div_ceil(PART_BYTES).max(1);
     let put = |part: usize| {
-        let put = sql("INSERT INTO parcels (run, attempt, direction, parts, body)
+        let put = sql(
+            "INSERT INTO parcels (run, pod_id, direction, parts, body)
              SELECT id, $2, $3, $4, $5 FROM runs WHERE id = $1
-             ON CONFLICT (run, attempt, direction) DO UPDATE SET parts = excluded.parts, body = excluded.body");
+             ON CONFLICT (run, pod_id, direction) DO UPDATE SET parts = excluded.parts, body = excluded.body",
+        );
         let body = body.chunks(PART_BYTES).nth(part).unwrap_or_default();
         put.bind(run).bind(&key).bind(direction(kind, part)).bind(parts).bind(body)
     };

@@ -155,7 +155,7 @@ async fn trunk(tx: &mut Tx, run: RunId, limit: usize) -> Result<BTreeMap<Path, N
         let query = query.bind(run).bind(parent.depth() + 1).bind(start).bind(end);
         for child in nodes(&query.bind(width.min(limit - rows.len())).all(&mut *tx).await?)? {
             match child.state {
-                State::Pod(_) | State::Suspend { .. } | State::Skipped => {}
+                _ if child.state.is_leaf() => {}
                 State::Fanout(_) => parents.push_back((child.path.clone(), ITEMS_SHOWN)),
                 _ => parents.push_back((child.path.clone(), CHILDREN_SHOWN)),
             }

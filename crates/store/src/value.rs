@@ -138,6 +138,7 @@ impl Row {
             return Err(Error::Data(format!("column {column} holds no record")));
         };
         serde_json::from_slice(bytes)
+            .or_else(|cause| crate::version1::upgrade(bytes).map_or(Err(cause), serde_json::from_value))
             .map_err(|cause| Error::Data(format!("unreadable {}: {cause}", std::any::type_name::<T>())))
     }
 

@@ -18,12 +18,12 @@ use std::time::Instant;
 use tiphys_cluster::{DeletePod, Error};
 use tiphys_engine::pod::Manifest;
 use tiphys_engine::{Input, PodEvent, Want};
-use tiphys_model::pod::{Attempt, PodRef, PodView};
+use tiphys_model::pod::{PodId, PodRef, PodView};
 use tiphys_model::{RunId, ShardId, Slot};
 
 pub use self::order::{Call, Reply};
 use self::order::{Goal, Next, Order, UNSEEN_PATIENCE, Write, is_of};
-use self::queue::{Class, Place, Queue, Signal};
+use self::queue::{Class, Queue, Signal, Ticket};
 use crate::cache::{Cache, Change};
 
 /// The cap on a run's unscheduled pods is enough to bound smaller ones.
@@ -39,23 +39,23 @@ pub struct Owner {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Key {
-    Attempt(Attempt),
+    Pod(PodId),
     Release(ShardId, String),
     Discard(String),
     Sweep(String),
 }
 
 impl Key {
-    fn attempt(&self) -> Option<&Attempt> {
+    fn pod_id(&self) -> Option<&PodId> {
         match self {
-            Self::Attempt(attempt) => Some(attempt),
+            Self::Pod(pod_id) => Some(pod_id),
             _ => None,
         }
     }
 
     fn shard(&self) -> Option<ShardId> {
         match self {
-            Self::Attempt(attempt) => Some(attempt.shard),
+            Self::Pod(pod_id) => Some(pod_id.shard),
             Self::Release(shard, _) => Some(*shard),
             Self::Discard(_) | Self::Sweep(_) => None,
         }
@@ -68,7 +68,7 @@ type OrderId = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Status {
     Idle,
-    Queued(Place),
+    Queued(Ticket),
     InFlight,
     Paused(Instant),
     /// Idle, but the watch has yet to show the pod. At this time we ask.
@@ -85,7 +85,7 @@ struct Entry {
 #[derive(Debug)]
 pub struct Request {
     id: OrderId,
-    place: Place,
+    ticket: Ticket,
     pub owner: Owner,
     pub name: String,
     pub call: Call,
@@ -107,7 +107,7 @@ pub struct Driver {
     /// Boxed, since a map that has grown is half empty.
     entries: HashMap<OrderId, Box<Entry>>,
     ids: HashMap<Key, OrderId>,
-    /// The attempts' orders by the UID that they follow, since a release names only that.
+    /// The engines' orders by the UID that they follow, since a release names only that.
     following: HashMap<String, OrderId>,
     by_shard: BTreeSet<(Option<ShardId>, OrderId)>,
     timers: BTreeSet<(Instant, OrderId)>,
@@ -135,31 +135,31 @@ impl Driver {
     }
 
     /// Reports the sightings of a pod whose UID an earlier engine committed, the present one first.
-    pub fn follow(&mut self, owner: &Owner, attempt: Attempt, pod: PodRef, now: Instant) {
-        self.pursue(owner, attempt, pod, None, now);
+    pub fn follow(&mut self, owner: &Owner, pod_id: PodId, pod: PodRef, now: Instant) {
+        self.pursue(owner, pod_id, pod, None, now);
     }
 
-    pub fn want(&mut self, owner: &Owner, attempt: Attempt, name: String, want: Want, now: Instant) {
+    pub fn want(&mut self, owner: &Owner, pod_id: PodId, name: String, want: Want, now: Instant) {
         match want {
             Want::Created { manifest, maybe_exists } => {
                 let (bytes, manifest) = (manifest.bytes(), Arc::from(manifest));
                 self.manifests
                     .extend((bytes > LARGE_MANIFEST).then(|| (owner.run, Arc::downgrade(&manifest), bytes)));
                 let goal = Goal::Create { manifest, evict: None };
-                self.make(owner, attempt, name, goal, maybe_exists, now);
+                self.make(owner, pod_id, name, goal, maybe_exists, now);
             }
-            Want::Killed { uid: None } => self.make(owner, attempt, name, Goal::Cancel, false, now),
+            Want::Killed { uid: None } => self.make(owner, pod_id, name, Goal::Cancel, false, now),
             Want::Started { uid } => {
-                self.pursue(owner, attempt, PodRef { name, uid }, Some(Write::Start), now)
+                self.pursue(owner, pod_id, PodRef { name, uid }, Some(Write::Start), now)
             }
             Want::Killed { uid: Some(uid) } => {
-                self.pursue(owner, attempt, PodRef { name, uid }, Some(Write::Kill), now);
+                self.pursue(owner, pod_id, PodRef { name, uid }, Some(Write::Kill), now);
             }
             Want::Stopped { uid } => {
-                self.pursue(owner, attempt, PodRef { name, uid }, Some(Write::Expire), now);
+                self.pursue(owner, pod_id, PodRef { name, uid }, Some(Write::Expire), now);
             }
             // The release that follows joins this order, so that it cannot overtake the delete.
-            Want::Abandoned { uid } => self.abandon(owner, attempt.shard, PodRef { name, uid }, now),
+            Want::Abandoned { uid } => self.abandon(owner, pod_id.shard, PodRef { name, uid }, now),
         }
     }
 
@@ -175,7 +175,7 @@ impl Driver {
     /// Removes a gated pod that can never be started, unless it has changed since this sighting.
     pub fn sweep(&mut self, pod: &PodView, now: Instant) {
         let Some(slot) = pod.slot else { return };
-        let run = pod.attempt.as_ref().map(|attempt| attempt.run).unwrap_or_default();
+        let run = pod.id.as_ref().map(|pod_id| pod_id.run).unwrap_or_default();
         let owner = Owner { run, slot, namespace: pod.namespace.as_str().into() };
         let unchanged =
             DeletePod { resource_version: Some(pod.resource_version.clone()), grace_seconds: None };
@@ -226,16 +226,15 @@ impl Driver {
 
     pub fn handle_change(&mut self, change: &Change, now: Instant) {
         let (Change::Seen(pod) | Change::Left(pod) | Change::Missing(pod)) = change;
-        let by_attempt = || self.ids.get(&Key::Attempt(pod.attempt.clone()?));
-        let Some(&id) = self.following.get(&pod.uid).or_else(by_attempt) else { return };
-        let Some(Entry { key: Key::Attempt(attempt), order, .. }) =
-            self.entries.get_mut(&id).map(Box::as_mut)
+        let by_pod_id = || self.ids.get(&Key::Pod(pod.id.clone()?));
+        let Some(&id) = self.following.get(&pod.uid).or_else(by_pod_id) else { return };
+        let Some(Entry { key: Key::Pod(pod_id), order, .. }) = self.entries.get_mut(&id).map(Box::as_mut)
         else {
             return;
         };
         let mut events = Vec::new();
         let present = matches!(change, Change::Seen(_));
-        if present && order.uid().is_none() && pod.name == order.name && is_of(pod, attempt, &self.database) {
+        if present && order.uid().is_none() && pod.name == order.name && is_of(pod, pod_id, &self.database) {
             events.push(order.adopt(&pod.uid));
         }
         if order.uid() != Some(&pod.uid) {
@@ -259,18 +258,18 @@ impl Driver {
         };
         let Request { id, call, .. } = request;
         // Admission may have taken our labels off, and then the sweeper would never see this pod.
-        if let (Call::Create(attempt, _), Ok(Some(pod))) = (call, &reply)
-            && !(is_of(pod, attempt, &self.database) && pod.name == request.name)
+        if let (Call::Create(pod_id, _), Ok(Some(pod))) = (call, &reply)
+            && !(is_of(pod, pod_id, &self.database) && pod.name == request.name)
         {
             let stray = PodRef { name: pod.name.clone(), uid: pod.uid.clone() };
             self.remove(Key::Sweep(pod.uid.clone()), &request.owner, stray, Some(DeletePod::default()), now);
         }
         if let Some(entry) = self.entries.get_mut(id) {
             entry.status = Status::Idle;
-            let outcome = entry.order.handle_reply(call, reply, entry.key.attempt(), &self.database);
+            let reaction = entry.order.handle_reply(call, reply, entry.key.pod_id(), &self.database);
             let discard = matches!(entry.key, Key::Discard(_));
-            outcome.event.into_iter().for_each(|event| self.tell(*id, event));
-            match outcome.next {
+            reaction.event.into_iter().for_each(|event| self.tell(*id, event));
+            match reaction.next {
                 Next::Done => self.complete(*id, true),
                 // Its row keeps it, and it must not take up the room of those that can be deleted.
                 Next::Requeue | Next::Pause(_) if discard => self.complete(*id, false),
@@ -280,7 +279,7 @@ impl Driver {
             }
         }
         // Last, so that the lane still has an entry and keeps its count of strikes.
-        self.queue.finish(request.place, signal, now);
+        self.queue.finish(request.ticket, signal, now);
         if signal == Signal::Clear && matches!(call, Call::Release { .. }) {
             // A pod that has ended no longer counts against a quota.
             self.queue.lift_hold(request.owner.run, Class::Create);
@@ -296,11 +295,11 @@ impl Driver {
             entry.status = Status::Idle;
             self.schedule(id, false, now);
         }
-        let (place, id) = self.queue.pop(now)?;
+        let (ticket, id) = self.queue.pop(now)?;
         let entry = self.entries.get_mut(&id).expect("an order leaves the queue when it is closed");
         entry.status = Status::InFlight;
-        let call = entry.order.call(entry.key.attempt());
-        Some(Request { id, place, owner: entry.owner.clone(), name: entry.order.name.clone(), call })
+        let call = entry.order.call(entry.key.pod_id());
+        Some(Request { id, ticket, owner: entry.owner.clone(), name: entry.order.name.clone(), call })
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
@@ -337,20 +336,12 @@ impl Driver {
         self.queue.is_rate_limited()
     }
 
-    /// An order for an attempt whose engine knows no UID: to create its pod, or to stop doing so.
-    fn make(
-        &mut self,
-        owner: &Owner,
-        attempt: Attempt,
-        name: String,
-        goal: Goal,
-        doubted: bool,
-        now: Instant,
-    ) {
+    /// An order for a pod whose UID its engine does not know: to create it, or to stop doing so.
+    fn make(&mut self, owner: &Owner, pod_id: PodId, name: String, goal: Goal, doubted: bool, now: Instant) {
         let cancel = matches!(goal, Goal::Cancel);
         let cached =
-            self.cache.get(&owner.namespace, &name).filter(|pod| is_of(pod, &attempt, &self.database));
-        let key = Key::Attempt(attempt);
+            self.cache.get(&owner.namespace, &name).filter(|pod| is_of(pod, &pod_id, &self.database));
+        let key = Key::Pod(pod_id);
         let earlier = self.ids.get(&key).and_then(|id| self.entries.get(id));
         let earlier = earlier.filter(|entry| entry.order.name == name);
         let known = earlier.and_then(|entry| entry.order.uid()).or(cached.as_ref().map(|pod| &*pod.uid));
@@ -375,7 +366,7 @@ impl Driver {
     }
 
     /// An order for a pod whose UID is committed.
-    fn pursue(&mut self, owner: &Owner, attempt: Attempt, pod: PodRef, write: Option<Write>, now: Instant) {
+    fn pursue(&mut self, owner: &Owner, pod_id: PodId, pod: PodRef, write: Option<Write>, now: Instant) {
         let cached = self.cache.get(&owner.namespace, &pod.name).filter(|cached| cached.uid == pod.uid);
         let earlier = self.following.get(&pod.uid).and_then(|id| self.entries.get(id));
         // A pod that was made a moment ago is not in the cache yet, and needs no look.
@@ -383,7 +374,7 @@ impl Driver {
         let mut order = Order::new(pod.name, Goal::Follow { uid: pod.uid, write });
         (order.watched, order.must_look) = (cached.is_some(), must_look);
         let event = cached.map(|pod| order.see(&pod));
-        let id = self.open(Key::Attempt(attempt), owner, order);
+        let id = self.open(Key::Pod(pod_id), owner, order);
         event.into_iter().for_each(|event| self.tell(id, event));
         self.schedule(id, false, now);
     }
@@ -450,7 +441,7 @@ impl Driver {
         }
         let status = match (*status, order.class()) {
             (Status::InFlight, _) | (Status::Paused(_), Some(_)) => return,
-            (Status::Queued(place), Some(class)) if place.class == class => return,
+            (Status::Queued(ticket), Some(class)) if ticket.class == class => return,
             (_, Some(class)) => Status::Queued(self.queue.push(owner.run, class, first, id)),
             (_, None) if order.watched => Status::Idle,
             (_, None) => Status::Unseen(now + UNSEEN_PATIENCE),
@@ -461,7 +452,7 @@ impl Driver {
     fn set_status(&mut self, id: OrderId, status: Status) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         match std::mem::replace(&mut entry.status, status) {
-            Status::Queued(place) => self.queue.remove(place),
+            Status::Queued(ticket) => self.queue.remove(ticket),
             Status::Paused(at) | Status::Unseen(at) => _ = self.timers.remove(&(at, id)),
             Status::Idle | Status::InFlight => {}
         }
@@ -471,8 +462,8 @@ impl Driver {
     }
 
     fn tell(&mut self, id: OrderId, event: PodEvent) {
-        if let Some(attempt) = self.entries.get(&id).and_then(|entry| entry.key.attempt()) {
-            self.outputs.push_back(Output::Input(attempt.shard, Input::Pod(attempt.clone(), event)));
+        if let Some(pod_id) = self.entries.get(&id).and_then(|entry| entry.key.pod_id()) {
+            self.outputs.push_back(Output::Input(pod_id.shard, Input::Pod(pod_id.clone(), event)));
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tiphys_cluster::{DeletePod, Error};
 use tiphys_engine::PodEvent;
 use tiphys_engine::pod::Manifest;
-use tiphys_model::pod::{Attempt, PodView};
+use tiphys_model::pod::{PodId, PodView};
 
 use super::queue::Class;
 use crate::backoff::backoff;
@@ -21,7 +21,7 @@ const PREDECESSOR_WAITS: u32 = 7;
 /// One call to the API server.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
-    Create(Attempt, Arc<Manifest>),
+    Create(PodId, Arc<Manifest>),
     Get,
     Start { uid: String },
     Expire { uid: String },
@@ -70,7 +70,7 @@ pub struct Order {
 
 /// What follows an answer.
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct Reaction {
     pub event: Option<PodEvent>,
     pub next: Next,
 }
@@ -86,7 +86,7 @@ pub enum Next {
     Done,
 }
 
-impl Outcome {
+impl Reaction {
     fn tell(event: PodEvent, next: Next) -> Self {
         Self { event: Some(event), next }
     }
@@ -118,12 +118,12 @@ impl Order {
         }
     }
 
-    pub fn call(&self, attempt: Option<&Attempt>) -> Call {
+    pub fn call(&self, pod_id: Option<&PodId>) -> Call {
         let delete = |uid: &String, options| Call::Delete { uid: uid.clone(), options };
-        match (&self.goal, attempt) {
+        match (&self.goal, pod_id) {
             _ if self.must_look => Call::Get,
             (Goal::Create { evict: Some(uid), .. }, _) => delete(uid, DeletePod::default()),
-            (Goal::Create { manifest, .. }, Some(attempt)) => Call::Create(attempt.clone(), manifest.clone()),
+            (Goal::Create { manifest, .. }, Some(pod_id)) => Call::Create(pod_id.clone(), manifest.clone()),
             (Goal::Follow { uid, write: Some(Write::Start) }, _) => Call::Start { uid: uid.clone() },
             (Goal::Follow { uid, write: Some(Write::Expire) }, _) => Call::Expire { uid: uid.clone() },
             (Goal::Follow { uid, write: Some(Write::Kill) }, _) => delete(uid, DeletePod::default()),
@@ -133,7 +133,7 @@ impl Order {
         }
     }
 
-    /// Takes a pod of this very attempt and name for the one that was to be made.
+    /// Takes a pod of this very id and name for the one that was to be made.
     pub fn adopt(&mut self, uid: &str) -> PodEvent {
         *self = Self::new(std::mem::take(&mut self.name), Goal::Follow { uid: uid.into(), write: None });
         PodEvent::Created { uid: uid.into() }
@@ -158,61 +158,59 @@ impl Order {
         &mut self,
         call: &Call,
         reply: Reply,
-        attempt: Option<&Attempt>,
+        pod_id: Option<&PodId>,
         database: &str,
-    ) -> Outcome {
+    ) -> Reaction {
         let reply = match reply {
             Err(error) if error.is_transient() => return self.delayed(call, &error),
             Err(Error::NotFound(_)) if *call == Call::Get => Ok(None),
             definite => definite,
         };
-        match (&self.goal, attempt) {
-            (Goal::Create { .. } | Goal::Cancel, Some(attempt)) => {
-                self.making(call, reply, attempt, database)
-            }
+        match (&self.goal, pod_id) {
+            (Goal::Create { .. } | Goal::Cancel, Some(pod_id)) => self.making(call, reply, pod_id, database),
             (Goal::Remove { .. }, _) => self.removing(call, reply),
             _ => self.following(call, reply),
         }
     }
 
-    fn delayed(&mut self, call: &Call, error: &Error) -> Outcome {
+    fn delayed(&mut self, call: &Call, error: &Error) -> Reaction {
         if matches!(call, Call::Create(..)) && self.uid().is_none() {
             // Admission comes before the existence check, so our own pod could be what fills the quota.
             self.doubted |= matches!(error, Error::InDoubt(_));
             self.must_look = self.doubted;
         }
         let quota = matches!(error, Error::Quota(_));
-        Outcome::tell(PodEvent::Delayed { quota, message: error.to_string() }, Next::Requeue)
+        Reaction::tell(PodEvent::Delayed { quota, message: error.to_string() }, Next::Requeue)
     }
 
-    fn making(&mut self, call: &Call, reply: Reply, attempt: &Attempt, database: &str) -> Outcome {
+    fn making(&mut self, call: &Call, reply: Reply, pod_id: &PodId, database: &str) -> Reaction {
         let cancelled = matches!(self.goal, Goal::Cancel);
-        let gone = Outcome::tell(PodEvent::Gone { uid: None }, Next::Done);
+        let gone = Reaction::tell(PodEvent::Gone { uid: None }, Next::Done);
         match (call, reply) {
-            (_, Ok(Some(pod))) if is_of(&pod, attempt, database) && pod.name == self.name => {
-                Outcome::tell(self.adopt(&pod.uid), Next::Continue)
+            (_, Ok(Some(pod))) if is_of(&pod, pod_id, database) && pod.name == self.name => {
+                Reaction::tell(self.adopt(&pod.uid), Next::Continue)
             }
             (Call::Get, Ok(_)) if cancelled => gone,
-            (Call::Get, Ok(Some(pod))) => self.name_in_use(&pod, attempt, database),
+            (Call::Get, Ok(Some(pod))) => self.name_in_use(&pod, pod_id, database),
             (Call::Get, Ok(None)) => {
                 self.must_look = false;
-                Outcome::default()
+                Reaction::default()
             }
             (Call::Get, Err(error)) => self.refused(&error),
             (Call::Create(..), Err(Error::AlreadyExists(_))) => {
                 self.must_look = true;
                 self.setbacks += 1;
-                Outcome::silent(if self.setbacks == 1 { Next::Continue } else { self.pause() })
+                Reaction::silent(if self.setbacks == 1 { Next::Continue } else { self.pause() })
             }
             (Call::Create(..), Err(error @ Error::Conflict(_))) => self.refused(&error),
             (Call::Create(..), Err(_)) if cancelled => gone,
             (Call::Create(..), Err(error)) => {
-                Outcome::tell(PodEvent::Rejected(error.to_string()), Next::Done)
+                Reaction::tell(PodEvent::Rejected(error.to_string()), Next::Done)
             }
             (Call::Create(..), Ok(_)) => {
                 // Its sightings could never reach its node. It stays gated, so it does not run.
                 let message = "admission changed the pod's name, or removed Tiphys's labels or annotations";
-                Outcome::tell(PodEvent::Rejected(message.into()), Next::Done)
+                Reaction::tell(PodEvent::Rejected(message.into()), Next::Done)
             }
             // An eviction. Whatever came of it, a look tells whether the name is free.
             _ => {
@@ -220,20 +218,19 @@ impl Order {
                     *evict = None;
                 }
                 self.must_look = true;
-                Outcome::default()
+                Reaction::default()
             }
         }
     }
 
-    fn name_in_use(&mut self, pod: &PodView, attempt: &Attempt, database: &str) -> Outcome {
-        let age = |attempt: &Attempt| (attempt.generation, attempt.incarnation);
+    fn name_in_use(&mut self, pod: &PodView, pod_id: &PodId, database: &str) -> Reaction {
+        let age = |pod_id: &PodId| (pod_id.generation, pod_id.incarnation);
         let earlier =
-            |old: &Attempt| old.run == attempt.run && old.path == attempt.path && age(old) < age(attempt);
-        let predecessor =
-            pod.database.as_deref() == Some(database) && pod.attempt.as_ref().is_some_and(earlier);
+            |old: &PodId| old.run == pod_id.run && old.path == pod_id.path && age(old) < age(pod_id);
+        let predecessor = pod.database.as_deref() == Some(database) && pod.id.as_ref().is_some_and(earlier);
         self.setbacks += 1;
         if !predecessor || self.setbacks > PREDECESSOR_WAITS {
-            return Outcome::tell(PodEvent::NameTaken, Next::Done);
+            return Reaction::tell(PodEvent::NameTaken, Next::Done);
         }
         if let Goal::Create { evict, .. } = &mut self.goal
             && pod.has_ended()
@@ -242,57 +239,57 @@ impl Order {
         {
             *evict = Some(pod.uid.clone());
             self.must_look = false;
-            return Outcome::default();
+            return Reaction::default();
         }
         // Its release or deletion is most likely under way, and a node's pod name should not hang on that race.
-        Outcome::silent(self.pause())
+        Reaction::silent(self.pause())
     }
 
-    fn following(&mut self, call: &Call, reply: Reply) -> Outcome {
-        let Goal::Follow { uid, write } = &mut self.goal else { return Outcome::default() };
+    fn following(&mut self, call: &Call, reply: Reply) -> Reaction {
+        let Goal::Follow { uid, write } = &mut self.goal else { return Reaction::default() };
         match (call, reply) {
             // The watch saw the pod first.
-            (Call::Create(..), _) => Outcome::default(),
+            (Call::Create(..), _) => Reaction::default(),
             // The watch has found the pod meanwhile, and may know more than this answer.
-            (Call::Get, _) if !self.must_look => Outcome::default(),
+            (Call::Get, _) if !self.must_look => Reaction::default(),
             (Call::Get, Ok(Some(pod))) if pod.uid == *uid => {
                 self.must_look = false;
-                Outcome::tell(self.see(&pod), Next::Continue)
+                Reaction::tell(self.see(&pod), Next::Continue)
             }
-            (Call::Get, Ok(_)) => Outcome::tell(PodEvent::Gone { uid: Some(uid.clone()) }, Next::Done),
+            (Call::Get, Ok(_)) => Reaction::tell(PodEvent::Gone { uid: Some(uid.clone()) }, Next::Done),
             (_, Ok(_)) => {
                 write.take_if(|write| match call {
                     Call::Delete { uid: deleted, .. } => *write == Write::Kill && deleted == uid,
                     Call::Expire { .. } => *write == Write::Expire,
                     _ => *write == Write::Start,
                 });
-                Outcome::default()
+                Reaction::default()
             }
             // The watch is about to give the pod's last state, which a bare `Gone` must not overtake.
             (_, Err(Error::NotFound(_) | Error::Conflict(_))) => {
                 self.must_look = true;
                 self.setbacks += 1;
-                Outcome::silent(Next::Pause(backoff(self.setbacks + 3, LONGEST_PAUSE)))
+                Reaction::silent(Next::Pause(backoff(self.setbacks + 3, LONGEST_PAUSE)))
             }
             (_, Err(error)) => self.refused(&error),
         }
     }
 
-    fn removing(&mut self, call: &Call, reply: Reply) -> Outcome {
+    fn removing(&mut self, call: &Call, reply: Reply) -> Reaction {
         match (reply, &mut self.goal) {
             (Ok(_), Goal::Remove { delete, release: true, .. }) if matches!(call, Call::Delete { .. }) => {
                 *delete = None;
-                Outcome::default()
+                Reaction::default()
             }
-            (Ok(_) | Err(Error::NotFound(_) | Error::Conflict(_)), _) => Outcome::silent(Next::Done),
+            (Ok(_) | Err(Error::NotFound(_) | Error::Conflict(_)), _) => Reaction::silent(Next::Done),
             (Err(error), _) => self.refused(&error),
         }
     }
 
     /// A policy refuses a write to a pod that exists. Someone may mend the policy, so this fails no step.
-    fn refused(&mut self, error: &Error) -> Outcome {
+    fn refused(&mut self, error: &Error) -> Reaction {
         self.setbacks += 1;
-        Outcome::tell(PodEvent::Delayed { quota: false, message: error.to_string() }, self.pause())
+        Reaction::tell(PodEvent::Delayed { quota: false, message: error.to_string() }, self.pause())
     }
 
     fn pause(&self) -> Next {
@@ -300,7 +297,7 @@ impl Order {
     }
 }
 
-/// Attempts are numbered by database, so another database's pod may well have the same.
-pub fn is_of(pod: &PodView, attempt: &Attempt, database: &str) -> bool {
-    pod.attempt.as_ref() == Some(attempt) && pod.database.as_deref() == Some(database)
+/// Ids are numbered by database, so another database's pod may well have the same.
+pub fn is_of(pod: &PodView, pod_id: &PodId, database: &str) -> bool {
+    pod.id.as_ref() == Some(pod_id) && pod.database.as_deref() == Some(database)
 }

@@ -28,7 +28,7 @@ pub enum Class {
 
 /// Where an entry waits or waited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct Ticket {
     run: RunId,
     pub class: Class,
     number: i64,
@@ -103,24 +103,24 @@ impl<T> Queue<T> {
     }
 
     /// `first` puts the entry ahead of the others of its class, to finish what it has begun.
-    pub fn push(&mut self, run: RunId, class: Class, first: bool, entry: T) -> Place {
+    pub fn push(&mut self, run: RunId, class: Class, first: bool, entry: T) -> Ticket {
         self.numbered += 1;
         self.waiting += 1;
         let number = if first { -self.numbered } else { self.numbered };
         self.lane(run, class).waiting.insert(number, entry);
         self.review(run);
-        Place { run, class, number }
+        Ticket { run, class, number }
     }
 
-    pub fn remove(&mut self, place: Place) {
-        if self.lane(place.run, place.class).waiting.remove(&place.number).is_some() {
+    pub fn remove(&mut self, ticket: Ticket) {
+        if self.lane(ticket.run, ticket.class).waiting.remove(&ticket.number).is_some() {
             self.waiting -= 1;
         }
-        self.review(place.run);
+        self.review(ticket.run);
     }
 
     /// The next entry that may be sent. Call [`Self::finish`] with its answer.
-    pub fn pop(&mut self, now: Instant) -> Option<(Place, T)> {
+    pub fn pop(&mut self, now: Instant) -> Option<(Ticket, T)> {
         while let Some(&(until, run, class)) = self.holds.first()
             && until <= now
         {
@@ -142,7 +142,7 @@ impl<T> Queue<T> {
                 self.in_flight += 1;
                 self.waiting -= 1;
                 self.paid_until = self.paid_until.max(now) + self.interval;
-                return Some((Place { run, class, number }, entry));
+                return Some((Ticket { run, class, number }, entry));
             }
             state.has_turn = false;
             self.review(run);
@@ -150,7 +150,7 @@ impl<T> Queue<T> {
         None
     }
 
-    pub fn finish(&mut self, Place { run, class, .. }: Place, signal: Signal, now: Instant) {
+    pub fn finish(&mut self, Ticket { run, class, .. }: Ticket, signal: Signal, now: Instant) {
         self.in_flight -= 1;
         let last_probe = self.last_probe;
         let lane = self.lane(run, class);

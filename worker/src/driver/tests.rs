@@ -17,25 +17,25 @@ struct Bench {
 }
 
 /// Item `item` of run `run`, whose one shard has the run's number.
-fn attempt(run: i64, item: u32) -> Attempt {
-    Attempt { run: RunId(run), shard: ShardId(run), path: Path::root().child(item), ..Attempt::default() }
+fn pod_id(run: i64, item: u32) -> PodId {
+    PodId { run: RunId(run), shard: ShardId(run), path: Path::root().child(item), ..PodId::default() }
 }
 
-fn name(attempt: &Attempt) -> String {
-    format!("pod-{}-{}", attempt.run, attempt.path)
+fn name(pod_id: &PodId) -> String {
+    format!("pod-{}-{}", pod_id.run, pod_id.path)
 }
 
-fn owner(attempt: &Attempt) -> Owner {
-    Owner { run: attempt.run, slot: Slot(0), namespace: "ns".into() }
+fn owner(pod_id: &PodId) -> Owner {
+    Owner { run: pod_id.run, slot: Slot(0), namespace: "ns".into() }
 }
 
-fn gated(attempt: &Attempt, uid: &str) -> PodView {
+fn gated(pod_id: &PodId, uid: &str) -> PodView {
     PodView {
         namespace: "ns".into(),
-        name: name(attempt),
+        name: name(pod_id),
         uid: uid.into(),
         resource_version: "7".into(),
-        attempt: Some(attempt.clone()),
+        id: Some(pod_id.clone()),
         slot: Some(Slot(0)),
         database: Some("db".into()),
         gated: true,
@@ -44,8 +44,8 @@ fn gated(attempt: &Attempt, uid: &str) -> PodView {
     }
 }
 
-fn in_phase(attempt: &Attempt, uid: &str, phase: PodPhase) -> PodView {
-    PodView { gated: false, phase, ..gated(attempt, uid) }
+fn in_phase(pod_id: &PodId, uid: &str, phase: PodPhase) -> PodView {
+    PodView { gated: false, phase, ..gated(pod_id, uid) }
 }
 
 fn create(maybe_exists: bool) -> Want {
@@ -80,13 +80,13 @@ impl Bench {
         Self { driver: Driver::new("db".into(), mirror.cache().clone(), qps, 8, now), mirror, now }
     }
 
-    fn want(&mut self, attempt: &Attempt, want: Want) {
-        self.driver.want(&owner(attempt), attempt.clone(), name(attempt), want, self.now);
+    fn want(&mut self, pod_id: &PodId, want: Want) {
+        self.driver.want(&owner(pod_id), pod_id.clone(), name(pod_id), want, self.now);
     }
 
-    fn release(&mut self, attempt: &Attempt, uid: &str) {
-        let pod = PodRef { name: name(attempt), uid: uid.into() };
-        self.driver.release(&owner(attempt), attempt.shard, pod, self.now);
+    fn release(&mut self, pod_id: &PodId, uid: &str) {
+        let pod = PodRef { name: name(pod_id), uid: uid.into() };
+        self.driver.release(&owner(pod_id), pod_id.shard, pod, self.now);
     }
 
     fn watch(&mut self, event: Watched<PodView>) {
@@ -147,7 +147,7 @@ impl Bench {
 
 #[test]
 fn a_pods_life_is_three_writes_and_no_read() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, create(false));
     bench.answer("create", Ok(Some(gated(&a, "u"))));
     bench.want(&a, start("u"));
@@ -163,7 +163,7 @@ fn a_pods_life_is_three_writes_and_no_read() {
 
 #[test]
 fn a_deletion_seen_before_the_create_returns_reaches_the_engine() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, create(false));
     let request = bench.expect("create");
     bench.watch(Watched::Seen(gated(&a, "u")));
@@ -176,7 +176,7 @@ fn a_deletion_seen_before_the_create_returns_reaches_the_engine() {
 
 #[test]
 fn a_create_in_doubt_is_looked_for_before_every_repeat() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, create(false));
     bench.answer("create", fails(Error::InDoubt));
     bench.answer("get", fails(Error::NotFound));
@@ -188,15 +188,15 @@ fn a_create_in_doubt_is_looked_for_before_every_repeat() {
 
 #[test]
 fn who_has_the_name_decides_a_conflict() {
-    let a = Attempt { generation: 1, ..attempt(1, 0) };
-    let ended = |attempt: &Attempt| PodView { tracked: false, ..in_phase(attempt, "old", PodPhase::Failed) };
+    let a = PodId { generation: 1, ..pod_id(1, 0) };
+    let ended = |pod_id: &PodId| PodView { tracked: false, ..in_phase(pod_id, "old", PodPhase::Failed) };
     let cases = [
         (gated(&a, "u"), "created u"),
         (PodView { database: Some("other".into()), ..gated(&a, "u") }, "NameTaken"),
-        (PodView { attempt: None, ..gated(&a, "u") }, "NameTaken"),
-        (PodView { name: name(&a), ..ended(&attempt(1, 5)) }, "NameTaken"),
-        (PodView { name: name(&a), ..ended(&attempt(2, 0)) }, "NameTaken"),
-        (ended(&Attempt { generation: 2, ..a.clone() }), "NameTaken"),
+        (PodView { id: None, ..gated(&a, "u") }, "NameTaken"),
+        (PodView { name: name(&a), ..ended(&pod_id(1, 5)) }, "NameTaken"),
+        (PodView { name: name(&a), ..ended(&pod_id(2, 0)) }, "NameTaken"),
+        (ended(&PodId { generation: 2, ..a.clone() }), "NameTaken"),
     ];
     for (holder, expected) in cases {
         let mut bench = Bench::new(0);
@@ -209,8 +209,8 @@ fn who_has_the_name_decides_a_conflict() {
 
 #[test]
 fn an_earlier_pod_of_the_node_is_deleted_only_once_it_is_released() {
-    let (mut bench, old) = (Bench::new(0), attempt(1, 0));
-    let a = Attempt { incarnation: 1, ..old.clone() };
+    let (mut bench, old) = (Bench::new(0), pod_id(1, 0));
+    let a = PodId { incarnation: 1, ..old.clone() };
     let failed = in_phase(&old, "old", PodPhase::Failed);
     bench.want(&a, create(true));
     bench.answer("get", Ok(Some(failed.clone())));
@@ -223,8 +223,8 @@ fn an_earlier_pod_of_the_node_is_deleted_only_once_it_is_released() {
 
 #[test]
 fn an_earlier_pod_that_never_makes_way_takes_the_name() {
-    let (mut bench, old) = (Bench::new(0), attempt(1, 0));
-    bench.want(&Attempt { generation: 1, ..old.clone() }, create(true));
+    let (mut bench, old) = (Bench::new(0), pod_id(1, 0));
+    bench.want(&PodId { generation: 1, ..old.clone() }, create(true));
     while let Some(request) = bench.next() {
         assert_eq!(verb(&request), "get");
         bench.driver.handle_reply(&request, Ok(Some(in_phase(&old, "old", PodPhase::Running))), bench.now);
@@ -234,7 +234,7 @@ fn an_earlier_pod_that_never_makes_way_takes_the_name() {
 
 #[test]
 fn a_kill_cancels_a_waiting_create_and_waits_for_one_in_flight() {
-    let (mut bench, a, b) = (Bench::new(0), attempt(1, 0), attempt(1, 1));
+    let (mut bench, a, b) = (Bench::new(0), pod_id(1, 0), pod_id(1, 1));
     bench.want(&a, create(false));
     let request = bench.expect("create");
     bench.want(&b, create(false));
@@ -248,7 +248,7 @@ fn a_kill_cancels_a_waiting_create_and_waits_for_one_in_flight() {
 
 #[test]
 fn a_kill_after_a_load_looks_for_the_earlier_owners_pod() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, Want::Killed { uid: None });
     bench.answer("get", fails(Error::NotFound));
     assert_eq!(bench.told(), ["gone -"]);
@@ -257,7 +257,7 @@ fn a_kill_after_a_load_looks_for_the_earlier_owners_pod() {
 
 #[test]
 fn a_kill_replaces_a_start_that_has_not_been_sent_and_follows_one_that_has() {
-    let (mut bench, a, b) = (Bench::new(0), attempt(1, 0), attempt(1, 1));
+    let (mut bench, a, b) = (Bench::new(0), pod_id(1, 0), pod_id(1, 1));
     bench.watch(Watched::Seen(gated(&a, "a")));
     bench.watch(Watched::Seen(gated(&b, "b")));
     bench.want(&a, start("a"));
@@ -273,7 +273,7 @@ fn a_kill_replaces_a_start_that_has_not_been_sent_and_follows_one_that_has() {
 
 #[test]
 fn a_cache_miss_is_not_absence() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, start("u"));
     bench.answer("get", fails(Error::Unavailable));
     bench.answer("get", Ok(Some(in_phase(&a, "u", PodPhase::Running))));
@@ -284,10 +284,10 @@ fn a_cache_miss_is_not_absence() {
 
 #[test]
 fn a_relist_finds_a_pod_that_another_has_replaced_and_one_that_has_vanished() {
-    let (mut bench, a, b, c) = (Bench::new(0), attempt(1, 0), attempt(1, 1), attempt(1, 2));
-    for (attempt, uid) in [(&a, "a"), (&b, "b"), (&c, "c")] {
-        bench.watch(Watched::Seen(in_phase(attempt, uid, PodPhase::Running)));
-        bench.want(attempt, start(uid));
+    let (mut bench, a, b, c) = (Bench::new(0), pod_id(1, 0), pod_id(1, 1), pod_id(1, 2));
+    for (pod_id, uid) in [(&a, "a"), (&b, "b"), (&c, "c")] {
+        bench.watch(Watched::Seen(in_phase(pod_id, uid, PodPhase::Running)));
+        bench.want(pod_id, start(uid));
     }
     bench.told();
     bench.watch(Watched::ListStarted);
@@ -297,12 +297,12 @@ fn a_relist_finds_a_pod_that_another_has_replaced_and_one_that_has_vanished() {
     bench.answer("get", Ok(Some(gated(&a, "zombie"))));
     bench.answer("get", fails(Error::NotFound));
     assert_eq!(bench.told(), ["gone a", "gone b"]);
-    assert!(bench.next().is_none(), "the other pod of the attempt is never started");
+    assert!(bench.next().is_none(), "the other pod of the pod_id is never started");
 }
 
 #[test]
 fn an_abandoned_pod_is_deleted_before_it_is_released() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, Want::Abandoned { uid: "u".into() });
     bench.release(&a, "u");
     let Call::Delete { options, .. } = bench.answer("delete u", Ok(None)) else { unreachable!() };
@@ -314,9 +314,9 @@ fn an_abandoned_pod_is_deleted_before_it_is_released() {
 
 #[test]
 fn a_pod_that_admission_has_disowned_is_removed() {
-    let (mut bench, attempt) = (Bench::new(0), attempt(1, 0));
-    bench.want(&attempt, create(false));
-    bench.answer("create", Ok(Some(PodView { attempt: None, slot: None, ..gated(&attempt, "u") })));
+    let (mut bench, pod_id) = (Bench::new(0), pod_id(1, 0));
+    bench.want(&pod_id, create(false));
+    bench.answer("create", Ok(Some(PodView { id: None, slot: None, ..gated(&pod_id, "u") })));
     bench.answer("delete u", Ok(None));
     bench.answer("release u", Ok(None));
     assert_eq!(bench.driver.orders(), 0);
@@ -324,7 +324,7 @@ fn a_pod_that_admission_has_disowned_is_removed() {
 
 #[test]
 fn a_stray_that_has_changed_since_its_sighting_keeps_its_finalizer() {
-    let (mut bench, stray) = (Bench::new(0), gated(&attempt(1, 0), "u"));
+    let (mut bench, stray) = (Bench::new(0), gated(&pod_id(1, 0), "u"));
     bench.driver.sweep(&stray, bench.now);
     let Call::Delete { options, .. } = bench.answer("delete u", fails(Error::Conflict)) else {
         unreachable!()
@@ -335,10 +335,10 @@ fn a_stray_that_has_changed_since_its_sighting_keeps_its_finalizer() {
 
 #[test]
 fn a_dropped_engines_orders_and_late_replies_reach_no_one() {
-    let (mut bench, a) = (Bench::new(0), attempt(1, 0));
+    let (mut bench, a) = (Bench::new(0), pod_id(1, 0));
     bench.want(&a, create(false));
     let request = bench.expect("create");
-    bench.want(&attempt(1, 1), start("u"));
+    bench.want(&pod_id(1, 1), start("u"));
     bench.driver.cancel_shard(a.shard);
     bench.assert_finished();
     bench.want(&a, create(true));
@@ -350,11 +350,11 @@ fn a_dropped_engines_orders_and_late_replies_reach_no_one() {
 #[test]
 fn a_small_run_waits_for_one_request_of_a_large_one_whose_own_kills_go_first() {
     let mut bench = Bench::new(0);
-    (0..1000).for_each(|item| bench.want(&attempt(1, item), create(false)));
-    bench.release(&attempt(1, 2000), "r");
-    bench.watch(Watched::Seen(gated(&attempt(1, 2001), "k")));
-    bench.want(&attempt(1, 2001), Want::Killed { uid: Some("k".into()) });
-    bench.want(&attempt(2, 0), create(false));
+    (0..1000).for_each(|item| bench.want(&pod_id(1, item), create(false)));
+    bench.release(&pod_id(1, 2000), "r");
+    bench.watch(Watched::Seen(gated(&pod_id(1, 2001), "k")));
+    bench.want(&pod_id(1, 2001), Want::Killed { uid: Some("k".into()) });
+    bench.want(&pod_id(2, 0), create(false));
     let sent: Vec<_> = std::iter::from_fn(|| bench.next()).map(|request| request.name).collect();
     assert_eq!(sent[..4], ["pod-1-2001", "pod-2-0", "pod-1-2000", "pod-1-0"]);
     assert_eq!(sent.len(), 8, "requests in flight are bounded");
@@ -364,7 +364,7 @@ fn a_small_run_waits_for_one_request_of_a_large_one_whose_own_kills_go_first() {
 fn requests_keep_to_the_rate() {
     let mut bench = Bench::new(100);
     let began = bench.now;
-    (0..1000).for_each(|item| bench.release(&attempt(1, item), &item.to_string()));
+    (0..1000).for_each(|item| bench.release(&pod_id(1, item), &item.to_string()));
     while let Some(request) = bench.next() {
         bench.driver.handle_reply(&request, Ok(None), bench.now);
     }
@@ -375,7 +375,7 @@ fn requests_keep_to_the_rate() {
 fn a_full_quota_is_probed_gently_and_holds_up_nothing_else() {
     let mut bench = Bench::new(0);
     let end = bench.now + Duration::from_secs(60);
-    (0..1000).for_each(|item| bench.want(&attempt(1, item), create(false)));
+    (0..1000).for_each(|item| bench.want(&pod_id(1, item), create(false)));
     let mut probes = 0;
     while bench.now < end {
         bench.answer("create", fails(Error::Quota));
@@ -384,9 +384,9 @@ fn a_full_quota_is_probed_gently_and_holds_up_nothing_else() {
     assert!(probes < 15, "{probes}");
 
     let held = bench.now;
-    bench.want(&attempt(2, 0), create(false));
+    bench.want(&pod_id(2, 0), create(false));
     assert_eq!(bench.expect("create").name, "pod-2-0");
-    bench.release(&attempt(1, 2000), "r");
+    bench.release(&pod_id(1, 2000), "r");
     bench.answer("release r", Ok(None));
     bench.expect("create");
     assert_eq!(bench.now, held, "a pod that has ended makes room at once");

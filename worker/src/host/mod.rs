@@ -133,8 +133,8 @@ impl Host {
         let Some(mut resident) = self.loader.handle_loaded(ticket, result, &mut self.driver, now) else {
             return;
         };
-        for (attempt, pod) in std::mem::take(&mut resident.pods) {
-            self.driver.follow(&resident.owner, attempt, pod, now.instant);
+        for (id, pod) in std::mem::take(&mut resident.pods) {
+            self.driver.follow(&resident.owner, id, pod, now.instant);
         }
         self.residents.insert(ticket.shard, resident);
         self.give_turn(ticket.shard);
@@ -354,9 +354,7 @@ impl Host {
         let owner = &resident.owner;
         for action in actions {
             match action {
-                Action::Pod { attempt, name, want } => {
-                    self.driver.want(owner, attempt, name, want, now.instant)
-                }
+                Action::Pod { id, name, want } => self.driver.want(owner, id, name, want, now.instant),
                 Action::Release(pod) => self.driver.release(owner, ticket.shard, pod, now.instant),
                 Action::Ask(path, query) => {
                     resident.asks += 1;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tiphys_engine::{Fuel, Input, Program, Shard, Turn};
 use tiphys_model::mail::{LetterId, ToShard};
-use tiphys_model::pod::{Attempt, PodRef};
+use tiphys_model::pod::{PodId, PodRef};
 use tiphys_model::{Answer, Commit, Path, Text, Time};
 use tiphys_store::{Loaded, Mailbox};
 use tokio::sync::OwnedSemaphorePermit;
@@ -35,7 +35,7 @@ pub struct Resident {
     /// Cancelled on drop, to end the queries that are under way.
     pub alive: CancellationToken,
     /// The pods that were committed and unended at the load, until the driver follows them.
-    pub pods: Vec<(Attempt, PodRef)>,
+    pub pods: Vec<(PodId, PodRef)>,
     pub inbox: Vec<Input>,
     /// Of the answers in `inbox`.
     reservations: Vec<Reservation>,

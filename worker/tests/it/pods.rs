@@ -8,7 +8,7 @@ use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{StreamExt, stream};
 use serde_json::Value;
 use tiphys_cluster::{DeletePod, Error, LogOptions, Logs, NewPod, PodFilter, Pods, Result, Watch, Watched};
-use tiphys_model::pod::{Attempt, Container, ContainerState, Deletion, PodPhase, PodRef, PodView};
+use tiphys_model::pod::{Container, ContainerState, Deletion, PodId, PodPhase, PodRef, PodView};
 use tiphys_model::{Slot, labels};
 use tiphys_store::Store;
 
@@ -23,7 +23,7 @@ pub struct Cluster {
     /// The verb of each request.
     pub requests: Vec<&'static str>,
     /// The attempt of each pod whose gate was lifted.
-    pub ran: Vec<Attempt>,
+    pub ran: Vec<PodId>,
     /// A pod succeeds as soon as it starts.
     pub quick: bool,
     version: u64,
@@ -112,7 +112,7 @@ impl Pods for FakePods {
             namespace: namespace.into(),
             name: name.into(),
             uid: format!("uid-{}", cluster.version),
-            attempt: pod["metadata"]["annotations"][labels::ATTEMPT].as_str().unwrap().parse().ok(),
+            pod_id: pod["metadata"]["annotations"][labels::ATTEMPT].as_str().unwrap().parse().ok(),
             slot: Some(slot),
             database: Some(database.into()),
             gated: true,
@@ -127,16 +127,16 @@ impl Pods for FakePods {
     }
 
     async fn start(&self, _: &str, pod: &PodRef) -> Result<()> {
-        let attempt = self.cluster().pods[&pod.name].attempt.clone().unwrap();
-        if let Ok(nodes) = self.store.hosting().shard_nodes(attempt.shard).await {
+        let pod_id = self.cluster().pods[&pod.name].pod_id.clone().unwrap();
+        if let Ok(nodes) = self.store.hosting().shard_nodes(pod_id.shard).await {
             let stored =
-                nodes.iter().find(|node| node.path == attempt.path).and_then(|node| node.pod()?.uid.as_ref());
+                nodes.iter().find(|node| node.path == pod_id.path).and_then(|node| node.pod()?.uid.as_ref());
             assert_eq!(stored, Some(&pod.uid), "a pod is started only once its UID is committed");
         }
         let mut cluster = self.cluster();
         let pod = cluster.find("start", &pod.name, Some(&pod.uid))?;
         if pod.gated && pod.deletion.is_none() {
-            cluster.ran.push(attempt);
+            cluster.ran.push(pod_id);
             let pod =
                 cluster.put(in_state(pod, PodPhase::Running, ContainerState::Running { started_at: None }));
             if cluster.quick {

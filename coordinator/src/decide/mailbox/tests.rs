@@ -117,7 +117,7 @@ impl Bench {
             first: 0,
             len,
             weight: 1,
-            slots: None,
+            template_limit: None,
             generation: 0,
             started_at: Time(0),
             gate,

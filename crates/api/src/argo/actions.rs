@@ -190,9 +190,7 @@ async fn edit_suspended(
 /// Checks the outputs against what the node expects. A node that is to succeed takes its defaults.
 fn edit_for(node: &Node, change: &Edit) -> Result<Edit, String> {
     let open = node.data.outputs.parameters.iter().filter(|parameter| parameter.value.is_none());
-    let open: BTreeMap<&str, Option<&str>> = open
-        .map(|it| (it.name.as_str(), it.value_from.as_ref().and_then(|from| from["default"].as_str())))
-        .collect();
+    let open: BTreeMap<&str, Option<&str>> = open.map(|it| (it.name.as_str(), it.fallback())).collect();
     if let Some(name) = change.outputs.keys().find(|name| !open.contains_key(name.as_str())) {
         return Err(format!("{} expects no output parameter {name:?}, or has it already", node.name));
     }

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 use tiphys_artifacts::{Access, Bucket, Identity, Location, Secrets};
 use tiphys_cluster::{Kind, Logs, found};
-use tiphys_engine::pod::upload_mark;
+use tiphys_engine::task::upload_mark;
 use tiphys_model::Artifact;
 
 use super::logs::MAX_LINE_BYTES;
@@ -74,7 +74,7 @@ pub async fn open(call: &Call, workflow: &Value, artifact: &Artifact, tail: Opti
 /// The artifact's key in the repository, unless the artifact says that it is elsewhere.
 fn locate(artifact: &Artifact, repository: &Value) -> Option<Location> {
     let claimed = Location::of(artifact, Some(repository)).filter(|claimed| claimed.is_in(repository))?;
-    Some(Location { bucket: repository[claimed.kind].clone(), ..claimed })
+    Some(Location { bucket: repository[claimed.kind.field()].clone(), ..claimed })
 }
 
 #[cfg(test)]

@@ -36,7 +36,7 @@ pub async fn page(call: Call) -> Result<Response> {
             path: node.path.to_string(),
             step: node.site.map(|site| site.0),
             pod_name: names::pod_name(&planned.program, node),
-            exit_code: node.pod().and_then(|pod| pod.exit_code),
+            exit_code: node.attempt().and_then(|attempt| attempt.exit_code),
             node: view::node(&planned.program, node)?,
         })
     };

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use serde_json::Value;
-use tiphys_model::{Time, exec};
+use tiphys_model::{LocationKind, Time, exec};
 
 use crate::error::Cause;
 use crate::{Access, Location, Secrets};
@@ -137,11 +137,11 @@ impl<'a> Setup<'a> {
 pub fn open(location: &Location, secrets: &Secrets, access: &Access) -> Result<(Box<dyn Store>, bool)> {
     let mut setup = Setup { location, secrets, access, uses_identity: false };
     let store: Box<dyn Store> = match location.kind {
-        "s3" if location.bucket["endpoint"] == exec::LOCAL_ENDPOINT => {
+        LocationKind::S3 if location.bucket["endpoint"] == exec::LOCAL_ENDPOINT => {
             Box::new(folder::Folder::open(access)?)
         }
-        "s3" => Box::new(s3::S3::open(&mut setup)?),
-        "gcs" => Box::new(gcs::Gcs::open(&mut setup)?),
+        LocationKind::S3 => Box::new(s3::S3::open(&mut setup)?),
+        LocationKind::Gcs => Box::new(gcs::Gcs::open(&mut setup)?),
         _ => Box::new(azure::Azure::open(&mut setup)?),
     };
     Ok((store, setup.uses_identity))

@@ -2,7 +2,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tiphys_cluster::{DeletePod, Error, Kubernetes, NewPod, PodFilter, Pods, Watched};
 use tiphys_loadtest::control_plane::{CONTROLLER, ControlPlane, UNPRIVILEGED};
-use tiphys_model::pod::{Attempt, PodRef};
+use tiphys_model::pod::{PodId, PodRef};
 use tiphys_model::{Slot, labels};
 
 use crate::{next, setup};
@@ -26,8 +26,8 @@ fn filter(namespace: &str) -> PodFilter {
 
 /// Admission reads from caches, so what a test has just set up takes a moment to apply.
 async fn refusal(pods: &Kubernetes, namespace: &str) -> Error {
-    for attempt in 0..600 {
-        match pods.create(namespace, &manifest(&format!("p{attempt}")), Slot(1), "db").await {
+    for pod_id in 0..600 {
+        match pods.create(namespace, &manifest(&format!("p{pod_id}")), Slot(1), "db").await {
             Ok(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
             Err(error) => return error,
         }
@@ -39,12 +39,12 @@ async fn refusal(pods: &Kubernetes, namespace: &str) -> Error {
 async fn start_and_release_leave_other_gates_and_finalizers() {
     let Some((plane, pods, ns)) = setup().await else { return };
     let mut pod = manifest("a");
-    pod["metadata"]["annotations"] = json!({labels::ATTEMPT: Attempt::default().to_string()});
+    pod["metadata"]["annotations"] = json!({labels::ATTEMPT: PodId::default().to_string()});
     pod["metadata"]["finalizers"] = json!(["example.com/keep"]);
     pod["spec"]["schedulingGates"] = json!([{"name": "example.com/queue"}]);
     let created = pods.create(&ns, &pod, Slot(1), "db").await.unwrap();
     let seen = pods.get(&ns, "a").await.unwrap();
-    assert!(seen.gated && seen.tracked && seen.attempt.is_some());
+    assert!(seen.gated && seen.tracked && seen.id.is_some());
     assert_eq!(seen.other_gate.as_deref(), Some("example.com/queue"));
     assert_eq!(created, NewPod::from(seen));
 

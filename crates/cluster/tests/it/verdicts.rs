@@ -5,8 +5,8 @@ use std::fs;
 
 use tiphys_engine::pod::{Verdict, assess};
 use tiphys_loadtest::tools::repository;
-use tiphys_model::Signs;
-use tiphys_model::pod::{Ending, History, PodView, Reach};
+use tiphys_model::Ending;
+use tiphys_model::pod::{History, PodView, Reach, Signs};
 
 /// The table's columns after the first.
 fn columns(verdict: Verdict) -> [String; 4] {

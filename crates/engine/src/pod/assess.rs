@@ -3,8 +3,8 @@
 
 use tiphys_lang::plan::{Body, Template};
 use tiphys_model::exec::{self, Report};
-use tiphys_model::pod::{Collected, Condition, Container, ContainerState, Ending, PodPhase, PodView, Reach};
-use tiphys_model::{Member, Phase, Signs, Time, Wait};
+use tiphys_model::pod::{Condition, Container, ContainerState, PodPhase, PodView, Reach, Signs};
+use tiphys_model::{Collected, Ending, Member, Phase, Time, Wait};
 
 use super::{containers, usage};
 use crate::task;

@@ -252,7 +252,7 @@ fn metadata(request: &Request, template: &mut Value, spec: &Value) -> Result<Val
     if let Some(instance) = &request.step.run.settings.instance_id {
         labels.insert(labels::INSTANCE_ID.into(), instance.as_str().into());
     }
-    annotations.insert(labels::ATTEMPT.into(), request.attempt.to_string().into());
+    annotations.insert(labels::ATTEMPT.into(), request.id.to_string().into());
     if request.step.template.daemon {
         annotations.insert(labels::DAEMON.into(), "true".into());
     }

@@ -17,5 +17,3 @@ pub use assess::{Verdict, assess};
 pub use build::build;
 pub use manifest::Manifest;
 pub use request::Request;
-
-pub use crate::task::{token, upload_mark, verify_token};

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tiphys_lang::plan::Template;
 use tiphys_model::Time;
-use tiphys_model::pod::Attempt;
+use tiphys_model::pod::PodId;
 
 use crate::task;
 
@@ -14,7 +14,7 @@ pub struct Request<'a> {
     pub boundary: Option<&'a Template>,
     /// `spec.volumes`, with the tags filled in that only the templates around this one can answer.
     pub workflow_volumes: &'a Value,
-    pub attempt: &'a Attempt,
+    pub id: &'a PodId,
     pub pod_name: &'a str,
     pub node_name: &'a str,
     pub node_id: &'a str,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use tiphys_model::exec::{self, Step, Task};
+use tiphys_model::{Artifact, ArtifactLocation};
 
 use crate::json::{append, list};
 
@@ -26,10 +27,11 @@ pub(super) fn of_outputs(task: &Task) -> Secrets {
     of_artifacts(task, task.artifacts.iter().chain(&task.logs))
 }
 
-fn of_artifacts<'a>(task: &Task, artifacts: impl Iterator<Item = &'a tiphys_model::Artifact>) -> Secrets {
+fn of_artifacts<'a>(task: &Task, artifacts: impl Iterator<Item = &'a Artifact>) -> Secrets {
     let mut secrets = Secrets::new();
-    for (_, location) in artifacts.filter_map(|artifact| exec::locate(artifact, task.repository.as_ref())) {
-        find(&location.into(), &mut secrets);
+    for location in artifacts.filter_map(|artifact| ArtifactLocation::of(artifact, task.repository.as_ref()))
+    {
+        find(&location.fields.into(), &mut secrets);
     }
     secrets
 }

@@ -4,11 +4,12 @@ use serde_json::{Value, json};
 use tiphys_lang::plan::{Plan, Template};
 use tiphys_lang::{MapScope, yaml};
 use tiphys_model::exec::{self, Exchange, Report, Task};
-use tiphys_model::pod::{Attempt, Collected, Container, ContainerState, Deletion, Ending, PodPhase, PodView};
-use tiphys_model::{Phase, RunId, RunSpec, Signs, Source, Time, Values, Wait};
+use tiphys_model::pod::{Container, ContainerState, Deletion, PodId, PodPhase, PodView, Signs};
+use tiphys_model::{Collected, Ending, Phase, RunId, RunSpec, Source, Time, Values, Wait};
 
 use super::*;
-use crate::{json, task};
+use crate::json;
+use crate::task::{self, token, verify_token};
 
 struct Case {
     run: RunSpec,
@@ -61,7 +62,7 @@ impl Case {
             step,
             boundary: None,
             workflow_volumes: &self.plan.spec["volumes"],
-            attempt: &Attempt::default(),
+            id: &PodId::default(),
             pod_name: "wf-1",
             node_name: "wf[0].a",
             node_id: "wf-1",
@@ -143,7 +144,7 @@ fn the_template_wins_over_the_workflow_and_neither_can_hide_the_attempt() {
         (&json!("wide"), &json!(true), &json!("wf"))
     );
     assert_eq!(spec["hostAliases"], json!([{"ip": "10.0.0.1"}, {"ip": "10.0.0.2"}]));
-    assert_eq!(pod["metadata"]["annotations"]["tiphys.io/attempt"], Attempt::default().to_string());
+    assert_eq!(pod["metadata"]["annotations"]["tiphys.io/attempt"], PodId::default().to_string());
 }
 
 #[test]
@@ -340,7 +341,7 @@ fn every_member_of_a_container_set_is_wrapped() {
 
 #[test]
 fn a_token_opens_its_own_attempt_of_its_own_run() {
-    let attempt = Attempt { run: RunId(7), path: "1.x".parse().unwrap(), ..Attempt::default() };
+    let attempt = PodId { run: RunId(7), path: "1.x".parse().unwrap(), ..PodId::default() };
     let given = token("secret", &attempt);
     assert_eq!(verify_token("secret", &given), Some(attempt.clone()));
     assert_eq!(verify_token("other", &given), None);

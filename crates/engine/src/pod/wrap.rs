@@ -164,7 +164,7 @@ fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Re
     {
         let link = Link {
             url: url.clone(),
-            token: token(&settings.secret, request.attempt),
+            token: token(&settings.secret, request.id),
             ca: settings.api_ca.clone(),
         };
         variables.push(inert(exec::LINK_VAR, &json!(link).to_string()));

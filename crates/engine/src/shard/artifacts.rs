@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use tiphys_lang::expr::Expr;
-use tiphys_model::Artifact;
+use tiphys_model::{Artifact, LocationKind};
 
 use super::vars::{Absence, Found, Vars};
 use crate::Error;
@@ -89,12 +89,14 @@ fn without_braces(text: &str) -> &str {
 }
 
 fn append_to_key(fields: &mut Map<String, Value>, sub_path: &str) -> Result<()> {
-    for (location, key) in [("s3", "key"), ("gcs", "key"), ("azure", "blob"), ("http", "url")] {
-        if let Some(Value::String(key)) = fields.get_mut(location).and_then(|location| location.get_mut(key))
+    for kind in LocationKind::ALL {
+        let is_url = kind == LocationKind::Http;
+        if let Some(field) = if is_url { Some("url") } else { kind.key_field() }
+            && let Some(Value::String(key)) =
+                fields.get_mut(kind.field()).and_then(|location| location.get_mut(field))
         {
             // A URL's path begins at the first slash after its host.
-            let host =
-                if location == "http" { key.find("://").map(|scheme| scheme + "://".len()) } else { None };
+            let host = if is_url { key.find("://").map(|scheme| scheme + "://".len()) } else { None };
             let start = host.map_or(0, |host| key[host..].find('/').map_or(key.len(), |path| host + path));
             *key = format!("{}{}", &key[..start], join(&key[start..], sub_path, host.is_some()));
             return Ok(());

@@ -26,6 +26,7 @@ pub fn conclude(cx: &mut Context, path: &Path, phase: Phase, message: String) {
     cx.tree.update(path, |node| {
         (node.phase, node.message) = (phase, shortened(message));
         node.finished_at.get_or_insert(cx.now);
+        node.state.end();
         node.stage = if remember { Stage::Remember } else { Stage::Hooks };
     });
     *cx.tree.scratch_mut(path) = Default::default();
@@ -53,7 +54,7 @@ pub fn conclude_halted(cx: &mut Context, path: &Path, halt: Halt) {
 
 /// Ends a node whose step has gone wrong.
 pub fn fail(cx: &mut Context, path: &Path, error: &Error) {
-    if !matches!(cx.tree[path].state, State::Skipped | State::Pod(_)) {
+    if !matches!(cx.tree[path].state, State::Unresolved | State::Aborted | State::Attempt(_)) {
         cx.tree.update_data(path, |data| data.call_error = true);
     }
     conclude(cx, path, Phase::Error, error.to_string());
@@ -131,8 +132,7 @@ pub fn report_of(program: &Program, item: &Node) -> Report {
         report.last_failure = Some((index, item.phase));
     }
     // A failure budget covers an item's refused pod or missing outputs, as it does any other failure.
-    let is_budgeted =
-        is_call_error(item) && item.state != State::Skipped && program.budget_of(item).is_some();
+    let is_budgeted = is_call_error(item) && item.state.has_body() && program.budget_of(item).is_some();
     if !is_budgeted {
         report.error = start_error(item).map(|cause| (index, cause));
     }

@@ -6,7 +6,7 @@ use tiphys_model::{Halt, Node, Path, Role};
 use super::context::Context;
 use super::halt;
 use crate::Program;
-use crate::rows::{as_loop, boundary_path, is_single};
+use crate::rows::{as_loop, boundary_path, delegation, is_single};
 
 /// A node has failed, which trips the `failFast` of the template that calls it. The items of a
 /// fan-out with a failure budget trip it only once that is spent.
@@ -29,7 +29,8 @@ pub fn weigh_failures(cx: &mut Context, path: &Path) {
     if tolerated.is_none() && !cx.program.caller_fails_fast(node) {
         return;
     }
-    let reports = node.fanout().into_iter().flat_map(|fanout| fanout.open.values().chain([&fanout.done]));
+    let open = delegation(node).into_iter().flat_map(|shards| shards.open.values());
+    let reports = open.chain(node.fanout().map(|fanout| &fanout.done));
     if reports.map(|report| report.tally.failures()).sum::<u32>() > tolerated.unwrap_or(0) {
         trip(cx, path);
         halt::raise(cx, path, Halt::FailFast);

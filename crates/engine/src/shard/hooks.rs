@@ -27,7 +27,8 @@ fn hooks_of<'a>(
     }
     let site = &program.plan[node.site?];
     match (node.role, &node.state) {
-        (_, State::Skipped) | (Role::Entry | Role::Attempt | Role::Hook | Role::Exit, _) => None,
+        (_, state) if !state.has_body() => None,
+        (Role::Entry | Role::Attempt | Role::Hook | Role::Exit, _) => None,
         (Role::Task, State::Fanout(_)) => {
             let mut reads = site.exit.iter().flat_map(|exit| &program.plan[exit.site].reads);
             Some((site, true, !reads.any(|name| name == "item" || name.starts_with("item."))))

@@ -1,11 +1,8 @@
 //! From a site's arguments to a template's inputs.
 
-use std::borrow::Cow;
-
-use serde_json::{Value, json};
 use tiphys_lang::plan::{Declared, Template};
 use tiphys_lang::tags;
-use tiphys_model::{Answer, Artifact, Parameter, Path, Query, Role, Text, Values};
+use tiphys_model::{Answer, ConfigMapKey, Parameter, Path, Query, Role, Text, ValueFrom, Values};
 
 use super::context::{Context, Step, refusal};
 use super::vars::{Absence, Vars};
@@ -68,23 +65,15 @@ fn bind(cx: &mut Context, path: &Path, declared: &Declared) -> Result<()> {
 
 fn read_config_map(cx: &mut Context, path: &Path, index: usize) -> Step {
     let input = cx.tree[path].data.inputs.parameters[index].clone();
-    let from = input.value_from.unwrap_or_default();
-    let field = |field| from["configMapKeyRef"][field].as_str().unwrap_or_default().to_owned();
-    let (namespace, name, key) = (cx.program.namespace().to_owned(), field("name"), field("key"));
-    let place = format!("inputs.parameters.{}", input.name);
-    let missing = || {
-        Error::NotFound(format!(
-            "ConfigMap '{}' does not exist or has no key '{}'",
-            field("name"),
-            field("key")
-        ))
-    };
-    let value = match cx.wait_for_answer(path, || Query::Parameter { namespace, name, key })? {
-        Answer::Parameter(value) => {
-            value.or_else(|| from["default"].as_str().map(str::to_owned)).ok_or_else(missing)
-        }
+    let ConfigMapKey { name, key, .. } = input.config_map_key().cloned().unwrap_or_default();
+    let query =
+        Query::Parameter { namespace: cx.program.namespace().into(), name: name.clone(), key: key.clone() };
+    let missing = || Error::NotFound(format!("ConfigMap '{name}' does not exist or has no key '{key}'"));
+    let value = match cx.wait_for_answer(path, || query)? {
+        Answer::Parameter(value) => value.or(input.fallback().map(str::to_owned)).ok_or_else(missing),
         other => Err(refusal(other)),
     };
+    let place = format!("inputs.parameters.{}", input.name);
     let value = value.in_field(place)?;
     cx.tree.update_data(path, |data| data.inputs.parameters[index].value = Some(value.into()));
     substitute_own_tags(cx, path);
@@ -112,10 +101,10 @@ fn from_arguments(declared: &Declared, arguments: &Declared, caller: &Vars) -> R
 }
 
 /// A `value`, or the `valueFrom` that names its ConfigMap.
-type Source = (Option<Text>, Option<Value>);
+type Source = (Option<Text>, Option<Box<ValueFrom>>);
 
-fn from_config_map(parameter: &Parameter) -> Option<&Value> {
-    parameter.value_from.as_ref().filter(|from| from["configMapKeyRef"].is_object())
+fn from_config_map(parameter: &Parameter) -> Option<Box<ValueFrom>> {
+    parameter.value_from.clone().filter(|from| from.config_map_key_ref.is_some())
 }
 
 /// `None` if the argument leaves the input to its own value.
@@ -128,16 +117,16 @@ fn argument_value(argument: &Parameter, input: &Parameter, caller: &Vars) -> Res
         }
         // Only a workflow's parameter has both: its ConfigMap was read when the run was admitted.
         let is_global = tags::sole_tag(value).is_some_and(|tag| tag.starts_with("workflow.parameters."));
-        let from = if is_global { from_config_map(argument).cloned() } else { None };
+        let from = if is_global { from_config_map(argument) } else { None };
         return Ok(Some((Some(caller.render_value(&place, value).in_field(&place)?), from)));
     }
-    let from = from_config_map(argument).map(|from| caller.render_json(&place, from.clone()));
+    let from = from_config_map(argument).map(|from| caller.render_record(&place, &from));
     Ok(from.transpose().in_field(&place)?.map(|from| (None, Some(from))))
 }
 
 fn own_value(input: &Parameter) -> Option<Source> {
     match from_config_map(input) {
-        Some(from) => Some((None, Some(from.clone()))),
+        Some(from) => Some((None, Some(from))),
         None => Some((
             Some(input.value.clone().or_else(|| input.default.as_ref().map(Text::from))?),
             input.value_from.clone(),
@@ -149,12 +138,10 @@ fn own_value(input: &Parameter) -> Option<Source> {
 /// each other, even through an argument. What cannot be worked out stays as written: it may be data
 /// that only looks like a tag, or nothing may need it.
 fn substitute_own_tags(cx: &mut Context, path: &Path) {
-    let substituted =
-        |cx: &Context, place: String, input| cx.vars(path).before_steps().render_json(&place, input).ok();
     for index in reading_order(&cx.tree[path].data.inputs.parameters) {
         let old = &cx.tree[path].data.inputs.parameters[index];
-        let new = substituted(cx, format!("inputs.parameters.{}", old.name), json!(old));
-        let new = new.and_then(|new| serde_json::from_value::<Parameter>(new).ok());
+        let new =
+            cx.vars(path).before_steps().render_record(&format!("inputs.parameters.{}", old.name), old).ok();
         if let Some(mut new) = new.filter(|new| new != old) {
             // Or a random default would be drawn twice.
             if old.value.is_some() && old.value.as_deref() == old.default.as_deref() {
@@ -168,8 +155,8 @@ fn substitute_own_tags(cx: &mut Context, path: &Path) {
     }
     for index in 0..cx.tree[path].data.inputs.artifacts.len() {
         let old = &cx.tree[path].data.inputs.artifacts[index];
-        let new = substituted(cx, format!("inputs.artifacts.{}", old.name), json!(old));
-        let new = new.and_then(|new| serde_json::from_value::<Artifact>(new).ok());
+        let new =
+            cx.vars(path).before_steps().render_record(&format!("inputs.artifacts.{}", old.name), old).ok();
         if let Some(new) = new.filter(|new| new != old) {
             cx.tree.update_data(path, |data| data.inputs.artifacts[index] = new);
         }
@@ -180,12 +167,9 @@ fn substitute_own_tags(cx: &mut Context, path: &Path) {
 /// read an input whose ConfigMap has not been read yet.
 fn reading_order(inputs: &[Parameter]) -> Vec<usize> {
     let reads = |input: &Parameter| {
-        let from = input.value_from.as_ref().map(|from| Cow::Owned(from["configMapKeyRef"].to_string()));
+        let from = input.config_map_key().into_iter().flat_map(|from| [&*from.name, &*from.key]);
         let value = input.value.as_ref().filter(|value| value.has_tags()).map(Text::as_str);
-        let plain = [value, input.default.as_deref(), input.description.as_deref()]
-            .into_iter()
-            .flatten()
-            .map(Cow::from);
+        let plain = [value, input.default.as_deref(), input.description.as_deref()].into_iter().flatten();
         let texts: Vec<_> = plain.chain(from).filter(|text| text.contains("{{")).collect();
         let references = texts.iter().flat_map(|text| tags::references(text).unwrap_or_default());
         let index = |name: &str| inputs.iter().position(|input| input.name == name);

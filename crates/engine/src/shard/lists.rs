@@ -146,7 +146,6 @@ fn json_at(items: &Items, index: u32) -> Option<String> {
             let (position, start) = page_of(*first, pages, index);
             pages.get(position)?.lines.split('\n').nth(index.checked_sub(start)? as usize).map(str::to_owned)
         }
-        Items::List { first, values } => values.get(index.checked_sub(*first)? as usize).map(gofmt::to_json),
         Items::Sequence { start, step, format } => {
             let number = start.saturating_add(i64::from(index) * step);
             let format = format.as_deref().filter(|format| !format.is_empty());
@@ -166,7 +165,8 @@ pub fn digest(items: &Items) -> u64 {
     }
 }
 
-/// Whether these are the items that gave `stored`, which may be the digest of an [`Items::List`].
+/// Whether these are the items that gave `stored`, which a run of 0.1.0 took of their parsed values. The
+/// store cannot convert that, since the items are gone once they are offered.
 pub fn has_digest(items: &Items, stored: u64) -> bool {
     let as_list = |pages: &[Page]| {
         let lines = pages.iter().flat_map(|page| page.lines.split_terminator('\n'));
@@ -187,10 +187,6 @@ pub fn slice(items: &Items, range: &Range<u32>) -> Items {
             let (last, _) = page_of(*first, pages, range.end - 1);
             Items::Pages { first: start, pages: pages.iter().take(last + 1).skip(from).cloned().collect() }
         }
-        Items::List { first, values } => {
-            let values = values.iter().skip(range.start.saturating_sub(*first) as usize).take(range.len());
-            Items::List { first: range.start, values: values.cloned().collect() }
-        }
         other => other.clone(),
     }
 }
@@ -200,11 +196,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_list_of_parsed_values_still_reads_and_keeps_its_digest() {
-        let stored: Items = serde_json::from_str(r#"{"List":{"first":0,"values":["a",{"n":1}]}}"#).unwrap();
-        assert_eq!(get(&slice(&stored, &(1..2)), 1).unwrap().member("n"), Some("1"));
-        assert!(has_digest(&read_list(r#"["a", {"n": 1}]"#).unwrap().0, digest(&stored)));
-        assert!(!has_digest(&read_list(r#"["a", {"n": 2}]"#).unwrap().0, digest(&stored)));
+    fn a_digest_of_parsed_values_is_recognised() {
+        let stored = fnv64(r#"{"List":{"first":0,"values":["a",{"n":1}]}}"#.bytes());
+        assert!(has_digest(&read_list(r#"["a", {"n": 1}]"#).unwrap().0, stored));
+        assert!(!has_digest(&read_list(r#"["a", {"n": 2}]"#).unwrap().0, stored));
     }
 
     #[test]

@@ -40,7 +40,7 @@ pub fn recall(cx: &mut Context, path: &Path) -> Step<Recall> {
         return Err(Error::Invalid(message).into());
     }
     // As in Argo, so that calls which `parallelism` lines up find what those before them have saved.
-    if cx.tree[path].pod().is_some() {
+    if cx.tree[path].attempt().is_some() {
         cx.wait_for_permit(path, Hold::Parallelism)?;
     }
     let entry = match cx.wait_for_answer(path, || Query::Recall { cache: cache.clone(), key: key.clone() })? {

@@ -26,7 +26,8 @@ fn emit(cx: &mut Context, path: &Path, is_due: fn(&&Metric) -> bool) {
     let metrics = match (&node.state, node.template) {
         (State::Root(_), _) => &cx.program.plan.metrics,
         // Each attempt counts, and the Retry node above them does not.
-        (State::Skipped | State::Group | State::Fanout(_) | State::Retry(_), _) | (_, None) => return,
+        (state, _) if !state.has_body() => return,
+        (State::Group | State::Fanout(_) | State::Retry(_), _) | (_, None) => return,
         (_, Some(template)) => &cx.program.plan[template].metrics,
     };
     let metrics: Vec<_> = metrics.iter().filter(is_due).collect();
@@ -48,7 +49,7 @@ fn emit(cx: &mut Context, path: &Path, is_due: fn(&&Metric) -> bool) {
     for (name, value) in named.chain(others.map(|(name, value)| (name.to_owned(), value))) {
         vars = vars.with(name, value.unwrap_or_default());
     }
-    for (resource, seconds) in node.pod().iter().flat_map(|pod| &pod.resources) {
+    for (resource, seconds) in node.attempt().iter().flat_map(|attempt| &attempt.resources) {
         vars = vars.with(format!("resourcesDuration.{resource}"), seconds.to_string());
     }
     let notes: Vec<_> = metrics.iter().filter_map(|metric| note(metric, &vars)).collect();

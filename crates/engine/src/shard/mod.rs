@@ -40,7 +40,7 @@ mod vars;
 use std::sync::Arc;
 
 use tiphys_model::mail::ToShard;
-use tiphys_model::pod::{Attempt, PodRef};
+use tiphys_model::pod::{PodId, PodRef};
 use tiphys_model::{Halt, Head, Node, Path, ShardId, ShardRow, Time};
 
 use self::commit::Committed;
@@ -116,7 +116,7 @@ impl Shard {
                 cx.outbox.consume(id);
                 self.read_letter(letter);
             }
-            Input::Pod(attempt, event) => pod::handle_event(cx, &attempt, event),
+            Input::Pod(id, event) => pod::handle_event(cx, &id, event),
             Input::Released { uid } => pod::handle_released(cx, &uid),
             Input::Answer(path, answer) if cx.reads.is_open(&path) => {
                 cx.reads.answer(&path, answer);
@@ -186,7 +186,7 @@ impl Shard {
     }
 
     /// The pods whose UID is known, and whose end is not.
-    pub fn pods(&self) -> impl Iterator<Item = (Attempt, PodRef)> {
+    pub fn pods(&self) -> impl Iterator<Item = (PodId, PodRef)> {
         pod::under_way(&self.cx)
     }
 }

@@ -16,7 +16,7 @@ use super::parts::permits::Limit;
 use super::parts::waits::waiting;
 use super::vars::capture::capture;
 use super::{hosts, lists};
-use crate::rows::{boundary_path, fanout_mut, is_single, remaining};
+use crate::rows::{boundary_path, delegation_mut, fanout_mut, is_single, remaining};
 
 /// The most shards that one offer makes: tens of milliseconds for the coordinator.
 const OFFER_SHARDS: usize = 300;
@@ -43,17 +43,17 @@ pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
         ..NodeData::default()
     });
     let fanout = fanout_mut(&mut top);
-    (fanout.offered, fanout.range, fanout.todo) = (false, range.clone(), vec![range.clone()]);
+    (fanout.range, fanout.todo) = (range.clone(), vec![range.clone()]);
     fanout.done.start = range.start;
 
     let count = range.end - range.start;
     let wish = offer.wish(&range);
     let wait = Limit { key: wish.key.clone(), size: wish.limit }.wait();
-    let template = offer.slots.and(boundary_path(&top)).map(Key::Template);
+    let template = offer.template_limit.and(boundary_path(&top)).map(Key::Template);
     Head {
         generation: offer.generation,
         started_at: offer.started_at,
-        slots: offer.slots,
+        template_limit: offer.template_limit,
         shared: template.into_iter().chain([Key::Parallelism, Key::Unscheduled]).collect::<BTreeSet<_>>(),
         accounts: vec![(wish.key, Account { wanted: wish.wanted, held: 0 })],
         summary: Summary {
@@ -140,7 +140,7 @@ fn offer_more(cx: &mut Context, path: &Path) {
         first: range.start,
         len: range.end - range.start,
         weight,
-        slots: cx.limits.on(node, Hold::Template).and_then(|limit| limit.size),
+        template_limit: cx.limits.on(node, Hold::Template).and_then(|limit| limit.size),
         generation: cx.run.generation,
         started_at: cx.run.started_at,
         gate: (gate.key, gate.size.unwrap_or_default()),
@@ -161,7 +161,8 @@ fn offer_more(cx: &mut Context, path: &Path) {
 pub fn wait_for_shards(cx: &mut Context, path: &Path) -> Step {
     let node = cx.tree[path].clone();
     let fanout = node.fanout().expect("only fan-outs are offered");
-    if let Some(order) = fanout.reopen.clone() {
+    let shards = fanout.delegation.as_ref().expect("it is offered");
+    if let Some(order) = shards.reopen.clone() {
         // Once halted there is nothing to run again, but the shards' reports are still needed.
         let order = if node.halt.is_some() {
             Reopen { generation: order.generation, ..Reopen::default() }
@@ -170,7 +171,7 @@ pub fn wait_for_shards(cx: &mut Context, path: &Path) -> Step {
             Reopen { vars, started_at: cx.run.started_at, ..order }
         };
         cx.limits.share(&node);
-        cx.tree.update(path, |node| fanout_mut(node).reopen = None);
+        cx.tree.update(path, |node| delegation_mut(node).reopen = None);
         cx.outbox.tell_coordinator(ToCoordinator::Reopen { fanout: path.clone(), order });
     }
     if node.halt.is_none() {
@@ -186,10 +187,10 @@ pub fn wait_for_shards(cx: &mut Context, path: &Path) -> Step {
         }
         return Ok(());
     }
-    if node.halt > fanout.forwarded
+    if node.halt > shards.forwarded
         && let Some(halt) = node.halt
     {
-        cx.tree.update(path, |node| fanout_mut(node).forwarded = Some(halt));
+        cx.tree.update(path, |node| delegation_mut(node).forwarded = Some(halt));
         cx.outbox.tell_coordinator(ToCoordinator::Halt { fanout: path.clone(), halt });
     }
     cx.waits.set(path, Wait::Shards, left);

@@ -18,7 +18,7 @@ pub fn resolve(cx: &mut Context, path: &Path) -> Result<()> {
     let mut outputs = Values::default();
     for output in &template.outputs.parameters {
         let place = format!("outputs.parameters.{}", output.name);
-        let has_default = output.value_from.as_ref().is_some_and(|from| from["default"].is_string());
+        let has_default = output.fallback().is_some();
         let vars = cx.vars(path).with_default(has_default);
         let value = output_value(&place, output, &vars, &early).in_field(&place)?;
         outputs.parameters.push(Parameter::new(early.render(&output.name)?, value));
@@ -58,7 +58,7 @@ pub fn set(cx: &mut Context, path: &Path, mut outputs: Values) -> Result<()> {
         outputs.parameters.push(Parameter {
             name,
             value: value.map_or_else(constant, |value| Ok(Some(value)))?,
-            value_from: from_pod.map(|from| vars.render_json(&place, from)).transpose()?.or(value_from),
+            value_from: from_pod.map(|from| vars.render_record(&place, &from)).transpose()?.or(value_from),
             global_name: optional(output.global_name.as_deref())?,
             default: optional(output.default.as_deref())?,
             choices: output.choices.clone(),
@@ -122,19 +122,20 @@ pub fn export_globals(cx: &mut Context, path: &Path) {
 
 /// `early` renders as [`Vars::before_steps`] does.
 fn output_value(place: &str, output: &Parameter, vars: &Vars, early: &Vars) -> Result<Text> {
-    let field = |field| output.value_from.as_ref().and_then(|from| from[field].as_str());
-    let value = match (field("expression"), field("parameter"), &output.value) {
+    let from = output.value_from.as_deref();
+    let expression = from.and_then(|from| from.expression.as_deref());
+    let value = match (expression, from.and_then(|from| from.parameter.as_deref()), &output.value) {
         (Some(expression), ..) => vars
             .render_at(place, expression)
             .and_then(|text| Ok(expr::eval_text(&text, &vars.at(place))?))
             .map(Text::from),
-        (None, Some(reference), _) => referenced(place, reference, field("default").is_some(), vars, early),
+        (None, Some(reference), _) => referenced(place, reference, output.fallback().is_some(), vars, early),
         (None, None, Some(value)) => vars.render_value(place, value),
         (None, None, None) => {
             Err(Error::invalid("it has neither valueFrom.parameter nor valueFrom.expression"))
         }
     };
-    match field("default") {
+    match output.fallback() {
         Some(default) if value.is_err() || vars.default_is_due() => early.render_value(place, default),
         _ => value,
     }

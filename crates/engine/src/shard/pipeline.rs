@@ -5,7 +5,7 @@ use tiphys_lang::plan::{Target, Template};
 use tiphys_model::{Halt, Node, Path, Phase, Retry, Role, Stage, State, TemplateId};
 
 use super::context::{Context, Step, Stop};
-use super::kinds::{dag, execution, fanout, pod, retry, root, steps, suspend};
+use super::kinds::{attempt, dag, fanout, pod, retry, root, steps, suspend};
 use super::parts::limits::Hold;
 use super::{end, halt, hooks, inputs, locks, memoize, metrics, reopen, start};
 use crate::Error;
@@ -59,9 +59,11 @@ fn step_once(cx: &mut Context, path: &Path) -> Step {
         (Stage::Body, State::Dag) => dag::step(cx, path),
         (Stage::Body, State::Fanout(_)) => fanout::step(cx, path),
         (Stage::Body, State::Retry(state)) => retry::step(cx, path, state.clone()),
-        (Stage::Body, State::Pod(_)) => pod::step(cx, path),
+        (Stage::Body, State::Attempt(_)) => pod::step(cx, path),
         (Stage::Body, &State::Suspend { until }) => suspend::step(cx, path, until),
-        (Stage::Body, State::Skipped) => Err(Error::Internal("the node has no template").into()),
+        (Stage::Body, State::Unresolved | State::PassedOver | State::Aborted) => {
+            Err(Error::Internal("the node has no template").into())
+        }
         (stage, _) => step_before_body(cx, path, stage),
     }
 }
@@ -82,7 +84,7 @@ fn step_before_body(cx: &mut Context, path: &Path, stage: Stage) -> Step {
         return Ok(());
     }
     let next = match stage {
-        Stage::Slot => {
+        Stage::Permit => {
             if matches!(node.role, Role::Step | Role::Task | Role::Item) {
                 cx.wait_for_permit(path, Hold::Template)?;
             }
@@ -137,10 +139,10 @@ fn resolve_target(cx: &mut Context, path: &Path) -> Result<TemplateId> {
 
 fn choose_state(node: &mut Node, template: &Template) {
     match node.state {
-        State::Skipped if template.retry.is_some() && node.role != Role::Attempt => {
+        State::Unresolved if template.retry.is_some() && node.role != Role::Attempt => {
             node.state = State::Retry(Retry::default());
         }
-        State::Skipped => node.state = start::body_state(template),
+        State::Unresolved => node.state = start::body_state(template),
         // It was reopened, and goes on where it was.
         _ => {}
     }
@@ -148,7 +150,7 @@ fn choose_state(node: &mut Node, template: &Template) {
 
 /// For a node that waits for its locks.
 fn time_out_waiting(cx: &mut Context, path: &Path, template: &Template) -> Step {
-    match execution::pending_limit(cx, path, template)? {
+    match attempt::pending_limit(cx, path, template)? {
         Some(limit) if cx.tree.unfulfilled(path) == 0 => cx.wait_until(path, limit)?,
         _ => return Err(Stop::Blocked),
     }

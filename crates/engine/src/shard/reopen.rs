@@ -20,7 +20,7 @@ use super::kinds::pod;
 use super::{end, halt, inputs, lists, start};
 use crate::Error;
 use crate::program::{leaves, visit};
-use crate::rows::{as_loop, fanout_mut, merge};
+use crate::rows::{as_loop, delegation, fanout_mut, merge};
 
 /// An order, with its paths ready for range queries.
 struct Redo {
@@ -58,7 +58,7 @@ impl Redo {
 fn daemons(cx: &Context) -> BTreeMap<Path, usize> {
     let ran = |node: &&Node| {
         matches!(node.role, Role::Step | Role::Task | Role::Item)
-            && matches!(node.state, State::Pod(_) | State::Retry(_))
+            && matches!(node.state, State::Attempt(_) | State::Retry(_))
     };
     let daemons = cx.tree.nodes().filter(ran).filter(|node| cx.program.template_of(node).daemon);
     daemons.filter_map(|node| Some((node.path.clone(), node.lineage.boundary?.depth.into()))).collect()
@@ -89,7 +89,7 @@ fn restart_daemons(cx: &mut Context, path: &Path, children: &[Path], redo: &Redo
     chosen.iter().for_each(|child| run_again(cx, child, &redo.daemons_only()));
     let first = chosen.first()?.index();
     // They were bound with the daemons' old addresses. Their pipelines bind them again.
-    let reopened = cx.tree.subtree(path).skip(1).filter(|node| node.stage == Stage::Slot);
+    let reopened = cx.tree.subtree(path).skip(1).filter(|node| node.stage == Stage::Permit);
     for path in reopened.map(|node| node.path.clone()).collect::<Vec<_>>() {
         cx.tree.update_data(&path, |data| data.inputs = Values::default());
     }
@@ -109,7 +109,7 @@ fn read_rows(cx: &mut Context, top: &Path) -> Step<Vec<Node>> {
         let stays = !row.phase.is_failure() && !restart.iter().any(|path| path.starts_with(&row.path));
         if row.role == Role::Item
             && row.data.hook_failure.is_none()
-            && (stays || row.pod().is_some())
+            && (stays || row.attempt().is_some())
             && passed.as_ref().is_none_or(|passed| !row.path.starts_with(passed))
         {
             passed = Some(row.path.clone());
@@ -151,7 +151,7 @@ pub fn begin(cx: &mut Context, order: Reopen) {
     cx.run.reopening = Some(order);
     let top = cx.tree.top_path();
     cx.tree.update(&top, |node| {
-        (node.stage, node.phase, node.halt, node.finished_at) = (Stage::Slot, Phase::Pending, None, None);
+        (node.stage, node.phase, node.halt, node.finished_at) = (Stage::Permit, Phase::Pending, None, None);
         node.message.clear();
     });
     cx.agenda.wake(&top);
@@ -228,7 +228,7 @@ fn reopen(cx: &mut Context, path: &Path, redo: &Redo) {
 fn rewind(cx: &mut Context, path: &Path, redo: &Redo) {
     let (now, is_top) = (cx.now, cx.tree.is_top(path));
     cx.tree.update(path, |node| {
-        (node.stage, node.phase, node.halt, node.daemoned) = (Stage::Slot, Phase::Running, None, false);
+        (node.stage, node.phase, node.halt, node.daemoned) = (Stage::Permit, Phase::Running, None, false);
         (node.started_at, node.finished_at) = (now, None);
         node.message.clear();
         match node.role {
@@ -324,7 +324,9 @@ fn reopen_fanout(cx: &mut Context, path: &Path, concerned: &[Path], redo: &Redo)
         let fanout = fanout_mut(node);
         fanout.done = Report { start: fanout.range.start, ..done };
         fanout.todo = coalesce(removed.into_iter().chain(std::mem::take(&mut fanout.todo)).collect());
-        (fanout.forwarded, fanout.reopen) = (None, fanout.offered.then_some(order));
+        if let Some(shards) = &mut fanout.delegation {
+            (shards.forwarded, shards.reopen) = (None, Some(order));
+        }
     });
 }
 
@@ -332,7 +334,7 @@ fn reopen_fanout(cx: &mut Context, path: &Path, concerned: &[Path], redo: &Redo)
 fn remove(cx: &mut Context, path: &Path) {
     for path in cx.tree.subtree(path).map(|node| node.path.clone()).collect::<Vec<_>>() {
         pod::discard(cx, &path, Due::Now, Duration::ZERO);
-        if cx.tree.forget(&path).is_some_and(|node| node.fanout().is_some_and(|fanout| fanout.offered)) {
+        if cx.tree.forget(&path).is_some_and(|node| delegation(&node).is_some()) {
             cx.outbox.remove_shards_under(path.clone());
         }
         cx.outbox.remove_row(path);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tiphys_lang::plan::{Body, Site, Target, Template};
 use tiphys_lang::{tags, when};
 use tiphys_model::{
-    Boundary, Fanout, Items, Lineage, Node, NodeData, Path, Phase, Role, SiteId, Stage, State,
+    Boundary, Delegation, Fanout, Items, Lineage, Node, NodeData, Path, Phase, Role, SiteId, Stage, State,
 };
 
 use super::context::{Context, Step};
@@ -22,7 +22,7 @@ pub fn body_state(template: &Template) -> State {
         Body::Steps(_) => State::Steps { group: 0 },
         Body::Dag(_) => State::Dag,
         Body::Suspend { .. } => State::Suspend { until: None },
-        _ => State::Pod(Box::default()),
+        _ => State::Attempt(Box::default()),
     }
 }
 
@@ -69,13 +69,14 @@ pub fn spawn(cx: &mut Context, node: Node) {
 pub fn spawn_ended(cx: &mut Context, node: Node, phase: Phase, message: String) {
     let message = end::shortened(message);
     cx.agenda.spend(0, message.len());
-    spawn(cx, Node { phase, message, stage: Stage::Hooks, finished_at: Some(cx.now), ..node });
+    let state = if phase == Phase::Error { State::Aborted } else { State::PassedOver };
+    spawn(cx, Node { phase, message, state, stage: Stage::Hooks, finished_at: Some(cx.now), ..node });
 }
 
 pub fn enter_body(cx: &mut Context, path: &Path) {
     cx.tree.update(path, |node| {
         node.stage = Stage::Body;
-        if node.pod().is_none() {
+        if node.attempt().is_none() {
             node.phase = Phase::Running;
         }
     });
@@ -107,16 +108,16 @@ pub fn site(cx: &mut Context, parent: &Path, index: u32, site: SiteId, role: Rol
     if offer::suits_single_step(cx, &node) {
         fanout(cx, node, Items::Single, 1);
     } else {
-        spawn(cx, Node { stage: Stage::Slot, ..node });
+        spawn(cx, Node { stage: Stage::Permit, ..node });
     }
     Ok(())
 }
 
 fn fanout(cx: &mut Context, node: Node, items: Items, len: u32) {
-    let offered = items == Items::Single || offer::suits_loop(cx, &node, len);
+    let delegation = (items == Items::Single || offer::suits_loop(cx, &node, len)).then(Delegation::default);
     let todo = std::iter::once(0..len).collect();
     let fanout =
-        Fanout { len, digest: lists::digest(&items), range: 0..len, todo, offered, ..Fanout::default() };
+        Fanout { len, digest: lists::digest(&items), range: 0..len, todo, delegation, ..Fanout::default() };
     let data = Arc::new(NodeData { items: Some(items), ..NodeData::default() });
     spawn(
         cx,
@@ -130,7 +131,7 @@ pub fn item(cx: &mut Context, path: &Path, index: u32, len: u32) {
     let item = fanout.data.items.as_ref().and_then(|items| lists::get(items, index));
     let suffix = item.as_ref().map(|item| item.suffix(index)).unwrap_or_default();
     let mut node = draft(cx, path, path.child(index), &suffix, Role::Item, fanout.site);
-    node.stage = Stage::Slot;
+    node.stage = Stage::Permit;
     // A single step has had its `when` judged already, and is no wider than it was.
     if let Some(item) = &item {
         node.lineage.width = node.lineage.width.max(1).saturating_mul(len);

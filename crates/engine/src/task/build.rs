@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use tiphys_lang::plan::{Body, Parameter, Plan, Template};
 use tiphys_lang::yaml;
 use tiphys_model::exec::{self, Input, Output, Step, Task};
-use tiphys_model::{Artifact, RunSpec};
+use tiphys_model::{Artifact, ArtifactLocation, LocationKind, RunSpec, ValueFrom};
 
 use super::request::Request;
 use super::token::upload_mark;
@@ -55,21 +55,16 @@ pub fn build(request: &Request) -> Result<Task> {
 
 /// Whether the executor gives this output. The engine computes the others.
 pub fn comes_from_pod(parameter: &Parameter) -> bool {
-    let from = parameter.value_from.as_ref();
-    from.is_some_and(|from| ["path", "jsonPath", "jqFilter"].iter().any(|field| from[*field].is_string()))
+    parameter.value_from.as_ref().is_some_and(|from| from.is_from_task())
 }
 
 fn output(request: &Request, parameter: &Parameter) -> Result<Output> {
     let place = format!("outputs.parameters.{}", parameter.name);
-    let mut from = request.render(&place, parameter.value_from.clone().unwrap_or_default())?;
-    let mut field = |name| Some(take(&mut from, name)).filter(|value| !value.is_null()).map(into_text);
-    Ok(Output {
-        name: into_text(request.render(&format!("{place}.name"), parameter.name.as_str().into())?),
-        path: field("path"),
-        json_path: field("jsonPath"),
-        jq_filter: field("jqFilter"),
-        default: field("default"),
-    })
+    let from = request.render(&place, json!(parameter.value_from))?;
+    let ValueFrom { path, json_path, jq_filter, default, .. } =
+        serde_json::from_value(from).map_err(Error::invalid)?;
+    let name = into_text(request.render(&format!("{place}.name"), parameter.name.as_str().into())?);
+    Ok(Output { name, path, json_path, jq_filter, default })
 }
 
 /// Whether the template's logs are to be archived, and have a repository to go to.
@@ -77,7 +72,7 @@ pub fn archives_logs(run: &RunSpec, plan: &Plan, template: &Template) -> bool {
     let (own, configured) = (&template.raw["archiveLocation"], run.settings.artifact_repository.as_ref());
     let is_asked = configured.is_some_and(|repository| repository["archiveLogs"] == true)
         || own["archiveLogs"].as_bool().or(plan.spec["archiveLogs"].as_bool()) == Some(true);
-    let has_location = |place: &Value| place.as_object().and_then(exec::location).is_some();
+    let has_location = |place: &Value| ArtifactLocation::of_repository(place).is_some();
     is_asked && configured.into_iter().chain([own]).any(has_location)
 }
 
@@ -109,7 +104,7 @@ fn add_artifacts(request: &Request, task: &mut Task) -> Result<()> {
     for declared in &request.template.outputs.artifacts {
         let name = into_text(request.render(&declared.name, declared.name.as_str().into())?);
         let mut artifact = Artifact { name, ..rendered(request, "outputs", declared)? };
-        if !has_key(&artifact) {
+        if !ArtifactLocation::among(&artifact.fields).is_some_and(|location| location.has_key()) {
             let home = home.as_ref().ok_or_else(|| {
                 Error::NotFound(format!("outputs.artifacts.{}: {NO_REPOSITORY}", artifact.name))
             })?;
@@ -122,11 +117,12 @@ fn add_artifacts(request: &Request, task: &mut Task) -> Result<()> {
         task.logs = Some(home.log_of(exec::MAIN_CONTAINER));
     }
 
-    let repository = home.map(|home| json!({home.kind: home.bucket}));
+    let repository = home.map(|home| home.bucket.into_repository());
     let inputs = task.inputs.iter().map(|input| &input.artifact);
     let key_only: Vec<_> =
-        inputs.chain(&task.artifacts).chain(&task.logs).filter(|a| exec::is_key_only(a)).collect();
-    if let Some(lost) = key_only.iter().find(|each| exec::locate(each, repository.as_ref()).is_none()) {
+        inputs.chain(&task.artifacts).chain(&task.logs).filter(|a| is_key_only(a)).collect();
+    if let Some(lost) = key_only.iter().find(|each| ArtifactLocation::of(each, repository.as_ref()).is_none())
+    {
         return Err(Error::NotFound(format!("artifact {}: {NO_REPOSITORY}", lost.name)));
     }
     if !task.artifacts.is_empty() || task.logs.is_some() {
@@ -146,9 +142,8 @@ fn rendered(request: &Request, side: &str, artifact: &Artifact) -> Result<Artifa
     Ok(Artifact { name: artifact.name.clone(), fields })
 }
 
-fn has_key(artifact: &Artifact) -> bool {
-    let location = exec::location(&artifact.fields);
-    location.is_some_and(|(kind, place)| exec::key_field(kind).is_none_or(|key| place.contains_key(key)))
+fn is_key_only(artifact: &Artifact) -> bool {
+    ArtifactLocation::among(&artifact.fields).is_some_and(|location| location.is_key_only())
 }
 
 fn file_name(artifact: &Artifact) -> String {
@@ -164,9 +159,8 @@ fn file_name(artifact: &Artifact) -> String {
 
 /// Where this pod's artifacts go unless they say otherwise.
 struct Home {
-    kind: &'static str,
     key_field: &'static str,
-    bucket: Map<String, Value>,
+    bucket: ArtifactLocation,
     folder: String,
     /// It is the template's own, which the steps that read the artifacts know nothing of.
     private: bool,
@@ -174,17 +168,16 @@ struct Home {
 
 impl Home {
     fn of(request: &Request) -> Result<Option<Self>> {
-        let configured = request.run.settings.artifact_repository.as_ref().unwrap_or(&Value::Null);
+        let configured = request.run.settings.artifact_repository.as_ref();
         let own = request.render("archiveLocation", request.template.raw["archiveLocation"].clone())?;
         let own = Artifact { name: String::new(), fields: own.as_object().cloned().unwrap_or_default() };
-        let private = own.has_location() && !exec::is_key_only(&own);
-        let configured =
-            || configured.as_object().and_then(exec::location).map(|(kind, at)| (kind, at.clone()));
-        let repository = configured().map(|(kind, at)| json!({kind: at}));
-        let Some((kind, bucket)) = exec::locate(&own, repository.as_ref()).or_else(configured) else {
+        let private = own.has_location() && !is_key_only(&own);
+        let location =
+            ArtifactLocation::of(&own, configured).or_else(|| ArtifactLocation::of_repository(configured?));
+        let Some(ArtifactLocation { kind, fields: bucket }) = location else {
             return Ok(None);
         };
-        let key_field = exec::key_field(kind).ok_or_else(|| {
+        let key_field = kind.key_field().ok_or_else(|| {
             Error::Invalid(format!("an artifact repository of kind {kind} is not supported"))
         })?;
 
@@ -203,8 +196,8 @@ impl Home {
         let format = formats.into_iter().find(|format| !format.is_empty());
         let format = format.unwrap_or_else(|| format!("{prefix}/{DEFAULT_KEY_FORMAT}"));
         let folder = text(&request.render("keyFormat", format.into())?).trim_matches('/').to_owned();
-        let bucket = request.render("repository", bucket)?.as_object().cloned().unwrap_or_default();
-        Ok(Some(Self { kind, key_field, bucket, folder, private }))
+        let fields = request.render("repository", bucket)?.as_object().cloned().unwrap_or_default();
+        Ok(Some(Self { key_field, bucket: ArtifactLocation { kind, fields }, folder, private }))
     }
 
     fn log_of(&self, container: &str) -> Artifact {
@@ -214,9 +207,9 @@ impl Home {
     }
 
     fn place(&self, file: &str, artifact: &mut Artifact) {
-        let mut location = if self.private { self.bucket.clone() } else { Map::new() };
+        let mut location = if self.private { self.bucket.fields.clone() } else { Map::new() };
         location.insert(self.key_field.into(), format!("{}/{file}", self.folder).into());
-        artifact.fields.retain(|field, _| !Artifact::LOCATIONS.contains(&field.as_str()));
-        artifact.fields.insert(self.kind.into(), location.into());
+        artifact.fields.retain(|field, _| LocationKind::ALL.iter().all(|kind| kind.field() != field));
+        artifact.fields.insert(self.bucket.kind.field().into(), location.into());
     }
 }

@@ -1,9 +1,9 @@
-//! What a run's secret signs: the token with which the executor reaches one attempt's parcels and no
+//! What a run's secret signs: the token with which an executor reaches its pod's parcels and no
 //! other's, and the mark that tells the run's uploads from others' objects.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
-use tiphys_model::pod::Attempt;
+use tiphys_model::pod::PodId;
 use tiphys_model::{Settings, exec};
 
 fn hash(secret: &str, claim: &str) -> String {
@@ -13,8 +13,8 @@ fn hash(secret: &str, claim: &str) -> String {
 }
 
 /// `secret` is the run's `Settings::secret`.
-pub fn token(secret: &str, attempt: &Attempt) -> String {
-    let claim = attempt.to_string();
+pub fn token(secret: &str, pod: &PodId) -> String {
+    let claim = pod.to_string();
     format!("{claim}~{}", hash(secret, &claim))
 }
 
@@ -23,14 +23,14 @@ pub fn upload_mark(settings: &Settings) -> Option<String> {
     (settings.executor_version > 0).then(|| hash(&settings.secret, "uploads")[..32].to_owned())
 }
 
-/// The attempt that `given` is the token of. A run without a secret has no tokens.
-pub fn verify_token(secret: &str, given: &str) -> Option<Attempt> {
+/// The pod that `given` is the token of. A run without a secret has no tokens.
+pub fn verify_token(secret: &str, given: &str) -> Option<PodId> {
     if secret.is_empty() {
         return None;
     }
-    let attempt = exec::claimed_attempt(given)?;
-    let expected = token(secret, &attempt);
+    let pod = exec::claimed_pod(given)?;
+    let expected = token(secret, &pod);
     // No early exit, so that the time taken tells nothing about the hash.
     let difference = expected.bytes().zip(given.bytes()).fold(0, |difference, (a, b)| difference | (a ^ b));
-    (expected.len() == given.len() && std::hint::black_box(difference) == 0).then_some(attempt)
+    (expected.len() == given.len() && std::hint::black_box(difference) == 0).then_some(pod)
 }

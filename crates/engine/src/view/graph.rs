@@ -219,9 +219,9 @@ impl<'a> Graph<'a> {
         let mut shape = match &row.state {
             State::Steps { .. } => self.draw_steps(own, &parts),
             State::Dag => self.draw_dag(row, own, &parts),
-            State::Pod(pod) => {
-                self.drawn[own].resources = Some(&pod.resources);
-                Shape { resources: pod.resources.clone(), ..self.draw_containers(row, own) }
+            State::Attempt(attempt) => {
+                self.drawn[own].resources = Some(&attempt.resources);
+                Shape { resources: attempt.resources.clone(), ..self.draw_containers(row, own) }
             }
             _ => {
                 let shape = self.draw_side_by_side(row, &parts, boundary);
@@ -249,7 +249,7 @@ impl<'a> Graph<'a> {
             shape.exits = shape.exits.iter().flat_map(inside).collect();
         }
         // To Argo, all children of a TaskGroup or of a containerSet's pod lead on.
-        let hooks_lead_on = row.fanout().is_some() || row.pod().is_some() && !shape.exits.is_empty();
+        let hooks_lead_on = row.fanout().is_some() || row.attempt().is_some() && !shape.exits.is_empty();
         for hook in hooks {
             let hook = self.draw(hook, boundary);
             self.link(&[own], &hook.entries);

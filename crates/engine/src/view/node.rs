@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use tiphys_lang::gofmt;
 use tiphys_lang::plan::{Body, CAPTURED};
-use tiphys_model::{Lock, Node, Phase, Role, Stage, State};
+use tiphys_model::{Attempt, Lock, Node, Phase, Role, Stage, State};
 
 use crate::rows::{is_single, progress};
 use crate::{Program, names};
@@ -28,7 +28,7 @@ pub(super) fn kind(program: &Program, row: &Node) -> &'static str {
         (State::Group, _) => "StepGroup",
         (State::Fanout(_), _) => "TaskGroup",
         (State::Retry(_), _) => "Retry",
-        (State::Skipped, _) if row.phase.is_terminal() => "Skipped",
+        (State::PassedOver | State::Aborted, _) => "Skipped",
         (_, Some(Body::Steps(_))) => "Steps",
         (_, Some(Body::Dag(_))) => "DAG",
         (_, Some(Body::Suspend { .. })) => "Suspend",
@@ -108,12 +108,12 @@ pub(super) fn fields(program: &Program, row: &Node) -> Map<String, Value> {
     {
         set("synchronizationStatus", json!({"waiting": Lock::to_string(lock)}));
     }
-    if let Some(pod) = row.pod() {
+    if let Some(Attempt { pod, resources, .. }) = row.attempt() {
         set("taskResultSynced", row.phase.is_terminal().then_some(true).into());
         set("hostNodeName", json!(pod.host));
         set("podIP", json!(pod.ip));
         set("failedPodRestarts", (pod.replaced > 0).then_some(pod.replaced).into());
-        set("resourcesDuration", (!pod.resources.is_empty()).then(|| json!(pod.resources)).into());
+        set("resourcesDuration", (!resources.is_empty()).then(|| json!(resources)).into());
     }
     let finished_at = if row.phase.is_terminal() { row.finished_at } else { None };
     node.insert("finishedAt".into(), finished_at.map(gofmt::rfc3339).into());

@@ -9,9 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{getgid, getuid};
 use serde_json::Value;
 use tiphys_artifacts::Retries;
+use tiphys_model::json::list;
 use tokio::process::Command;
 
-use crate::pod::{self, Pod, list, text};
+use crate::pod::{self, Pod, text};
 
 /// Credentials reach git by environment, so that they are in no URL, argument or file of the clone.
 const HELPER: &str =

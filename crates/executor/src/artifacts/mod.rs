@@ -11,16 +11,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tiphys_artifacts::{Access, Bucket, Location};
-use tiphys_model::Artifact;
 use tiphys_model::exec::{self, Input, Report};
+use tiphys_model::json::list;
+use tiphys_model::{Artifact, ArtifactLocation, LocationKind};
 
 use self::archive::Format;
 use crate::logs::StepLog;
-use crate::pod::{Outcome, Pod, list, text};
+use crate::pod::{Exit, Pod, text};
 
-fn locate(pod: &Pod, artifact: &Artifact) -> Result<(&'static str, Value)> {
-    let (kind, place) = exec::locate(artifact, pod.task.repository.as_ref()).context("it has no location")?;
-    Ok((kind, place.into()))
+fn locate(pod: &Pod, artifact: &Artifact) -> Result<(LocationKind, Value)> {
+    let location =
+        ArtifactLocation::of(artifact, pod.task.repository.as_ref()).context("it has no location")?;
+    Ok((location.kind, location.fields.into()))
 }
 
 /// The bucket that an artifact is in, and its key.
@@ -39,8 +41,10 @@ fn staged(pod: &Pod, artifact: &Artifact) -> PathBuf {
 /// Returns where it was put, or `None` if it is optional and does not exist.
 pub async fn fetch_input(pod: &Pod, input: &Input) -> Result<Option<PathBuf>> {
     let artifact = &input.artifact;
-    let target =
-        artifact.text("path").filter(|_| input.in_place).map_or_else(|| staged(pod, artifact), PathBuf::from);
+    let target = match artifact.text("path") {
+        Some(path) if input.in_place => PathBuf::from(path),
+        _ => staged(pod, artifact),
+    };
     match fetch(pod, artifact, &target).await {
         Ok(()) => Ok(Some(target)),
         Err(error) if error.is::<Missing>() && artifact.is_optional() => Ok(None),
@@ -62,11 +66,14 @@ async fn fetch(pod: &Pod, artifact: &Artifact, target: &Path) -> Result<()> {
     let (kind, place) = locate(pod, artifact)?;
     let mut inside = artifact.text("subPath").filter(|path| !path.is_empty());
     let (found, source) = match kind {
-        "raw" => {
-            (fs::write(&download, place["data"].as_str().unwrap_or_default()).map(|()| true)?, kind.into())
+        LocationKind::Raw => (
+            fs::write(&download, place["data"].as_str().unwrap_or_default()).map(|()| true)?,
+            kind.to_string(),
+        ),
+        LocationKind::Git => {
+            (git::clone(pod, &place, &download, scratch.path()).await.map(|()| true)?, kind.to_string())
         }
-        "git" => (git::clone(pod, &place, &download, scratch.path()).await.map(|()| true)?, kind.into()),
-        "http" => (web::download(pod, &place, &download).await?, web::server(&place)),
+        LocationKind::Http => (web::download(pod, &place, &download).await?, web::server(&place)),
         _ => {
             let (bucket, key) = open(pod, artifact, &pod.access())?;
             // Only a part of what was not archived needs to be fetched.
@@ -109,7 +116,9 @@ pub fn place_inputs(pod: &Pod) -> Result<()> {
     turn.lock()?;
     for Input { artifact, .. } in pod.task.inputs.iter().filter(|input| !input.in_place) {
         let source = staged(pod, artifact);
-        if let Some(path) = artifact.text("path").filter(|_| source.symlink_metadata().is_ok()) {
+        if let Some(path) = artifact.text("path")
+            && source.symlink_metadata().is_ok()
+        {
             files::move_to(&source, Path::new(path))
                 .with_context(|| format!("inputs.artifacts.{}: {path}", artifact.name))?;
         }
@@ -123,7 +132,7 @@ pub async fn save(pod: &Pod, artifact: &Artifact) -> Result<Artifact> {
     if !path.exists() {
         ensure!(artifact.is_optional(), "{} does not exist", path.display());
         let mut missing = artifact.clone();
-        missing.fields.retain(|field, _| !Artifact::LOCATIONS.contains(&field.as_str()));
+        missing.fields.retain(|field, _| LocationKind::ALL.iter().all(|kind| kind.field() != field));
         return Ok(missing);
     }
     match Format::of(artifact) {
@@ -140,8 +149,8 @@ pub async fn save(pod: &Pod, artifact: &Artifact) -> Result<Artifact> {
 
 pub async fn upload(pod: &Pod, artifact: &Artifact, source: &Path, access: &Access) -> Result<()> {
     match locate(pod, artifact)? {
-        ("http", place) => return web::upload(pod, &place, source).await,
-        (kind @ ("raw" | "git"), _) => bail!("a {kind} location cannot be written"),
+        (LocationKind::Http, place) => return web::upload(pod, &place, source).await,
+        (kind @ (LocationKind::Raw | LocationKind::Git), _) => bail!("a {kind} location cannot be written"),
         _ => {}
     }
     let (bucket, key) = open(pod, artifact, access)?;
@@ -154,7 +163,7 @@ pub async fn upload(pod: &Pod, artifact: &Artifact, source: &Path, access: &Acce
 }
 
 /// A `data` step. Its transformations are expressions, which are left to the engine.
-pub async fn list_paths(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcome> {
+pub async fn list_paths(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Exit> {
     let fields = spec["source"]["artifactPaths"].as_object().context("data.source has no artifactPaths")?;
     let artifact = Artifact { name: String::new(), fields: fields.clone() };
     let (bucket, key) = open(pod, &artifact, &pod.access()).context("artifactPaths")?;
@@ -170,5 +179,5 @@ pub async fn list_paths(pod: &Pod, spec: &Value, log: &StepLog) -> Result<Outcom
         exec::MAX_OUTPUT_BYTES >> 20
     );
     report.outputs.result = Some(result.into());
-    Ok(Outcome::success(report))
+    Ok(Exit::success(report))
 }

@@ -11,9 +11,10 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, ClientBuilder, Identity, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 use tiphys_artifacts::Retries;
+use tiphys_model::json::list;
 
 use crate::net;
-use crate::pod::{ANSWER_TIMEOUT, Pod, list, text};
+use crate::pod::{ANSWER_TIMEOUT, Pod, text};
 
 const MAX_REDIRECTS: usize = 10;
 /// An upload that is slower than this, on average, counts as broken.

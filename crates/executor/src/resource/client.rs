@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 use tiphys_artifacts::{Patience, Retries};
+use tiphys_model::json::list;
 
 use crate::net::{self, escape};
-use crate::pod::{list, text};
+use crate::pod::text;
 
 pub const JSON: &str = "application/json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";

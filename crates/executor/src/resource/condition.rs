@@ -1,6 +1,7 @@
 //! `successCondition` and `failureCondition`: label selectors whose keys are gjson paths into an object.
 
 use anyhow::{Context, Result, bail};
+use tiphys_model::LabelSelector;
 
 pub struct Requirement {
     pub text: String,
@@ -16,14 +17,7 @@ enum Test {
 }
 
 pub fn parse(condition: &str) -> Result<Vec<Requirement>> {
-    let mut inside = false;
-    let parts = condition.split(|letter| {
-        inside = (inside || letter == '(') && letter != ')';
-        letter == ',' && !inside
-    });
-    parts
-        .map(str::trim)
-        .filter(|part| !part.is_empty())
+    LabelSelector::split(condition)
         .map(|part| requirement(part).with_context(|| format!("{part:?}")))
         .collect()
 }

@@ -11,13 +11,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tiphys_model::Parameter;
 use tiphys_model::exec::{Output, Report};
+use tiphys_model::json::list;
 
 use self::client::{Cluster, JSON, MERGE_PATCH, found, is_passing};
 use self::condition::Requirement;
 use self::flags::Flags;
 use crate::logs::StepLog;
 use crate::net::escape;
-use crate::pod::{Outcome, Pod, list, text};
+use crate::pod::{Exit, Pod, text};
 use crate::{artifacts, net};
 
 /// The longest pause between two looks at an object. It is Argo's.
@@ -42,7 +43,7 @@ pub async fn perform(
     namespace: &str,
     owner: Option<&Value>,
     log: &StepLog,
-) -> Result<Outcome> {
+) -> Result<Exit> {
     // Whatever can be wrong with the template is found before anything is changed.
     let conditions = |field: &str| {
         condition::parse(spec[field].as_str().unwrap_or_default()).context(format!("resource.{field}"))
@@ -79,7 +80,7 @@ pub async fn perform(
     }
     report.outputs.result =
         pod.task.result.then(|| object.map(|object| object.to_string()).unwrap_or_default().into());
-    Ok(Outcome::success(report))
+    Ok(Exit::success(report))
 }
 
 /// The builder has parsed an inline manifest into `objects`.

@@ -84,7 +84,9 @@ impl Pod {
                 .any(|it| name.starts_with(it))
         };
         command.envs(self.env.iter().filter(|(name, _)| args[0] != "run" || !is_inits(name)).cloned());
-        command.envs(self.step_env.iter().filter(|_| args[0] == "run").cloned());
+        if args[0] == "run" {
+            command.envs(self.step_env.iter().cloned());
+        }
         Running { child: command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap(), log }
     }
 

@@ -48,7 +48,9 @@ impl Mentions {
     pub fn add_member(&mut self, key: &str, member: &Value) {
         self.add_text(key);
         self.add(member);
-        if let Some(source) = member.as_str().filter(|_| BARE_EXPRESSIONS.contains(&key)) {
+        if BARE_EXPRESSIONS.contains(&key)
+            && let Some(source) = member.as_str()
+        {
             self.add_expression(source);
         }
         if let Some(name) =

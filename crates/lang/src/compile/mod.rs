@@ -14,7 +14,7 @@ use tiphys_model::{SiteId, TemplateId, labels};
 use self::mentions::Mentions;
 use crate::calls::{self, Call, Callee, Definition, Graph};
 use crate::field::{At, list, scalar};
-use crate::plan::{Body, Declared, Hook, Plan, Site, Target, Template};
+use crate::plan::{ArtifactGc, Body, Declared, Hook, Plan, Site, Target, Template};
 use crate::world::{self, Unit, World};
 
 const GLOBAL_OUTPUTS: &str = "workflow.outputs";
@@ -63,6 +63,9 @@ pub(crate) fn plan(mut world: World<'_>) -> Plan {
         active_deadline_seconds: spec["activeDeadlineSeconds"].as_i64(),
         locks: parts::locks(&spec["synchronization"]),
         metrics: parts::metrics(&spec["metrics"]),
+        pod_gc: parts::pod_gc(&spec["podGC"]),
+        collects_claims_on_failure: spec["volumeClaimGC"]["strategy"] == "OnWorkflowCompletion",
+        artifact_gc: ArtifactGc::read(&spec["artifactGC"]).unwrap_or_default(),
         reads_failures: compiler.reads_failures || Mentions::of(spec).touches(FAILURES),
         workflow_metadata: parts::workflow_metadata(&spec["workflowMetadata"]),
     };
@@ -136,11 +139,10 @@ impl<'w> Compiler<'w> {
         Template {
             name: name.to_owned(),
             scope: unit.scope.clone(),
-            stored_as: unit
-                .object
-                .as_ref()
-                .filter(|_| !name.is_empty())
-                .map(|object| format!("{}/{name}", world::scope(object))),
+            stored_as: match &unit.object {
+                Some(object) if !name.is_empty() => Some(format!("{}/{name}", world::scope(object))),
+                _ => None,
+            },
             display_name: scalar(&raw["annotations"][labels::DISPLAY_NAME]),
             inputs: parts::declared(&raw["inputs"]),
             outputs: parts::declared(&raw["outputs"]),
@@ -155,6 +157,7 @@ impl<'w> Compiler<'w> {
             pending_timeout: scalar(&raw["pendingTimeout"]),
             daemon: raw["daemon"] == true,
             metrics: parts::metrics(&raw["metrics"]),
+            metrics_read_result: Mentions::of(&raw["metrics"]).touches("outputs.result"),
             weight: 0,
             reads_failures: mentions.touches(FAILURES) || self.pods_read.touches(FAILURES),
             uses_globals: self.pods_read.touches(GLOBAL_OUTPUTS)

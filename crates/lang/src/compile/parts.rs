@@ -1,12 +1,15 @@
 //! The small records of a plan, each read from its cleaned JSON.
 
-use serde_json::Value;
-use tiphys_model::Artifact;
+use std::time::Duration;
 
+use serde_json::Value;
+use tiphys_model::{Artifact, ConfigMapKey, Due, LabelSelector, Supplied, ValueFrom};
+
+use crate::duration;
 use crate::field::{list, scalar};
 use crate::plan::{
-    Backoff, Budget, Declared, LockKind, LockSpec, Loop, Memoize, Metric, MetricKind, Parameter,
-    RetryStrategy, WorkflowMetadata,
+    Backoff, Budget, Declared, LockKind, LockSpec, Loop, Memoize, Metric, MetricKind, Parameter, PodGc,
+    Policy, RetryPolicy, RetryStrategy, WorkflowMetadata,
 };
 use crate::world::text_map;
 
@@ -19,7 +22,7 @@ pub(super) fn declared(value: &Value) -> Declared {
         name: text(&one["name"]),
         value: scalar(&one["value"]).map(Into::into),
         default: scalar(&one["default"]),
-        value_from: one.get("valueFrom").cloned(),
+        value_from: one.get("valueFrom").map(value_from).map(Box::new),
         global_name: scalar(&one["globalName"]),
         choices: list(&one["enum"]).iter().filter_map(scalar).collect(),
         description: scalar(&one["description"]),
@@ -32,6 +35,38 @@ pub(super) fn declared(value: &Value) -> Declared {
         parameters: list(&value["parameters"]).iter().map(parameter).collect(),
         artifacts: list(&value["artifacts"]).iter().map(artifact).collect(),
     }
+}
+
+fn value_from(from: &Value) -> ValueFrom {
+    ValueFrom {
+        path: scalar(&from["path"]),
+        json_path: scalar(&from["jsonPath"]),
+        jq_filter: scalar(&from["jqFilter"]),
+        parameter: scalar(&from["parameter"]),
+        expression: scalar(&from["expression"]),
+        default: scalar(&from["default"]),
+        supplied: from.get("supplied").map(|_| Supplied {}),
+        config_map_key_ref: from.get("configMapKeyRef").map(|source| ConfigMapKey {
+            name: text(&source["name"]),
+            key: text(&source["key"]),
+            optional: source["optional"].as_bool(),
+        }),
+    }
+}
+
+pub(super) fn pod_gc(value: &Value) -> Option<PodGc> {
+    /// Argo's default, which leaves log collectors a moment.
+    const DEFAULT_DELAY: Duration = Duration::from_secs(5);
+    let (due, only_succeeded) = match value["strategy"].as_str()? {
+        "OnPodCompletion" => (Due::Now, false),
+        "OnPodSuccess" => (Due::Now, true),
+        "OnWorkflowCompletion" => (Due::OnCompletion, false),
+        "OnWorkflowSuccess" => (Due::OnSuccess, false),
+        _ => return None,
+    };
+    let delay = value["deleteDelayDuration"].as_str().and_then(|text| duration::parse_argo(text).ok());
+    let selector = LabelSelector::from_json(&value["labelSelector"]);
+    Some(PodGc { due, only_succeeded, selector, delay: delay.unwrap_or(DEFAULT_DELAY) })
 }
 
 pub(super) fn items(site: &Value) -> Option<Loop> {
@@ -54,7 +89,11 @@ pub(super) fn limit(value: &Value) -> Option<u32> {
 pub(super) fn retry(value: &Value) -> RetryStrategy {
     RetryStrategy {
         limit: scalar(&value["limit"]),
-        policy: scalar(&value["retryPolicy"]),
+        policy: match scalar(&value["retryPolicy"]) {
+            Some(name) => RetryPolicy::named(&name).map_or(Policy::Tagged(name), Policy::Known),
+            None if scalar(&value["expression"]).is_some() => Policy::Known(RetryPolicy::Always),
+            None => Policy::Known(RetryPolicy::OnFailure),
+        },
         expression: scalar(&value["expression"]),
         backoff: value.get("backoff").map(|backoff| Backoff {
             duration: scalar(&backoff["duration"]),

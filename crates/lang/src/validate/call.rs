@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::Value;
-use tiphys_model::Artifact;
+use tiphys_model::LocationKind;
 
 use super::Purpose;
 use super::checker::Checker;
@@ -150,5 +150,5 @@ fn is_located(artifact: &Value) -> bool {
         "http" => artifact[location].get("url").is_some(),
         _ => artifact.get(location).is_some(),
     };
-    Artifact::LOCATIONS.iter().any(says_where)
+    LocationKind::ALL.map(LocationKind::field).iter().any(says_where)
 }

@@ -71,8 +71,8 @@ impl Checker {
 
     pub fn saw_pod(&mut self, write: &PodWrite) {
         let (view, script) = (&write.pod.view, &write.pod.script);
-        let Some(attempt) = &view.attempt else { return };
-        let (run, name) = (attempt.run, &script.node_name);
+        let Some(pod_id) = &view.id else { return };
+        let (run, name) = (pod_id.run, &script.node_name);
         let can_run = !(view.gated || view.has_ended() || write.is_gone);
         if !can_run {
             self.live.remove(&view.uid);
@@ -88,13 +88,13 @@ impl Checker {
             self.peak = self.peak.max(self.live.len());
         }
         if view.phase == PodPhase::Running {
-            match self.ran.insert((run, attempt.generation, name.clone()), view.uid.clone()) {
+            match self.ran.insert((run, pod_id.generation, name.clone()), view.uid.clone()) {
                 Some(earlier) => assert_eq!(earlier, view.uid, "P2: {name} has run in two pods"),
                 None => self.history.push((run, name.clone())),
             }
         }
         if let Some(features) = self.features.get_mut(&run) {
-            features.saw_pod(&write.pod, &attempt.path, can_run);
+            features.saw_pod(&write.pod, &pod_id.path, can_run);
         }
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tiphys_cluster::{DeletePod, Error};
-use tiphys_model::pod::{Attempt, Deletion, PodRef, PodView};
+use tiphys_model::pod::{PodId, Deletion, PodRef, PodView};
 use tiphys_model::{Slot, Time};
 use tiphys_worker::decide::{Call, Reply, Request};
 
@@ -95,8 +95,8 @@ impl Cluster {
         self.writes += u64::from(request.call != Call::Get);
         match &request.call {
             Call::Get => return Ok(self.pods.get(name).map(|pod| pod.view.clone())),
-            Call::Create(attempt, manifest) => {
-                return self.create(now, request, attempt, &manifest.pod).map(Some);
+            Call::Create(pod_id, manifest) => {
+                return self.create(now, request, pod_id, &manifest.pod).map(Some);
             }
             Call::Start { uid } => {
                 // A start that crosses a user's deletion would be that user's doing, and no fault of ours.
@@ -191,10 +191,10 @@ impl Cluster {
         &mut self,
         now: Time,
         request: &Request,
-        attempt: &Attempt,
+        pod_id: &PodId,
         manifest: &Value,
     ) -> Result<PodView, Error> {
-        let (name, mut script) = (&request.name, Script::of(manifest, attempt));
+        let (name, mut script) = (&request.name, Script::of(manifest, pod_id));
         script.has_proxy |= self.has_mesh;
         if script.denied {
             return Err(Error::Rejected("denied by a policy".into()));
@@ -208,7 +208,7 @@ impl Cluster {
             namespace: request.owner.namespace.to_string(),
             name: name.clone(),
             uid: format!("uid-{}", self.created),
-            attempt: Some(attempt.clone()),
+            id: Some(pod_id.clone()),
             slot: Some(request.owner.slot),
             database: Some(crate::database::NAME.into()),
             labels: serde_json::from_value(manifest["metadata"]["labels"].clone()).unwrap_or_default(),

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tiphys_model::exec::{self, Task};
-use tiphys_model::pod::Attempt;
+use tiphys_model::pod::PodId;
 use tiphys_model::{Parameter, Values, labels};
 
 use crate::rng::Rng;
@@ -49,7 +49,7 @@ pub struct Script {
 }
 
 impl Script {
-    pub fn of(manifest: &Value, attempt: &Attempt) -> Self {
+    pub fn of(manifest: &Value, pod_id: &PodId) -> Self {
         let annotation = |name: &str| manifest["metadata"]["annotations"][name].as_str().unwrap_or_default();
         let mut script = Self {
             node_name: annotation(labels::NODE_NAME).into(),
@@ -59,7 +59,7 @@ impl Script {
         for command in annotation("do").split(';').map(str::trim).filter(|command| !command.is_empty()) {
             let (verb, rest) = command.split_once(' ').unwrap_or((command, ""));
             let number = || rest.parse::<u32>().unwrap_or_else(|_| panic!("'{command}' needs a number"));
-            let first_try = attempt.generation == 0;
+            let first_try = pod_id.generation == 0;
             match verb {
                 "sleep" => script.duration = Duration::from_secs(number().into()),
                 "exit" => script.exit_code = number() as i32,
@@ -79,7 +79,7 @@ impl Script {
                 "deny" => script.denied = true,
                 "evict" => script.evicted = true,
                 "vanish" => script.vanishes = true,
-                "reject" => script.rejected = attempt.incarnation < number(),
+                "reject" => script.rejected = pod_id.incarnation < number(),
                 "wipe" => script.wiped = true,
                 "proxy" => script.has_proxy = true,
                 "unstartable" => script.unstartable = Some(rest.into()),

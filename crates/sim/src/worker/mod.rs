@@ -220,13 +220,13 @@ impl Worker {
         gated.sort_by(|a, b| a.name.cmp(&b.name));
         for pod in gated {
             let lease = pod.slot.and_then(|slot| self.leases.get(&slot));
-            let (Some(attempt), true) = (&pod.attempt, lease.is_some_and(|lease| database.holds(*lease)))
+            let (Some(pod_id), true) = (&pod.id, lease.is_some_and(|lease| database.holds(*lease)))
             else {
                 continue;
             };
-            let node = database.node(attempt.run, &attempt.path).map(|(_, node)| node);
-            let head = database.shard(attempt.shard).map(|shard| shard.head());
-            if !head.is_some_and(|head| tiphys_engine::expects_pod(node.as_ref(), &head, attempt, &pod.uid)) {
+            let node = database.node(pod_id.run, &pod_id.path).map(|(_, node)| node);
+            let head = database.shard(pod_id.shard).map(|shard| shard.head());
+            if !head.is_some_and(|head| tiphys_engine::expects_pod(node.as_ref(), &head, pod_id, &pod.uid)) {
                 self.host.driver.sweep(&pod, clock.read().instant);
             }
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tiphys_loadtest::postgres::Postgres;
 use tiphys_model::exec::Direction;
 use tiphys_model::mail::{ToCoordinator, ToShard};
-use tiphys_model::pod::Attempt;
+use tiphys_model::pod::PodId;
 use tiphys_model::{
     Commit, Discard, Due, Epoch, Head, HoldsTexts, Node, NodeData, NodeWrite, OutputsRead, Path, Phase,
     RunId, ShardId, SiteId, Slot, Summary, Tally, Text, Time,
@@ -315,16 +315,13 @@ async fn discards_wait_for_their_moment(url: &str) {
 
 async fn parcels_are_kept_by_attempt_and_direction(url: &str) {
     let Fixture { store, run } = Fixture::new(url).await;
-    let attempt = Attempt { run, ..Attempt::default() };
+    let pod_id = PodId { run, ..PodId::default() };
     for body in [b"\0a", b"\0b"] {
-        store.parcels().put(&attempt, Direction::Upload, body).await.unwrap();
+        store.parcels().put(&pod_id, Direction::Upload, body).await.unwrap();
     }
-    assert_eq!(store.parcels().get(&attempt, Direction::Upload).await, Ok(Some(b"\0b".into())));
-    assert_eq!(store.parcels().get(&attempt, Direction::Download).await, Ok(None));
-    assert_eq!(
-        store.parcels().get(&Attempt { incarnation: 1, ..attempt }, Direction::Upload).await,
-        Ok(None)
-    );
+    assert_eq!(store.parcels().get(&pod_id, Direction::Upload).await, Ok(Some(b"\0b".into())));
+    assert_eq!(store.parcels().get(&pod_id, Direction::Download).await, Ok(None));
+    assert_eq!(store.parcels().get(&PodId { incarnation: 1, ..pod_id }, Direction::Upload).await, Ok(None));
 }
 
 async fn a_large_text_is_stored_once_and_a_page_ends_once_it_has_its_bytes(url: &str) {

@@ -246,9 +246,9 @@ async fn a_large_runs_picture_is_small_and_closed(url: &str) {
     for item in 0..500 {
         nodes.push(row(format!("0.{item}"), State::Dag, Phase::Running));
         nodes.push(match item {
-            300 => row(format!("0.{item}.0"), State::Pod(Box::default()), Phase::Failed),
+            300 => row(format!("0.{item}.0"), State::Attempt(Box::default()), Phase::Failed),
             400 => row(format!("0.{item}.0"), State::Suspend { until: None }, Phase::Running),
-            _ => row(format!("0.{item}.0"), State::Pod(Box::default()), Phase::Succeeded),
+            _ => row(format!("0.{item}.0"), State::Attempt(Box::default()), Phase::Succeeded),
         });
     }
     let mut head = Head::default();

@@ -60,7 +60,8 @@ pub fn provider(setup: &mut Setup, http: &Http, region: &str) -> Result<AwsCrede
 /// What AWS's SDK tries before a role: its variables, then a profile in a file.
 fn sdk_keys(environment: &Environment) -> Result<Keys> {
     let keys = KEY_NAMES.map(|name| environment.get(name).map(|value| value.trim().to_owned()));
-    let Some(path) = environment.get("AWS_SHARED_CREDENTIALS_FILE").filter(|_| keys[0].is_none()) else {
+    let Some(path) = (if keys[0].is_none() { environment.get("AWS_SHARED_CREDENTIALS_FILE") } else { None })
+    else {
         return Ok(keys);
     };
     let file = std::fs::read_to_string(path)

@@ -62,7 +62,7 @@ impl S3 {
             return Err(Cause::invalid("s3.bucket cannot be a part of a host's name"));
         }
         let stated = text(&place["region"]);
-        let own = environment.get("AWS_REGION").filter(|_| host.ends_with(".amazonaws.com"));
+        let own = if host.ends_with(".amazonaws.com") { environment.get("AWS_REGION") } else { None };
         let region = stated.or(own).unwrap_or(DEFAULT_REGION);
         if !is_plain(region) {
             return Err(Cause::invalid(format!("s3.region: {region:?} is not a region")));

@@ -7,7 +7,7 @@ use tiphys_model::mail::Report;
 use tiphys_model::{Fanout, Halt, Node, NodeData, OutputsRead, Path, Phase, Query, Stage, State, Var, Wait};
 
 use crate::Program;
-use crate::rows::{fanout_mut, is_single, merge, remaining};
+use crate::rows::{delegation, delegation_mut, fanout_mut, is_single, merge, remaining};
 use crate::shard::context::{Context, Step, Stop};
 use crate::shard::vars::ALL_PARAMETERS;
 use crate::shard::{end, fail_fast, halt, hosts, offer, start};
@@ -19,7 +19,7 @@ const BACKLOG: usize = 64;
 pub fn step(cx: &mut Context, path: &Path) -> Step {
     let node = &cx.tree[path];
     let State::Fanout(fanout) = &node.state else { unreachable!("the pipeline has matched its state") };
-    if fanout.offered {
+    if fanout.delegation.is_some() {
         offer::wait_for_shards(cx, path)?;
     } else if node.halt.is_none() && !fanout.todo.is_empty() {
         return start_next_item(cx, path);
@@ -111,8 +111,7 @@ fn gather(cx: &mut Context, path: &Path, read: &OutputsRead) -> Step {
 
 /// From a child shard that runs some of the items.
 pub fn handle_report(cx: &mut Context, path: &Path, mut report: Report) {
-    let awaited =
-        |node: &Node| node.stage == Stage::Body && node.fanout().is_some_and(|fanout| fanout.offered);
+    let awaited = |node: &Node| node.stage == Stage::Body && delegation(node).is_some();
     if !cx.tree.get(path).is_some_and(awaited) {
         return;
     }
@@ -124,12 +123,11 @@ pub fn handle_report(cx: &mut Context, path: &Path, mut report: Report) {
     }
     let failed = report.tally.failures() > 0;
     cx.tree.update(path, |node| {
-        let fanout = fanout_mut(node);
         if report.sealed {
-            fanout.open.remove(&report.start);
-            merge(&mut fanout.done, report);
+            delegation_mut(node).open.remove(&report.start);
+            merge(&mut fanout_mut(node).done, report);
         } else {
-            fanout.open.insert(report.start, report);
+            delegation_mut(node).open.insert(report.start, report);
         }
     });
     if failed {

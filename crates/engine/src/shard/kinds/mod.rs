@@ -1,7 +1,7 @@
 //! The body of each kind of node: a `step` that the pipeline calls, and a `handle_` for each of its inputs.
 
+pub mod attempt;
 pub mod dag;
-pub mod execution;
 pub mod fanout;
 pub mod pod;
 pub mod retry;

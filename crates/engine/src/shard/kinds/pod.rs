@@ -6,13 +6,13 @@
 use std::time::Duration;
 
 use tiphys_model::exec;
-use tiphys_model::pod::{Attempt, Closing, Ending, PodRef, PodView};
+use tiphys_model::pod::{PodId, PodRef, PodState, PodView};
 use tiphys_model::{
-    Answer, Discard, Due, Halt, Head, Node, OwedLog, Path, Phase, PodState, Query, Role, Stage, Wait,
+    Answer, Attempt, AttemptStage, Discard, Due, Ending, Halt, Head, Node, OwedLog, Path, Phase, Query, Role,
+    Stage, Wait,
 };
 
-use super::execution::{self, state, update};
-use super::retry;
+use super::{attempt, retry};
 use crate::error::Result;
 use crate::pod::{self, Manifest, Verdict};
 use crate::shard::context::{Context, Step, refusal};
@@ -20,28 +20,28 @@ use crate::shard::parts::limits::Hold;
 use crate::shard::parts::scratch::{PodNotes, Sent};
 use crate::shard::vars::volumes;
 use crate::shard::{end, hosts};
-use crate::{Action, Note, PodEvent, Want, names, task};
+use crate::{Action, Error, Note, PodEvent, Want, names, task};
 
 const ABANDONED: &str = "abandoned by terminate --force";
 
-/// Whether a gated pod with this attempt and UID may yet be started. `node` is the row at its path.
-pub fn expects_pod(node: Option<&Node>, head: &Head, attempt: &Attempt, uid: &str) -> bool {
+/// Whether a gated pod with this id and UID may yet be started. `node` is the row at its path.
+pub fn expects_pod(node: Option<&Node>, head: &Head, id: &PodId, uid: &str) -> bool {
     let pod = node.filter(|node| node.stage == Stage::Body).and_then(Node::pod);
-    attempt.generation == head.generation
+    id.generation == head.generation
         && pod.is_some_and(|pod| {
-            pod.incarnation == attempt.incarnation && pod.uid.as_deref().is_none_or(|own| own == uid)
+            pod.incarnation == id.incarnation && pod.uid.as_deref().is_none_or(|own| own == uid)
         })
 }
 
 /// Whether the node has ordered a pod and not seen it end.
 fn has_order(node: &Node) -> bool {
-    node.stage == Stage::Body && node.pod().is_some_and(|pod| pod.ordered && !pod.has_ended())
+    node.stage == Stage::Body && node.attempt().is_some_and(|attempt| attempt.stage.is_under_way())
 }
 
 /// The pods whose UID is known, and whose end is not.
-pub fn under_way(cx: &Context) -> impl Iterator<Item = (Attempt, PodRef)> {
+pub fn under_way(cx: &Context) -> impl Iterator<Item = (PodId, PodRef)> {
     let ordered = cx.tree.nodes().filter(|node| has_order(node));
-    ordered.filter_map(|node| Some((execution::attempt(cx, node), pod_ref(cx, node)?)))
+    ordered.filter_map(|node| Some((pod_id(cx, node), pod_ref(cx, node)?)))
 }
 
 /// After a load: an earlier owner may have carried out any of the orders.
@@ -49,6 +49,20 @@ pub fn doubt_orders(cx: &mut Context) {
     let ordered = cx.tree.nodes().filter(|node| has_order(node));
     for path in ordered.map(|node| node.path.clone()).collect::<Vec<_>>() {
         cx.tree.scratch_mut(&path).pod.maybe_exists = true;
+    }
+}
+
+fn state<'a>(cx: &'a Context, path: &Path) -> &'a PodState {
+    &attempt::of(cx, path).pod
+}
+
+fn pod_id(cx: &Context, node: &Node) -> PodId {
+    PodId {
+        run: cx.outbox.run(),
+        shard: cx.outbox.shard(),
+        generation: cx.run.generation,
+        incarnation: node.pod().map_or(0, |pod| pod.incarnation),
+        path: node.path.clone(),
     }
 }
 
@@ -65,17 +79,17 @@ fn archives_logs(cx: &Context, path: &Path) -> bool {
 }
 
 pub fn step(cx: &mut Context, path: &Path) -> Step {
-    let execution = state(cx, path);
-    if let Some((phase, message)) = execution.collecting.clone() {
-        let (phase, message) = execution::collect(cx, path, phase, message)?;
-        close(cx, path, phase, message);
-        Ok(())
-    } else if let Some(Closing::KeepingLogs { phase, message }) = execution.closing.as_deref().cloned() {
-        keep_logs(cx, path, phase, message)
-    } else if execution.ordered {
-        follow(cx, path)
-    } else {
-        order(cx, path)
+    match attempt::of(cx, path).stage.clone() {
+        AttemptStage::Queued => order(cx, path),
+        AttemptStage::Ordered | AttemptStage::TimedOut | AttemptStage::Stopping(_) => follow(cx, path),
+        AttemptStage::Collecting { phase, message } => {
+            let upload = Query::Upload(pod_id(cx, &cx.tree[path]));
+            let (phase, message) = attempt::collect(cx, path, upload, phase, message)?;
+            close(cx, path, phase, message);
+            Ok(())
+        }
+        AttemptStage::KeepingLogs { phase, message } => keep_logs(cx, path, phase, message),
+        AttemptStage::Ended => Err(Error::Internal("the attempt has ended, and its node has not").into()),
     }
 }
 
@@ -85,19 +99,19 @@ fn order(cx: &mut Context, path: &Path) -> Step {
         end::conclude_halted(cx, path, halt);
         return Ok(());
     }
-    execution::pending_limit(cx, path, cx.program.template_of(node))?;
+    attempt::pending_limit(cx, path, cx.program.template_of(node))?;
     // The pod that this one replaces has its name until it is released.
     if state(cx, path).incarnation > 0 && cx.unreleased.has_name(&pod_name(cx, path)) {
         return Err(cx.block(path, Wait::Releasing));
     }
-    execution::admit(cx, path)
+    attempt::admit(cx, path)
 }
 
 /// Tells the worker what should become of the pod, if that has changed.
 fn follow(cx: &mut Context, path: &Path) -> Step {
-    execution::watch_pending_limit(cx, path);
+    attempt::watch_pending_limit(cx, path);
     let (node, notes) = (&cx.tree[path], cx.tree.scratch(path).pod);
-    let (uid, has_result) = (state(cx, path).uid.clone(), state(cx, path).closing.is_some());
+    let (uid, has_result) = (state(cx, path).uid.clone(), result_before_end(cx, path).is_some());
     let (is_forced, is_running) = (node.halt == Some(Halt::Abandon), node.phase == Phase::Running);
     if is_forced && let Some(uid) = &uid {
         // `terminate --force` gives up on a pod whose node is unreachable, or that outlives its grace period.
@@ -107,7 +121,7 @@ fn follow(cx: &mut Context, path: &Path) -> Step {
         }
         notes.overdue_at.into_iter().for_each(|time| cx.agenda.wake_at(path, time));
     }
-    let dying = execution::is_being_killed(cx, path);
+    let dying = attempt::is_being_killed(cx, path);
     let sent = match (&uid, dying) {
         (None, false) => Sent::Create,
         (None, true) => Sent::Cancel,
@@ -139,13 +153,13 @@ fn follow(cx: &mut Context, path: &Path) -> Step {
 }
 
 fn send(cx: &mut Context, path: &Path, want: Want) {
-    let (attempt, name) = (execution::attempt(cx, &cx.tree[path]), pod_name(cx, path));
-    cx.outbox.act(Action::Pod { attempt, name, want });
+    let (id, name) = (pod_id(cx, &cx.tree[path]), pod_name(cx, path));
+    cx.outbox.act(Action::Pod { id, name, want });
 }
 
 fn build(cx: &Context, path: &Path) -> Result<Manifest> {
     let (program, node, scope) = (&cx.program, &cx.tree[path], cx.vars(path));
-    let step = execution::task_request(cx, node, &scope);
+    let step = attempt::task_request(cx, node, &scope);
     let timeout = scope.duration("timeout", &step.template.timeout)?;
     let deadlines = [
         if node.lineage.on_exit { None } else { program.deadline(cx.run.started_at) },
@@ -156,7 +170,7 @@ fn build(cx: &Context, path: &Path) -> Result<Manifest> {
         step,
         boundary: program.site_of(node).owner.map(|owner| &program.plan[owner]),
         workflow_volumes: &volumes::around(cx.facts(), node),
-        attempt: &execution::attempt(cx, node),
+        id: &pod_id(cx, node),
         pod_name: &pod_name(cx, path),
         node_name: &node.name,
         node_id: &names::node_id(program.name(), node),
@@ -176,19 +190,19 @@ fn abandon(cx: &mut Context, path: &Path, uid: String) {
     conclude(cx, path, Phase::Failed, message);
 }
 
-pub fn handle_event(cx: &mut Context, attempt: &Attempt, event: PodEvent) {
-    let path = &attempt.path;
-    if !cx.tree.get(path).is_some_and(|node| has_order(node) && execution::attempt(cx, node) == *attempt) {
+pub fn handle_event(cx: &mut Context, id: &PodId, event: PodEvent) {
+    let path = &id.path;
+    if !cx.tree.get(path).is_some_and(|node| has_order(node) && pod_id(cx, node) == *id) {
         return;
     }
     match (event, &state(cx, path).uid) {
         (PodEvent::Created { uid }, None) => {
-            update(cx, path, |pod| pod.uid = Some(uid));
+            attempt::update(cx, path, |attempt| attempt.pod.uid = Some(uid));
             cx.set_message(path, "");
             cx.tree.scratch_mut(path).pod.wait = None;
         }
         (PodEvent::NameTaken, None) => {
-            update(cx, path, |pod| pod.suffix += 1);
+            attempt::update(cx, path, |attempt| attempt.pod.suffix += 1);
             cx.tree.scratch_mut(path).pod.sent = None;
         }
         (PodEvent::Rejected(message), None) => conclude(cx, path, Phase::Error, message),
@@ -198,11 +212,11 @@ pub fn handle_event(cx: &mut Context, attempt: &Attempt, event: PodEvent) {
         }
         (PodEvent::Seen(view), Some(uid)) if view.uid == *uid => handle_sighting(cx, path, &view),
         (PodEvent::Gone { uid }, own)
-            if uid == *own && (uid.is_some() || execution::is_being_killed(cx, path)) =>
+            if uid == *own && (uid.is_some() || attempt::is_being_killed(cx, path)) =>
         {
             let (phase, message) =
-                execution::killed_as(cx, path).unwrap_or((Phase::Error, "pod deleted".into()));
-            match take_result(cx, path) {
+                attempt::killed_as(cx, path).unwrap_or((Phase::Error, "pod deleted".into()));
+            match result_before_end(cx, path).cloned() {
                 Some(ending) => handle_ending(cx, path, ending),
                 None => conclude(cx, path, phase, message),
             }
@@ -226,18 +240,20 @@ fn handle_sighting(cx: &mut Context, path: &Path, view: &PodView) {
     if template.daemon {
         seen.ip = view.ip.clone().or(seen.ip);
     }
-    seen.progress = view.progress.as_deref().and_then(exec::parse_progress).or(seen.progress);
+    let label = |key: &str| view.labels.get(key).map(String::as_str);
     seen.selected_for_gc =
-        view.has_ended() && program.pod_gc.as_ref().is_some_and(|gc| gc.selects(&view.labels));
-    if seen != *state(cx, path) {
-        update(cx, path, |pod| *pod = seen);
+        view.has_ended() && program.plan.pod_gc.as_ref().is_some_and(|gc| gc.selector.matches(label));
+    let known = attempt::of(cx, path);
+    let progress = view.progress.as_deref().and_then(exec::parse_progress).or(known.progress);
+    if seen != known.pod || progress != known.progress {
+        attempt::update(cx, path, |attempt| (attempt.pod, attempt.progress) = (seen, progress));
     }
     if view.node_name.is_some() {
         cx.release(path, Hold::Unscheduled);
     }
     // The result that was committed stands, whatever stopping the pod has made of its status.
     if view.has_ended()
-        && let Some(mut ending) = take_result(cx, path)
+        && let Some(mut ending) = result_before_end(cx, path).cloned()
     {
         // Sidecars count for as long as they have run.
         if let Verdict::Ended(last) = verdict
@@ -249,12 +265,11 @@ fn handle_sighting(cx: &mut Context, path: &Path, view: &PodView) {
     }
     let may_replace =
         state(cx, path).replaced < program.spec.settings.replacements && cx.tree[path].halt.is_none();
-    match (verdict, execution::killed_as(cx, path)) {
+    match (verdict, attempt::killed_as(cx, path)) {
         (Verdict::Live { .. }, _) if view.gated => {}
-        (Verdict::Finished(_), _) if state(cx, path).closing.is_some() => {}
+        (Verdict::Finished(_), _) if result_before_end(cx, path).is_some() => {}
         (Verdict::Finished(ending), _) => {
-            let closing = Closing::Stopping(execution::overrule(cx, path, ending));
-            update(cx, path, |pod| pod.closing = Some(Box::new(closing)));
+            attempt::set_stage(cx, path, AttemptStage::Stopping(attempt::overrule(cx, path, ending).into()));
             cx.set_message(path, "the step has ended, and the pod's other containers are being stopped");
         }
         (Verdict::Live { phase, message, wait, ready }, _) => {
@@ -279,7 +294,7 @@ fn handle_sighting(cx: &mut Context, path: &Path, view: &PodView) {
             cx.outbox.act(Action::Note(Note::PodReplaced(reason)));
         }
         (Verdict::TurnedAway { ending, .. } | Verdict::Ended(ending), _) => {
-            handle_ending(cx, path, execution::overrule(cx, path, ending));
+            handle_ending(cx, path, attempt::overrule(cx, path, ending));
         }
     }
 }
@@ -289,37 +304,44 @@ fn replace(cx: &mut Context, path: &Path, turned_away: u32, message: String) {
     release(cx, path);
     discard(cx, path, Due::Now, Duration::ZERO);
     cx.tree.scratch_mut(path).pod = PodNotes::default();
-    update(cx, path, |pod| {
-        let (incarnation, replaced) = (pod.incarnation + 1, pod.replaced + turned_away);
-        *pod = PodState { incarnation, replaced, suffix: pod.suffix, ..PodState::default() };
+    attempt::update(cx, path, |attempt| {
+        let PodState { incarnation, replaced, suffix, .. } = attempt.pod;
+        let pod = PodState {
+            incarnation: incarnation + 1,
+            replaced: replaced + turned_away,
+            suffix,
+            ..PodState::default()
+        };
+        *attempt = Attempt { pod, ..Attempt::default() };
     });
     cx.tree.update(path, |node| (node.phase, node.message) = (Phase::Pending, message));
 }
 
 /// The result that the step had before its pod ended.
-fn take_result(cx: &mut Context, path: &Path) -> Option<Ending> {
-    let Some(Closing::Stopping(ending)) = state(cx, path).closing.as_deref().cloned() else { return None };
-    update(cx, path, |pod| pod.closing = None);
-    Some(ending)
+fn result_before_end<'a>(cx: &'a Context, path: &Path) -> Option<&'a Ending> {
+    match &attempt::of(cx, path).stage {
+        AttemptStage::Stopping(ending) => Some(ending),
+        _ => None,
+    }
 }
 
 fn handle_ending(cx: &mut Context, path: &Path, mut ending: Ending) {
     release(cx, path);
     if archives_logs(cx, path) {
-        update(cx, path, |pod| pod.logs_owed = std::mem::take(&mut ending.started));
+        attempt::update(cx, path, |attempt| attempt.logs_to_keep = std::mem::take(&mut ending.started));
     }
-    if let Some((phase, message)) = execution::record(cx, path, ending) {
+    if let Some((phase, message)) = attempt::record(cx, path, ending) {
         close(cx, path, phase, message);
     }
 }
 
 /// For a node that has its outputs.
 fn close(cx: &mut Context, path: &Path, phase: Phase, message: String) {
-    if state(cx, path).logs_owed.is_empty() {
+    if attempt::of(cx, path).logs_to_keep.is_empty() {
         apply_gc(cx, path, phase);
         conclude(cx, path, phase, message);
     } else {
-        update(cx, path, |pod| pod.closing = Some(Box::new(Closing::KeepingLogs { phase, message })));
+        attempt::set_stage(cx, path, AttemptStage::KeepingLogs { phase, message });
     }
 }
 
@@ -338,7 +360,7 @@ fn keep_logs(cx: &mut Context, path: &Path, phase: Phase, mut message: String) -
         other => (Vec::new(), Some(refusal(other).to_string())),
     };
     cx.tree.update_data(path, |data| data.outputs.artifacts.extend(archived));
-    update(cx, path, |pod| (pod.closing, pod.logs_owed) = (None, Vec::new()));
+    attempt::update(cx, path, |attempt| attempt.logs_to_keep.clear());
     match trouble {
         None => apply_gc(cx, path, phase),
         // The pod has the only copy, so `podGC` spares it.
@@ -353,23 +375,23 @@ fn keep_logs(cx: &mut Context, path: &Path, phase: Phase, mut message: String) -
 
 fn owed_logs(cx: &Context, node: &Node) -> Result<Vec<OwedLog>> {
     let scope = cx.vars(&node.path);
-    let request = execution::task_request(cx, node, &scope);
+    let request = attempt::task_request(cx, node, &scope);
     let log = |container: &String| {
         let artifact = task::log_artifact(&request, container)?;
         Ok(OwedLog { container: container.clone(), artifact, since: node.started_at })
     };
-    state(cx, &node.path).logs_owed.iter().map(log).collect()
+    attempt::of(cx, &node.path).logs_to_keep.iter().map(log).collect()
 }
 
 /// Applies `podGC` to a pod whose node ends in this phase.
 fn apply_gc(cx: &mut Context, path: &Path, phase: Phase) {
     // A daemon that has served its turn was killed, so its pod has not succeeded.
     let succeeded = phase == Phase::Succeeded && !cx.program.template_of(&cx.tree[path]).daemon;
-    if let Some(gc) = &cx.program.pod_gc
+    if let Some(gc) = &cx.program.plan.pod_gc
         && state(cx, path).selected_for_gc
-        && let Some(due) = gc.due(succeeded)
+        && (succeeded || !gc.only_succeeded)
     {
-        discard(cx, path, due, gc.delay);
+        discard(cx, path, gc.due, gc.delay);
     }
 }
 

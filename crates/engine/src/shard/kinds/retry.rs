@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiphys_lang::plan::{Backoff, RetryStrategy};
+use tiphys_lang::plan::{Backoff, Policy, RetryPolicy, RetryStrategy};
 use tiphys_lang::{duration, expr, gofmt};
 use tiphys_model::{Halt, Node, NodeData, Path, Phase, Retry, Role, Stage, State, Time, Var, Wait};
 
@@ -125,13 +125,19 @@ fn decide(
     if deadline.is_some_and(|deadline| not_before > deadline) {
         return give_up("Backoff would exceed max duration limit");
     }
-    let default = if strategy.expression.is_some() { "Always" } else { "OnFailure" };
-    let allowed = match vars.render(strategy.policy.as_deref().unwrap_or(default))?.as_str() {
-        "Always" => true,
-        "OnFailure" => last.phase == Phase::Failed,
-        "OnError" => last.phase == Phase::Error,
-        "OnTransientError" => is_transient(cx, &last.message),
-        other => return Err(Error::Invalid(format!("{other} is not a valid RetryPolicy"))),
+    let policy = match &strategy.policy {
+        Policy::Known(policy) => *policy,
+        Policy::Tagged(text) => {
+            let name = vars.render(text)?;
+            RetryPolicy::named(&name)
+                .ok_or_else(|| Error::Invalid(format!("{name} is not a valid RetryPolicy")))?
+        }
+    };
+    let allowed = match policy {
+        RetryPolicy::Always => true,
+        RetryPolicy::OnFailure => last.phase == Phase::Failed,
+        RetryPolicy::OnError => last.phase == Phase::Error,
+        RetryPolicy::OnTransientError => is_transient(cx, &last.message),
     };
     if !allowed {
         return give_up(&last.message);

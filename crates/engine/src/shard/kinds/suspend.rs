@@ -14,11 +14,12 @@ use crate::shard::{end, outputs};
 /// An output that waits to be supplied. Without a default it takes that of the input of its name.
 fn awaited(output: &Parameter, inputs: &Values, vars: &Vars) -> Result<Parameter> {
     let name = vars.render(&output.name)?;
-    let mut value_from = output.value_from.clone().map(|from| vars.render_json(&name, from)).transpose()?;
-    if let Some(from) = value_from.as_mut().and_then(|from| from.as_object_mut())
-        && let Some(default) = inputs.parameter(&name).and_then(|input| input.default.clone())
+    let mut value_from =
+        output.value_from.as_ref().map(|from| vars.render_record(&name, from)).transpose()?;
+    if let Some(from) = &mut value_from
+        && from.default.is_none()
     {
-        from.entry("default").or_insert(default.into());
+        from.default = inputs.parameter(&name).and_then(|input| input.default.clone());
     }
     Ok(Parameter { name, value_from, ..Parameter::default() })
 }
@@ -85,7 +86,7 @@ pub fn handle_edit(cx: &mut Context, edit: Edit) {
 fn resume(cx: &mut Context, path: &Path, message: String) {
     let (vars, data) = (cx.vars(path).before_steps(), &cx.tree[path].data);
     let fill = |output: &Parameter| {
-        let default = output.value_from.as_ref().and_then(|from| from["default"].as_str());
+        let default = output.fallback();
         let input = || data.inputs.parameter(&output.name).and_then(|input| input.value.clone());
         let value = output
             .value

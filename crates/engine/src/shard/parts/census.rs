@@ -34,7 +34,7 @@ impl Share {
             (_, Some(site)) if node.role != Role::Attempt => share.call = Some((site, node.phase)),
             _ => {}
         }
-        share.pod = (node.pod().is_some() && !is_cache_hit(node)).then_some(node.phase);
+        share.pod = (node.attempt().is_some() && !is_cache_hit(node)).then_some(node.phase);
         share
     }
 
@@ -79,16 +79,15 @@ impl Share {
 }
 
 fn add_ending(summary: &mut Summary, node: &Node) {
-    for (resource, seconds) in node.pod().iter().flat_map(|pod| &pod.resources) {
+    for (resource, seconds) in node.attempt().iter().flat_map(|attempt| &attempt.resources) {
         *summary.resources.entry(resource.clone()).or_default() += seconds;
     }
-    if node.phase.is_failure() && matches!(node.state, State::Pod(_) | State::Suspend { .. } | State::Skipped)
-    {
+    if node.phase.is_failure() && node.state.is_leaf() {
         summary.add_failures(&FailureGroup {
             template: node.template,
             phase: node.phase,
             message: cut(&node.message),
-            exit_code: node.pod().and_then(|pod| pod.exit_code),
+            exit_code: node.attempt().and_then(|attempt| attempt.exit_code),
             host: node.pod().and_then(|pod| pod.host.clone()),
             count: 1,
             path: node.path.clone(),

@@ -30,7 +30,7 @@ impl Hold {
 
     fn flag(self, holds: &mut Holds) -> &mut bool {
         match self {
-            Self::Template => &mut holds.slot,
+            Self::Template => &mut holds.template,
             Self::Locks => &mut holds.locks,
             Self::Parallelism => &mut holds.parallelism,
             Self::Unscheduled => &mut holds.unscheduled,
@@ -59,7 +59,7 @@ impl Limits {
         let mut limits = Self {
             program,
             permits: Permits::new(head.shared.clone(), &head.accounts),
-            inherited: head.slots,
+            inherited: head.template_limit,
             lock_holders: tree
                 .nodes()
                 .filter(|node| node.holds.locks)
@@ -80,7 +80,7 @@ impl Limits {
     /// Fills in the fields of a head that [`Self::load`] reads.
     pub fn store(&self, head: Head) -> Head {
         Head {
-            slots: self.inherited,
+            template_limit: self.inherited,
             shared: self.permits.shared(),
             accounts: self.permits.accounts(),
             ..head

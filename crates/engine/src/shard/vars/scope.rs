@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tiphys_lang::plan::Body;
 use tiphys_lang::{Lookup, Scope, Seed, gofmt, tags};
@@ -137,6 +139,11 @@ impl<'a> Vars<'a> {
         Ok(self.passes.run(self, place, value)?)
     }
 
+    /// Substitutes each text of a record.
+    pub fn render_record<T: Serialize + DeserializeOwned>(&self, place: &str, record: &T) -> Result<T> {
+        serde_json::from_value(self.render_json(place, json!(record))?).map_err(Error::invalid)
+    }
+
     pub fn number(&self, field: &str, text: &Option<String>) -> Result<Option<i64>> {
         let Some(text) = self.render_field(field, text)? else { return Ok(None) };
         text.trim()
@@ -221,10 +228,14 @@ impl<'a> Vars<'a> {
             ("outputs", rest) => {
                 let outputs = &program.plan[frame.template?].outputs;
                 match rest.strip_suffix(".path")?.split_once('.')? {
-                    ("parameters", name) => {
-                        outputs.parameters.iter().find(|p| p.name == name)?.value_from.as_ref()?["path"]
-                            .as_str()
-                    }
+                    ("parameters", name) => outputs
+                        .parameters
+                        .iter()
+                        .find(|p| p.name == name)?
+                        .value_from
+                        .as_ref()?
+                        .path
+                        .as_deref(),
                     ("artifacts", name) => outputs.artifacts.iter().find(|a| a.name == name)?.text("path"),
                     _ => None,
                 }

@@ -91,9 +91,7 @@ fn in_lieu<'a>(
     let default = || {
         let template = &program.plan[node.template?];
         let declared = &template.outputs.parameters;
-        let from =
-            declared.iter().find(|declared| Some(&*declared.name) == parameter)?.value_from.as_ref()?;
-        let default = from["default"].as_str()?;
+        let default = declared.iter().find(|declared| Some(&*declared.name) == parameter)?.fallback()?;
         // An inline template is part of its caller's text.
         let inline = template.name.is_empty().then(|| render_at_site(default));
         Some(inline.flatten().map_or(Found::text(default), Found::text))

@@ -58,7 +58,13 @@ fn failed(program: &Program, text: &str) -> Picture {
     let mut picture = running();
     picture.rows.push(row(top.clone(), "w".into(), Role::Entry, entry, State::Dag));
     picture.rows.extend((0..).zip(&dag.tasks).map(|(index, task)| {
-        row(top.child(index), format!("w.t{index}{text}"), Role::Task, task.site, State::Pod(Box::default()))
+        row(
+            top.child(index),
+            format!("w.t{index}{text}"),
+            Role::Task,
+            task.site,
+            State::Attempt(Box::default()),
+        )
     }));
     picture.summary.nodes = TASKS + 1;
     picture.root = Some(Head { top: Node { data, ..Node::default() }, ..Head::default() });

@@ -19,8 +19,7 @@ pub fn check_end(record: &Record, change: &NodeChange, seen: &mut Seen) {
         assert_eq!(live.map(|node| &node.name), None, "{name} has ended before a pod of its own");
     }
     let is_hit = node.data.memo.as_ref().is_some_and(|memo| memo.hit);
-    let Some(pod) = node.pod() else { return };
-    if !change.has_ended() || is_hit || record.template(node).is_some_and(|template| template.daemon) {
+    if node.attempt().is_none() || !change.has_ended() || is_hit || record.template(node).is_some_and(|template| template.daemon) {
         return;
     }
     let has_succeeded = record.has_pod_succeeded(node);
@@ -29,7 +28,7 @@ pub fn check_end(record: &Record, change: &NodeChange, seen: &mut Seen) {
     // A pod that ends as it is being killed may count either way, and so may one that a mesh has kept
     // until a deadline in the same second.
     let is_cut_short =
-        node.halt.is_some_and(Halt::kills) || pod.timed_out || message.contains("specified deadline");
+        node.halt.is_some_and(Halt::kills) || message == "timeout" || message.contains("specified deadline");
     assert!(
         !has_succeeded || is_cut_short || *phase == Phase::Succeeded,
         "P3: {name}'s pod succeeded: {message}"
@@ -53,7 +52,7 @@ pub fn check_memo(database: &Database, change: &NodeChange, seen: &mut Seen) {
     let is_same = |saved: &Values| saved.parameters == node.data.outputs.parameters;
     let is_saved = database.cached(&memo.cache_name, &memo.key).iter().any(|entry| is_same(&entry.outputs));
     assert!(is_saved, "the outputs of {} were never in the cache: {memo:?}", node.name);
-    assert!(!memo.hit || node.pod().is_none_or(|pod| !pod.ordered), "{} is a hit, and has a pod", node.name);
+    assert!(!memo.hit || node.attempt().is_none_or(|it| !it.stage.is_under_way() && it.pod.uid.is_none()), "{} is a hit, and has a pod", node.name);
     seen.insert(if memo.hit { Feature::MemoHit } else { Feature::MemoSaved });
 }
 
@@ -62,7 +61,8 @@ pub fn check_memo(database: &Database, change: &NodeChange, seen: &mut Seen) {
 pub fn check_hooks(record: &Record, node: &Node, seen: &mut Seen) {
     // A loop of steps has its hooks on each item, and a loop of tasks on the group.
     let has_hooks = match (node.role, &node.state) {
-        (_, State::Skipped) | (Role::Step, State::Fanout(_)) => false,
+        (_, state) if !state.has_body() => false,
+(Role::Step, State::Fanout(_)) => false,
         (Role::Item, _) => record.parent(node).is_some_and(|fanout| fanout.role == Role::Step),
         (role, _) => matches!(role, Role::Step | Role::Task),
     };

@@ -71,12 +71,12 @@ impl Deadlines {
                     });
                 }
             }
-            (State::Pod(pod), _) => {
+            (State::Attempt(attempt), _) => {
                 let Some(&ordered_at) = self.ordered_at.get(&node.path) else { return };
                 let [timeout, pending] = [&template.timeout, &template.pending_timeout]
                     .map(|limit| parse(limit).map(|limit| node.started_at + limit));
                 let has_passed = |limit: Option<Time>| limit.is_some_and(|limit| now >= limit);
-                if pod.timed_out {
+                if node.message == "timeout" {
                     assert!(
                         has_passed(timeout) || has_passed(pending),
                         "P3: {} has timed out early",
@@ -94,7 +94,7 @@ impl Deadlines {
                 if node.halt == Some(Halt::Deadline) && node.phase.is_failure() {
                     seen.insert(Feature::WorkflowDeadlinePassed);
                 }
-                let pending = if pod.host.is_none() { pending } else { None };
+                let pending = if attempt.pod.host.is_none() { pending } else { None };
                 limits.extend(timeout.into_iter().chain(pending).map(|limit| limit.max(ordered_at)));
             }
             _ => return,

@@ -111,7 +111,7 @@ pub fn check_budget(record: &Record, node: &Node, seen: &mut Seen) {
     let failures = items.iter().filter(|item| item.phase.is_failure() && !item.daemoned).count();
     if failures > tolerated {
         assert!(node.phase.is_failure(), "{} is {} with {failures} failures", node.name, node.phase);
-        seen.extend(fanout.offered.then_some(Feature::BudgetSpentInShards));
+        seen.extend(fanout.delegation.is_some().then_some(Feature::BudgetSpentInShards));
     } else if node.halt.is_none() {
         let ended = (node.phase, items.len());
         assert_eq!(ended, (Phase::Succeeded, fanout.len as usize), "{} is within its budget", node.name);

@@ -38,7 +38,7 @@ pub fn check(record: &Record, node: &Node, pod: &Pod, seen: &mut Seen) {
 
     let (expected, avoided) = (&own | &around, avoided(&pod.manifest));
     // A manual retry removes failed nodes, whose hosts may still be avoided.
-    let is_retried = pod.view.attempt.as_ref().is_some_and(|attempt| attempt.generation > 0);
+    let is_retried = pod.view.id.as_ref().is_some_and(|id| id.generation > 0);
     let is_right = if is_retried { avoided.is_superset(&expected) } else { avoided == expected };
     assert!(is_right, "P6: {} avoids {avoided:?}, and earlier attempts failed on {expected:?}", node.name);
 }

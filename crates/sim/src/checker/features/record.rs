@@ -46,7 +46,7 @@ impl NodeChange<'_> {
 
     /// A pod that is made again because it never ran is not ordered anew.
     pub fn has_ordered_pod(&self) -> bool {
-        self.became(|node| node.pod().is_some_and(|pod| pod.ordered || pod.incarnation > 0))
+        self.became(|node| node.attempt().is_some_and(|it| it.stage.is_under_way() || it.pod.incarnation > 0))
     }
 }
 
@@ -137,7 +137,7 @@ impl Record {
 
     /// Whether the node is an item of a loop that is cut into shards.
     pub fn is_sharded_item(&self, node: &Node) -> bool {
-        self.is_item(node) && self.parent(node).and_then(Node::fanout).is_some_and(|fanout| fanout.offered)
+        self.is_item(node) && self.parent(node).and_then(Node::fanout).is_some_and(|fanout| fanout.delegation.is_some())
     }
 
     /// A step without a loop also has the role of an item when it gets a shard.

@@ -1,10 +1,11 @@
-//! One attempt at a step's task: its permits, its time limit and its result. None of it depends on what
-//! runs the task.
+//! One attempt at a step's task: its permits, its time limit and its result. It gives no order to
+//! a pod, and reads no pod's status.
 
 use tiphys_lang::Scope;
 use tiphys_lang::plan::Template;
-use tiphys_model::pod::{Attempt, Collected, Ending};
-use tiphys_model::{Answer, Halt, Node, Path, Phase, PodState, Query, State, Time, Values};
+use tiphys_model::{
+    Answer, Attempt, AttemptStage, Collected, Ending, Halt, Node, Path, Phase, Query, State, Time, Values,
+};
 
 use crate::error::Result;
 use crate::shard::context::{Context, Step, refusal};
@@ -12,26 +13,20 @@ use crate::shard::parts::limits::Hold;
 use crate::shard::{halt, outputs};
 use crate::{Error, task};
 
-pub fn attempt(cx: &Context, node: &Node) -> Attempt {
-    Attempt {
-        run: cx.outbox.run(),
-        shard: cx.outbox.shard(),
-        generation: cx.run.generation,
-        incarnation: node.pod().map_or(0, |pod| pod.incarnation),
-        path: node.path.clone(),
-    }
+pub fn of<'a>(cx: &'a Context, path: &Path) -> &'a Attempt {
+    cx.tree[path].attempt().expect("only a node that runs a task has an attempt")
 }
 
-pub fn state<'a>(cx: &'a Context, path: &Path) -> &'a PodState {
-    cx.tree[path].pod().expect("only a node that runs a task has an execution")
-}
-
-pub fn update(cx: &mut Context, path: &Path, change: impl FnOnce(&mut PodState)) {
+pub fn update(cx: &mut Context, path: &Path, change: impl FnOnce(&mut Attempt)) {
     cx.tree.update(path, |node| {
-        if let State::Pod(execution) = &mut node.state {
-            change(execution);
+        if let State::Attempt(attempt) = &mut node.state {
+            change(attempt);
         }
     });
+}
+
+pub fn set_stage(cx: &mut Context, path: &Path, stage: AttemptStage) {
+    update(cx, path, |attempt| attempt.stage = stage);
 }
 
 /// All that the node's task is built from. `scope` has its variables.
@@ -44,8 +39,7 @@ pub fn task_request<'a>(cx: &'a Context, node: &'a Node, scope: &'a dyn Scope) -
         template,
         inputs: &node.data.inputs,
         scope,
-        capture_result: program.site_of(node).result_read
-            || template.metrics.iter().any(|metric| metric.value.contains("outputs.result")),
+        capture_result: program.site_of(node).result_read || template.metrics_read_result,
     }
 }
 
@@ -65,10 +59,10 @@ pub fn admit(cx: &mut Context, path: &Path) -> Step {
     cx.wait_for_permit(path, Hold::Parallelism)?;
     cx.wait_for_permit(path, Hold::Unscheduled)?;
     // Argo makes no node until it has room, so that wait counts against no timeout.
-    if state(cx, path).incarnation == 0 && cx.tree[path].data.locks.is_empty() {
+    if of(cx, path).pod.incarnation == 0 && cx.tree[path].data.locks.is_empty() {
         cx.tree.update(path, |node| node.started_at = cx.now);
     }
-    update(cx, path, |execution| execution.ordered = true);
+    set_stage(cx, path, AttemptStage::Ordered);
     Ok(())
 }
 
@@ -77,12 +71,12 @@ pub fn watch_pending_limit(cx: &mut Context, path: &Path) {
     let node = &cx.tree[path];
     // The same text was read before it was admitted. An error now must not end a node whose task runs.
     if node.phase == Phase::Pending
-        && state(cx, path).closing.is_none()
+        && of(cx, path).stage == AttemptStage::Ordered
         && !is_being_killed(cx, path)
         && let Ok(Some(limit)) = pending_limit(cx, path, cx.program.template_of(node))
     {
         if limit <= cx.now {
-            update(cx, path, |execution| execution.timed_out = true);
+            set_stage(cx, path, AttemptStage::TimedOut);
         } else {
             cx.agenda.wake_at(path, limit);
         }
@@ -90,15 +84,15 @@ pub fn watch_pending_limit(cx: &mut Context, path: &Path) {
 }
 
 pub fn is_being_killed(cx: &Context, path: &Path) -> bool {
-    cx.tree[path].halt.is_some_and(Halt::kills) || state(cx, path).timed_out
+    cx.tree[path].halt.is_some_and(Halt::kills) || of(cx, path).stage == AttemptStage::TimedOut
 }
 
 /// What the node ends as if we have killed its task.
 pub fn killed_as(cx: &Context, path: &Path) -> Option<(Phase, String)> {
-    let execution = state(cx, path);
+    let attempt = of(cx, path);
     match cx.tree[path].halt {
-        _ if execution.timed_out => Some((Phase::Failed, "timeout".to_owned())),
-        Some(halt) if halt.kills() => Some(halt::result(halt, execution.uid.is_some())),
+        _ if attempt.stage == AttemptStage::TimedOut => Some((Phase::Failed, "timeout".to_owned())),
+        Some(halt) if halt.kills() => Some(halt::result(halt, attempt.pod.uid.is_some())),
         _ => None,
     }
 }
@@ -117,7 +111,7 @@ pub fn overrule(cx: &Context, path: &Path, ending: Ending) -> Ending {
 /// its outputs first.
 pub fn record(cx: &mut Context, path: &Path, ending: Ending) -> Option<(Phase, String)> {
     let Ending { phase, message, exit_code, finished_at, outputs, resources, members, .. } = ending;
-    update(cx, path, |execution| (execution.exit_code, execution.resources) = (exit_code, resources));
+    update(cx, path, |attempt| (attempt.exit_code, attempt.resources) = (exit_code, resources));
     cx.tree.update(path, |node| node.finished_at = finished_at.map(|time| time.max(node.started_at)));
     if !members.is_empty() {
         cx.tree.update_data(path, |data| data.members = members);
@@ -126,16 +120,21 @@ pub fn record(cx: &mut Context, path: &Path, ending: Ending) -> Option<(Phase, S
         Collected::Nothing => Some(take_outputs(cx, path, phase, message, Values::default())),
         Collected::Inline(outputs) => Some(take_outputs(cx, path, phase, message, outputs)),
         Collected::Uploaded => {
-            update(cx, path, |execution| execution.collecting = Some((phase, message)));
+            set_stage(cx, path, AttemptStage::Collecting { phase, message });
             None
         }
     }
 }
 
 /// Reads the outputs that the executor has uploaded, and returns the node's phase and message.
-pub fn collect(cx: &mut Context, path: &Path, phase: Phase, message: String) -> Step<(Phase, String)> {
-    let attempt = attempt(cx, &cx.tree[path]);
-    let (outputs, failure) = match cx.wait_for_answer(path, || Query::Upload(attempt))? {
+pub fn collect(
+    cx: &mut Context,
+    path: &Path,
+    upload: Query,
+    phase: Phase,
+    message: String,
+) -> Step<(Phase, String)> {
+    let (outputs, failure) = match cx.wait_for_answer(path, || upload)? {
         Answer::Upload(Some(bytes)) => task::read_upload(&bytes)?,
         Answer::Upload(None) => {
             return Err(Error::Internal("the outputs that the pod uploaded are not in the database").into());
@@ -146,7 +145,6 @@ pub fn collect(cx: &mut Context, path: &Path, phase: Phase, message: String) -> 
         Some(cause) if phase == Phase::Succeeded => (Phase::Failed, cause),
         _ => (phase, message),
     };
-    update(cx, path, |execution| execution.collecting = None);
     Ok(take_outputs(cx, path, phase, message, outputs))
 }
 
@@ -157,9 +155,9 @@ fn take_outputs(
     message: String,
     given: Values,
 ) -> (Phase, String) {
-    let exit_code = state(cx, path).exit_code.map(|code| code.to_string());
+    let exit_code = of(cx, path).exit_code.map(|code| code.to_string());
     let is_archived = |container: &String| given.artifact(&format!("{container}-logs")).is_some();
-    update(cx, path, |execution| execution.logs_owed.retain(|container| !is_archived(container)));
+    update(cx, path, |attempt| attempt.logs_to_keep.retain(|container| !is_archived(container)));
     match outputs::set(cx, path, Values { exit_code, ..given }) {
         Ok(()) => (phase, message),
         Err(error) => (Phase::Error, error.to_string()),
