@@ -22,6 +22,7 @@ mod logs;
 mod memos;
 pub mod metrics;
 mod programs;
+mod query_limit;
 mod runtime;
 mod session;
 mod shell;

@@ -189,8 +189,7 @@ impl Shell {
         self.next_tick = now + self.config.poll_interval;
         self.poll_wanted = true;
         self.discards.check_soon();
-        self.world.programs.forget_unused();
-        self.world.memos.forget_stale();
+        self.world.forget_unused();
         tiphys_lang::expr::forget_unused();
         let (loaded, failing) = self.host.shard_counts();
         metrics::levels(loaded, failing, self.mirror.cache().len(), &self.host.driver);
@@ -435,7 +434,7 @@ impl Shell {
             down::Message::Wake(wake) => {
                 for mail in wake.shards {
                     if let Some((shard, slot)) = mail.parts() {
-                        self.wake(RunId::default(), shard, slot);
+                        self.wake(RunId(mail.run), shard, slot);
                     }
                 }
             }
@@ -490,7 +489,7 @@ impl Shell {
                 let Some(&slot) = landed.addressees.get(shard) else { continue };
                 match self.slots.leases().get(slot) {
                     Some(_) => self.wake(commit.run, *shard, slot),
-                    None => shards.push(ShardMail::new(*shard, slot, letter.into())),
+                    None => shards.push(ShardMail::new(*shard, slot, letter.into()).of_run(commit.run)),
                 }
             }
         }

@@ -18,6 +18,7 @@ use crate::host::{Ask, Load, Reservation, Resident, Ticket};
 use crate::logs::LogKeeper;
 use crate::memos::Memos;
 use crate::programs::Programs;
+use crate::query_limit::QueryLimit;
 
 /// Queries of the store may be large, and must leave connections for commits.
 const STORE_QUERIES: usize = 2;
@@ -30,12 +31,12 @@ const UPLOAD_BYTES: usize = 64 << 20;
 pub struct World {
     pub store: Store,
     pub pods: Arc<dyn Pods>,
-    pub programs: Programs,
-    pub memos: Memos,
+    programs: Programs,
+    memos: Memos,
     objects: Arc<dyn Objects>,
     logs: LogKeeper,
-    store_queries: Semaphore,
-    cluster_queries: Semaphore,
+    store_queries: QueryLimit,
+    cluster_queries: QueryLimit,
     upload_bytes: Arc<Semaphore>,
 }
 
@@ -66,11 +67,18 @@ impl From<ClusterError> for Unanswered {
 impl World {
     pub fn new(store: Store, pods: Arc<dyn Pods>, objects: Arc<dyn Objects>) -> Self {
         let (store_queries, cluster_queries) =
-            (Semaphore::new(STORE_QUERIES), Semaphore::new(CLUSTER_QUERIES));
+            (QueryLimit::new(STORE_QUERIES), QueryLimit::new(CLUSTER_QUERIES));
         let logs = LogKeeper::new(store.clone(), pods.clone(), objects.clone());
         let (memos, programs) = (Memos::new(store.clone(), objects.clone()), Programs::default());
         let upload_bytes = Arc::new(Semaphore::new(UPLOAD_BYTES));
         Self { store, pods, programs, memos, objects, logs, store_queries, cluster_queries, upload_bytes }
+    }
+
+    pub fn forget_unused(&self) {
+        self.programs.forget_unused();
+        self.memos.forget_stale();
+        self.store_queries.forget_unused();
+        self.cluster_queries.forget_unused();
     }
 
     pub async fn load(&self, ticket: Ticket, reading: Reading) -> Result<Load, StoreError> {
@@ -141,7 +149,7 @@ impl World {
         };
         let mut failures = 0;
         loop {
-            let permit = OptionFuture::from(queue.map(Semaphore::acquire)).await;
+            let permit = OptionFuture::from(queue.map(|queue| queue.enter(ask.program.run))).await;
             match self.try_answer(ask).await {
                 Ok(Answer::Upload(Some(body))) => {
                     let reserved =
