@@ -73,10 +73,6 @@ impl Batches {
         self.turns[kind as usize].pop()
     }
 
-    pub fn has_turns(&self) -> bool {
-        !self.oversized.is_empty() || self.turns.iter().any(|turns| !turns.is_empty())
-    }
-
     /// When a batch of this kind may begin. `None` while one is in flight, or nothing waits for one.
     pub fn due(&self, kind: Kind, open_orders: usize, now: Instant) -> Option<Instant> {
         let index = kind as usize;

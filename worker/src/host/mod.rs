@@ -104,10 +104,6 @@ impl Host {
         }
     }
 
-    pub fn wake(&mut self, shard: ShardId, lease: SlotLease) {
-        self.wake_shard(RunId::default(), shard, lease);
-    }
-
     /// The shard has mail or is busy. The cache must have listed its slot, so that the engine hears
     /// of its pods' ends before its timers fire.
     pub fn wake_shard(&mut self, run: RunId, shard: ShardId, lease: SlotLease) {
@@ -254,20 +250,6 @@ impl Host {
         self.batches.begin_oversized()
     }
 
-    pub fn poll_batch(&mut self, clock: impl Fn() -> Now) -> Option<Batch> {
-        loop {
-            let mut round = self.poll_round(clock())?;
-            round.run(|| clock().instant);
-            if let Some(batch) = self.handle_round(round, clock()) {
-                return Some(batch);
-            }
-        }
-    }
-
-    pub fn poll_large(&mut self) -> Option<Batch> {
-        self.poll_oversized()
-    }
-
     pub fn handle_landed(&mut self, batch: Batch, results: Vec<Result<()>>, now: Now) {
         self.batches.handle_ended(batch.kind);
         for (follow_up, result) in batch.follow_ups.into_iter().zip(results) {
@@ -285,10 +267,6 @@ impl Host {
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
         self.effects.pop_front().or_else(|| self.loader.poll_effect())
-    }
-
-    pub fn has_turns(&self) -> bool {
-        self.batches.has_turns()
     }
 
     /// When there is a round or an oversized commit to poll, if no result comes first.
