@@ -22,6 +22,7 @@ use tiphys_model::exec::{Direction, Report};
 use tiphys_model::pod::{Condition, Container, ContainerState, Deletion, PodPhase, PodRef, PodView};
 use tiphys_model::{Parameter, Slot, Time, Values, exec, labels};
 use tiphys_store::Store;
+use tokio::sync::Semaphore;
 
 use crate::files::{making_folders, trouble};
 use crate::{NODE_NAME, POD_IP, StateDir, list, pods, text};
@@ -31,9 +32,13 @@ pub(crate) const UID_PREFIX: &str = "simulated-";
 const MESSAGE_BYTES: usize = 4096;
 /// Several times the pods that a run has in flight, and a few megabytes.
 const RELEASED_PODS: usize = 20_000;
+/// Half of the store's connections, which the worker shares. A thousand uploads would otherwise queue for
+/// them ahead of every commit.
+const UPLOADS_AT_ONCE: usize = 4;
 
 pub struct SimulatedPods {
     store: Store,
+    uploads: Semaphore,
     world: Mutex<World>,
 }
 
@@ -93,7 +98,7 @@ impl SimulatedPods {
             offsets: HashMap::new(),
             watchers: Vec::new(),
         };
-        Self { store, world: Mutex::new(world) }
+        Self { store, uploads: Semaphore::new(UPLOADS_AT_ONCE), world: Mutex::new(world) }
     }
 
     fn world(&self) -> MutexGuard<'_, World> {
@@ -106,6 +111,7 @@ impl SimulatedPods {
         // A message is a mark, and then the report's JSON.
         let report = long.and_then(|message| message.get(message.find('{')?..));
         let Some((report, pod_id)) = report.zip(pods::pod_id(manifest)) else { return Ok(message) };
+        let _permit = self.uploads.acquire().await;
         let stored = self.store.parcels().put(&pod_id, Direction::Upload, report.as_bytes()).await;
         stored.map_err(|cause| Error::Unavailable(cause.to_string()))?;
         Ok(Some(Report { uploaded: true, ..Report::default() }.to_message()))
