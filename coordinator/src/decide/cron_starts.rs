@@ -9,21 +9,30 @@ use std::time::{Duration, Instant};
 
 use crate::name::Name;
 
-pub(super) const AT_ONCE: usize = 8;
+/// Another Workflow takes about as long to start as this many do together.
+pub(super) const AT_ONCE: usize = 6;
+/// Leaves room for the others when a webhook hangs on one namespace's pods. No two can have this many.
+pub(super) const AT_ONCE_A_NAMESPACE: usize = 4;
 /// A root shard commits its first nodes, and then, once the API server has made their pods, the pods' UIDs.
 const COMMITS: u32 = 2;
-/// A run may begin by waiting for a lock or a quota, and hints may be lost. This keeps up a least rate.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+/// So that a few runs on a dead worker hold up no others. A cluster that is merely slow must not reach this,
+/// or it would be given more than it takes.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// When each stops counting, and its commits so far.
 #[derive(Default)]
 pub(super) struct CronStarts(BTreeMap<Name, (Instant, u32)>);
 
 impl CronStarts {
-    /// `None` if another may begin now. Otherwise the time by which one may.
-    pub fn full_until(&self, now: Instant) -> Option<Instant> {
-        let ends = self.0.values().map(|(end, _)| *end).filter(|end| *end > now);
-        if ends.clone().count() < AT_ONCE { None } else { ends.min() }
+    pub fn has_room(&self, namespace: &str, now: Instant) -> bool {
+        let starting = self.0.iter().filter(|(_, (end, _))| *end > now);
+        starting.clone().count() < AT_ONCE
+            && starting.filter(|(name, _)| name.namespace == namespace).count() < AT_ONCE_A_NAMESPACE
+    }
+
+    /// When time alone will make room.
+    pub fn next_end(&self, now: Instant) -> Option<Instant> {
+        self.0.values().map(|(end, _)| *end).filter(|end| *end > now).min()
     }
 
     pub fn begin(&mut self, name: &Name, now: Instant) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::cron_starts::CronStarts;
-use super::lifecycle::{Cache, Reconciled, Requeue, Trigger, WatchEvent};
+use super::lifecycle::{Cache, Reconciled, Requeue, RunStart, Trigger, WatchEvent};
 use crate::name::Name;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -122,10 +122,9 @@ impl WorkQueue {
         }
         let earned = now.saturating_duration_since(self.budget_at).as_secs_f64() * self.writes_a_second;
         (self.budget, self.budget_at) = ((self.budget + earned).min(self.writes_a_second), now);
-        let crons_wait_until = self.cron_starts.full_until(now);
-        let Some(next) = self.first_ready(crons_wait_until.is_none()).filter(|next| next.urgency <= least)
-        else {
-            return Err(self.later.first().map(|(due, _)| *due).into_iter().chain(crons_wait_until).min());
+        let Some(next) = self.first_ready(now).filter(|next| next.urgency <= least) else {
+            let later = self.later.first().map(|(due, _)| *due);
+            return Err(later.into_iter().chain(self.cron_starts.next_end(now)).min());
         };
         if self.budget < 1.0 {
             return Err(Some(now + Duration::from_secs_f64((1.001 - self.budget) / self.writes_a_second)));
@@ -144,8 +143,9 @@ impl WorkQueue {
     }
 
     pub fn finish(&mut self, name: &Name, urgency: Urgency, reconciled: Reconciled, now: Instant) {
-        let Reconciled { cache, requeue, has_started_run } = reconciled;
-        if urgency == Urgency::Scheduled && !has_started_run || requeue == Requeue::Never {
+        let Reconciled { cache, requeue, start } = reconciled;
+        let could_not_begin = urgency == Urgency::Scheduled && start != RunStart::Begun;
+        if could_not_begin || start == RunStart::Over || requeue == Requeue::Never {
             self.cron_starts.end(name);
         }
         let entry = self.entry(name, now);
@@ -171,18 +171,22 @@ impl WorkQueue {
         }
     }
 
-    fn first_ready(&self, may_start_cron: bool) -> Option<&Ready> {
+    fn first_ready(&self, now: Instant) -> Option<&Ready> {
         let first_from = |urgency, turn| self.ready.range(Ready { urgency, turn, item: None }..).next();
         let first = self.ready.first()?;
         if first.urgency != Urgency::Scheduled {
-            Some(first)
-        } else if may_start_cron {
-            // The least text that sorts after the last namespace.
-            let next = first_from(Urgency::Scheduled, format!("{}\0", self.last_scheduled));
-            next.filter(|next| next.urgency == Urgency::Scheduled).or(Some(first))
-        } else {
-            first_from(Urgency::Progress, String::new())
+            return Some(first);
         }
+        let after = |namespace: &str| {
+            // The least text that sorts after it.
+            let next = first_from(Urgency::Scheduled, format!("{namespace}\0"));
+            next.filter(|next| next.urgency == Urgency::Scheduled).unwrap_or(first)
+        };
+        // At most one namespace is at its own limit, so the one after it decides.
+        let next = after(&self.last_scheduled);
+        let scheduled =
+            [next, after(&next.turn)].into_iter().find(|it| self.cron_starts.has_room(&it.turn, now));
+        scheduled.or_else(|| first_from(Urgency::Progress, String::new()))
     }
 
     fn entry(&mut self, name: &Name, now: Instant) -> &mut Entry {

@@ -16,7 +16,7 @@ use tracing::Instrument;
 
 use crate::decide::lifecycle::{
     Action, Cache, Controller, Failure, Lifecycle, Manifest, NextGeneration, Pending, Prepared, Reconciled,
-    Reply, Requeue, Resolution, StatusWrite, Step, Workflow, resolve,
+    Reply, Requeue, Resolution, RunStart, StatusWrite, Step, Workflow, resolve,
 };
 use crate::decide::{Urgency, WorkItem};
 use crate::estimates::Estimates;
@@ -79,7 +79,7 @@ impl Reconciler {
         let reconciled = AssertUnwindSafe(self.reconcile(&name, lifecycle).instrument(span)).catch_unwind();
         let reconciled = reconciled.await.unwrap_or_else(|_| {
             tracing::error!(workflow = %name, "reconciling has panicked");
-            Reconciled { cache: Cache::default(), requeue: Requeue::Backoff, has_started_run: false }
+            Reconciled { cache: Cache::default(), requeue: Requeue::Backoff, start: RunStart::Unknown }
         });
         self.queues.finish(&name, urgency, reconciled);
     }

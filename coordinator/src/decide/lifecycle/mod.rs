@@ -21,5 +21,5 @@ mod workflow;
 pub use action::{Action, Failure, NextGeneration, Pending, Prepared, Reply, Requeue, StatusWrite, Step};
 pub use known::{Cache, Controller};
 pub use resolve::{Lookup, Manifest, References, Resolution, Resolved, resolve};
-pub use step::{Lifecycle, Reconciled, Trigger, WatchEvent};
+pub use step::{Lifecycle, Reconciled, RunStart, Trigger, WatchEvent};
 pub use workflow::Workflow;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tiphys_engine::Program;
 use tiphys_model::control::OpenRun;
-use tiphys_model::{Halt, Phase, Run, ShardId, Time};
+use tiphys_model::{Halt, Phase, Run, ShardId, Summary, Time, Wait};
 
 use super::action::{Action, Decided, Failure, Prepared, Reply, Requeue, Step};
 use super::commands::terminate_unstarted;
@@ -38,7 +38,17 @@ pub enum WatchEvent {
 pub struct Reconciled {
     pub cache: Cache,
     pub requeue: Requeue,
-    pub has_started_run: bool,
+    pub start: RunStart,
+}
+
+/// What a reconciliation has seen of a run's way to its first pods.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunStart {
+    Unknown,
+    /// It has just been handed to the workers.
+    Begun,
+    /// It has them, or waits for something else, such as a lock.
+    Over,
 }
 
 impl Lifecycle {
@@ -82,8 +92,19 @@ impl Lifecycle {
     }
 
     pub fn finish(self, requeue: Requeue) -> Reconciled {
-        Reconciled { cache: self.0.cache, requeue, has_started_run: self.0.facts.has_started_run }
+        let Known { cache, facts, .. } = self.0;
+        let start = match &facts.picture {
+            _ if facts.has_started_run => RunStart::Begun,
+            Some((picture, _)) if !waits_for_worker(&picture.summary) => RunStart::Over,
+            _ => RunStart::Unknown,
+        };
+        Reconciled { cache, requeue, start }
     }
+}
+
+/// A root shard that has not been loaded yet waits for nothing.
+fn waits_for_worker(summary: &Summary) -> bool {
+    summary.waits.keys().all(|wait| matches!(wait, Wait::Creating | Wait::Read))
 }
 
 fn reconcile(known: &Known, now: Time) -> Decided<Requeue> {

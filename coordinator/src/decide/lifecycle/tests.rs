@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tiphys_model::control::OpenShard;
 use tiphys_model::mail::Reopen;
 use tiphys_model::{
-    Command, CommandId, Outcome, Phase, Picture, Run, RunId, RunSpec, ShardId, Source, Time, labels,
+    Command, CommandId, Outcome, Phase, Picture, Run, RunId, RunSpec, ShardId, Source, Time, Wait, labels,
 };
 
 use super::*;
@@ -29,6 +29,9 @@ struct Case {
     trigger: Trigger,
     cache: Cache,
     now: Time,
+    /// What its nodes wait for.
+    wait: Option<Wait>,
+    start: Option<RunStart>,
 }
 
 fn new_object() -> Value {
@@ -114,7 +117,8 @@ impl Case {
             let action = match lifecycle.step(self.now) {
                 Step::Act(action) => action,
                 Step::Done(requeue) => {
-                    self.cache = lifecycle.finish(requeue).cache;
+                    let reconciled = lifecycle.finish(requeue);
+                    (self.cache, self.start) = (reconciled.cache, Some(reconciled.start));
                     return (writes, requeue);
                 }
             };
@@ -146,8 +150,9 @@ impl Case {
                 Reply::Spec(Ok(RunSpec { source, ..RunSpec::default() }.into()))
             }
             Action::ReadPicture(run) => {
-                let picture = Picture { run: Run::clone(run), ..Picture::default() }.into();
-                Reply::Picture { picture, took: Duration::ZERO }
+                let mut picture = Picture { run: Run::clone(run), ..Picture::default() };
+                picture.summary.waits.extend(self.wait.map(|wait| (wait, Default::default())));
+                Reply::Picture { picture: picture.into(), took: Duration::ZERO }
             }
             Action::ReadSuspended(_) | Action::ReadNode(..) => Reply::Nodes(Vec::new()),
             Action::ReadRoot(_) => Reply::Root(OpenShard::default()),
@@ -258,6 +263,18 @@ fn progress_is_written_once_a_second_and_a_final_phase_at_once() {
     assert_eq!(case.reconcile(), (vec![], Requeue::After(SECOND * 3 / 4)));
     case.runs[0].phase = Phase::Succeeded;
     assert_eq!(case.writes(), ["show Succeeded -finalizer", "settle"]);
+}
+
+#[test]
+fn a_run_is_starting_until_it_waits_for_something_other_than_its_worker() {
+    let start = |mut case: Case| {
+        case.reconcile();
+        case.start.unwrap()
+    };
+    assert_eq!(start(submitted()), RunStart::Begun);
+    let waiting = [None, Some(Wait::Creating), Some(Wait::Lock)]
+        .map(|wait| start(Case { wait, ..started(Phase::Running) }));
+    assert_eq!(waiting, [RunStart::Unknown, RunStart::Unknown, RunStart::Over]);
 }
 
 #[test]

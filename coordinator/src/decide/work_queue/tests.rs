@@ -2,7 +2,7 @@ use serde_json::json;
 use tiphys_model::labels;
 
 use super::*;
-use crate::decide::cron_starts::{AT_ONCE, PATIENCE};
+use crate::decide::cron_starts::{AT_ONCE, AT_ONCE_A_NAMESPACE, PATIENCE};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -20,7 +20,7 @@ fn take_all(queue: &mut WorkQueue, now: Instant) -> Vec<String> {
 }
 
 fn ending(requeue: Requeue) -> Reconciled {
-    Reconciled { cache: Cache::default(), requeue, has_started_run: false }
+    Reconciled { cache: Cache::default(), requeue, start: RunStart::Unknown }
 }
 
 fn fire(queue: &mut WorkQueue, child: &str, now: Instant) {
@@ -32,7 +32,7 @@ fn fire(queue: &mut WorkQueue, child: &str, now: Instant) {
 fn start_crons(queue: &mut WorkQueue, now: Instant) -> Vec<String> {
     let taken = take_all(queue, now);
     for child in &taken {
-        let started = Reconciled { has_started_run: true, ..ending(Requeue::OnProgress(3600 * SECOND)) };
+        let started = Reconciled { start: RunStart::Begun, ..ending(Requeue::OnProgress(3600 * SECOND)) };
         queue.finish(&name(child), Urgency::Scheduled, started, now);
     }
     taken
@@ -76,7 +76,7 @@ fn a_burst_of_crons_starts_a_few_at_a_time_and_holds_up_nothing_else() {
     let now = Instant::now();
     let mut queue = burst(now);
     let first = start_crons(&mut queue, now);
-    assert_eq!(first.len(), AT_ONCE);
+    assert_eq!(first.len(), AT_ONCE_A_NAMESPACE);
     queue.enqueue(&name("progress"), Urgency::Progress, now);
     queue.enqueue(&name("user"), Urgency::Change, now);
     assert_eq!(take_all(&mut queue, now), ["user", "progress"]);
@@ -86,13 +86,18 @@ fn a_burst_of_crons_starts_a_few_at_a_time_and_holds_up_nothing_else() {
         queue.handle_commit(&name(&first[0]), now);
         assert_eq!(start_crons(&mut queue, now).len(), room);
     }
+    for (start, room) in [(RunStart::Unknown, 0), (RunStart::Over, 1)] {
+        let published = Reconciled { start, ..ending(Requeue::OnProgress(SECOND)) };
+        queue.finish(&name(&first[1]), Urgency::Progress, published, now);
+        assert_eq!(start_crons(&mut queue, now).len(), room);
+    }
 }
 
 #[test]
 fn every_cron_starts_once_although_no_worker_is_heard_of() {
     let mut now = Instant::now();
     let (mut queue, mut started) = (burst(now), Vec::new());
-    for _ in 0..1000 / AT_ONCE {
+    for _ in 0..1000 / AT_ONCE_A_NAMESPACE {
         started.extend(start_crons(&mut queue, now));
         assert_eq!(queue.take(Urgency::Progress, now).err(), Some(Some(now + PATIENCE)));
         now += PATIENCE;
@@ -117,8 +122,17 @@ fn the_crons_of_namespaces_take_turns() {
     let now = Instant::now();
     let mut queue = burst(now);
     ["a/first", "a/second", "z/last"].iter().for_each(|child| fire(&mut queue, child, now + SECOND));
-    let order = ["first", "tick-000", "last", "second", "tick-001", "tick-002"];
-    assert_eq!(take_all(&mut queue, now + SECOND)[..6], order);
+    let order = ["first", "tick-000", "last", "second"];
+    assert_eq!(take_all(&mut queue, now + SECOND)[..4], order);
+}
+
+#[test]
+fn a_namespace_whose_crons_are_stuck_leaves_room_for_the_others() {
+    let now = Instant::now();
+    let mut queue = burst(now);
+    start_crons(&mut queue, now);
+    (0..9).for_each(|index| fire(&mut queue, &format!("other-{index}/free"), now));
+    assert_eq!(take_all(&mut queue, now), ["free"; AT_ONCE - AT_ONCE_A_NAMESPACE]);
 }
 
 #[test]
