@@ -107,11 +107,14 @@ impl Known {
         self.facts.runs.as_deref().ok_or(Action::ReadRuns)
     }
 
-    /// Only a fresh read may say that a run's object is gone, since that terminates the run.
+    /// Only a fresh read may say that a run's object is gone, since that terminates the run. The same goes for
+    /// an object from before the run's last retry, which a late watch may bring with its old `shutdown`.
     pub fn object(&self) -> Decided<Option<&Workflow>> {
         let runs = self.runs()?;
         let cached = self.cache.object.as_ref().ok_or(Action::ReadObject)?.as_ref();
-        let is_accounted_for = |run: &Run| !run.object_exists || cached.is_some_and(|it| it.uid() == run.uid);
+        let is_current =
+            |it: &Workflow, run: &Run| it.uid() == run.uid && (run.generation == 0 || self.shows(it, run));
+        let is_accounted_for = |run: &Run| !run.object_exists || cached.is_some_and(|it| is_current(it, run));
         if self.facts.is_object_fresh || runs.iter().all(is_accounted_for) {
             Ok(cached)
         } else {
