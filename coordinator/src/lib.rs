@@ -3,9 +3,9 @@
 //! Every replica listens and stands by. The one that holds the lease runs a `term`, whose tasks are:
 //!
 //! ```text
-//! Workflow watch ─▶ queues ─▶ workflows ──orders──▶ mail ◀──letters── the database
-//!                     ▲          └─▶ status           │ wake-ups
-//!                     └───────────hints─────────── fleet ◀──gRPC──▶ workers
+//! Workflow watch ─▶ queues ─▶ workflows ─instructions─▶ mail ◀──letters── the database
+//!                     ▲          └─▶ status              │ wake-ups
+//!                     └─────────────hints───────────── fleet ◀──gRPC──▶ workers
 //! ```
 //!
 //! What they decide is in [`decide`], which has no I/O. Beside them run `cron` and `cleanup`.

@@ -1,4 +1,4 @@
-//! The shell around [`Mailbox`]: it gathers letters and orders, lands each batch, and then sends hints.
+//! The shell around [`Mailbox`]: it gathers letters and instructions, lands each batch, and then sends hints.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,7 +11,7 @@ use tiphys_store::{Leader, SLOTS, Store};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::decide::{LockCount, Mailbox, Order, Urgency};
+use crate::decide::{Instruction, LockCount, Mailbox, Urgency};
 use crate::fleet::Fleet;
 use crate::metrics;
 use crate::mutex::lock;
@@ -22,14 +22,14 @@ use crate::trouble::{RETRY_PAUSE, Reporter, Result, Trouble};
 const POLL: Duration = Duration::from_secs(1);
 /// Both keep a batch's transaction short.
 const LETTERS: usize = 1000;
-const ORDERS: usize = 256;
+const INSTRUCTIONS: usize = 256;
 
-/// Dropping the sender tells the caller that the order is in doubt.
-pub(crate) type Orders = mpsc::Receiver<(Order, oneshot::Sender<()>)>;
+/// Dropping the sender tells the caller that the instruction is in doubt.
+pub(crate) type Instructions = mpsc::Receiver<(Instruction, oneshot::Sender<()>)>;
 
 /// What the other tasks have of the mailbox.
 pub(crate) struct MailboxHandle {
-    orders: mpsc::Sender<(Order, oneshot::Sender<()>)>,
+    instructions: mpsc::Sender<(Instruction, oneshot::Sender<()>)>,
     has_mail: Notify,
     /// The semaphores in use, with the sizes that the ledger goes by.
     sizes: watch::Sender<BTreeMap<Lock, Option<u32>>>,
@@ -38,16 +38,19 @@ pub(crate) struct MailboxHandle {
 }
 
 impl MailboxHandle {
-    pub fn new() -> (Arc<Self>, Orders) {
-        let (orders, receiver) = mpsc::channel(ORDERS);
+    pub fn new() -> (Arc<Self>, Instructions) {
+        let (instructions, receiver) = mpsc::channel(INSTRUCTIONS);
         let sizes = watch::Sender::default();
-        (Arc::new(Self { orders, has_mail: Notify::new(), sizes, lock_counts: Mutex::default() }), receiver)
+        (
+            Arc::new(Self { instructions, has_mail: Notify::new(), sizes, lock_counts: Mutex::default() }),
+            receiver,
+        )
     }
 
-    /// Returns once the order is committed.
-    pub async fn send(&self, order: Order) -> Result<()> {
+    /// Returns once the instruction is committed.
+    pub async fn send(&self, instruction: Instruction) -> Result<()> {
         let (done, landed) = oneshot::channel();
-        self.orders.send((order, done)).await.map_err(|_| Trouble::Mailbox)?;
+        self.instructions.send((instruction, done)).await.map_err(|_| Trouble::Mailbox)?;
         landed.await.map_err(|_| Trouble::Mailbox)
     }
 
@@ -78,21 +81,21 @@ pub(crate) struct MailboxTask {
 }
 
 impl MailboxTask {
-    pub async fn serve(self, mut orders: Orders) {
+    pub async fn serve(self, mut instructions: Instructions) {
         let mut has_marked = false;
         loop {
-            let Err(error) = self.serve_until_doubt(&mut orders, &mut has_marked).await;
+            let Err(error) = self.serve_until_doubt(&mut instructions, &mut has_marked).await;
             self.reporter.report("serving the mailbox", error);
             metrics::mailbox_reloaded();
-            // Their callers read the database again, so that no order outlives an outage.
-            while orders.try_recv().is_ok() {}
+            // Their callers read the database again, so that no instruction outlives an outage.
+            while instructions.try_recv().is_ok() {}
             sleep(RETRY_PAUSE).await;
         }
     }
 
     async fn serve_until_doubt(
         &self,
-        inbox: &mut Orders,
+        inbox: &mut Instructions,
         has_marked: &mut bool,
     ) -> tiphys_store::Result<std::convert::Infallible> {
         // Once in a term. After that, what has failed was the database and not this process.
@@ -107,16 +110,16 @@ impl MailboxTask {
             let mut received = Vec::new();
             tokio::select! {
                 () = self.handle.has_mail.notified() => {}
-                _ = inbox.recv_many(&mut received, ORDERS) => {}
+                _ = inbox.recv_many(&mut received, INSTRUCTIONS) => {}
                 _ = poll.tick() => *lock(&self.handle.lock_counts) = mailbox.lock_counts().collect(),
             }
             let began = Instant::now();
             let post = self.store.inbox().read(LETTERS, mailbox.held()).await?;
             let (read, more) = (post.letters.len(), post.more);
-            received.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(ORDERS));
-            let (orders, callers): (Vec<_>, Vec<_>) = received.into_iter().unzip();
+            received.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(INSTRUCTIONS));
+            let (instructions, callers): (Vec<_>, Vec<_>) = received.into_iter().unzip();
 
-            let batch = mailbox.step(Time::now(), &self.fleet.layout(), post, orders);
+            let batch = mailbox.step(Time::now(), &self.fleet.layout(), post, instructions);
             if more || batch.consumed.len() < read {
                 self.handle.notify_mail();
             }

@@ -15,7 +15,7 @@ use tiphys_store::Store;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::decide::Order;
+use crate::decide::Instruction;
 use crate::mail::MailboxHandle;
 use crate::trouble::{Reporter, Result};
 
@@ -83,8 +83,8 @@ impl Sizer {
         let lock = lock.clone();
         match size.clone() {
             Ok(size) if known == Some(size) => {}
-            Ok(size) => self.mailbox.send(Order::Resize { lock, size }).await?,
-            Err(message) => self.mailbox.send(Order::Deny { lock, message }).await?,
+            Ok(size) => self.mailbox.send(Instruction::Resize { lock, size }).await?,
+            Err(message) => self.mailbox.send(Instruction::Deny { lock, message }).await?,
         }
         Ok(size.is_ok())
     }

@@ -66,7 +66,7 @@ fn spawn(
     let reporter = Reporter { term_ended: term_ended.clone(), ready: config.ready.clone() };
     let fleet = Arc::new(Fleet::new(config.lease(), slots));
     let queues = Arc::new(Queues::new(config, &unsettled));
-    let (mailbox, orders) = MailboxHandle::new();
+    let (mailbox, instructions) = MailboxHandle::new();
     let (events, estimates) = (Arc::new(Events::default()), Arc::new(Estimates::default()));
     let (run_stats, ttl_timers) = (Arc::new(RunStats::default()), Arc::new(TtlTimers::default()));
     let mut tasks = JoinSet::new();
@@ -81,7 +81,7 @@ fn spawn(
         queues: queues.clone(),
         reporter: reporter.clone(),
     };
-    tasks.spawn(mailbox_task.serve(orders));
+    tasks.spawn(mailbox_task.serve(instructions));
     let sizer = Sizer {
         store: store.clone(),
         objects: objects.clone(),

@@ -17,7 +17,7 @@ pub(crate) enum Trouble {
     Store(#[from] tiphys_store::Error),
     #[error("the API server: {0}")]
     Cluster(#[from] tiphys_cluster::Error),
-    /// The order may have taken effect all the same.
+    /// The instruction may have taken effect all the same.
     #[error("the mailbox is being reloaded")]
     Mailbox,
 }

@@ -1,4 +1,4 @@
-//! One step of the leader: letters and orders in, one batch of writes out.
+//! One step of the leader: letters and instructions in, one batch of writes out.
 //!
 //! [`Mailbox::step`] changes the memory as if its batch had landed. If the batch fails or is in doubt,
 //! drop the mailbox and load another.
@@ -24,7 +24,7 @@ const BATCH_SHARDS: usize = 300;
 
 /// What the rest of the coordinator asks for. Each is safe to repeat.
 #[derive(Clone, Debug)]
-pub enum Order {
+pub enum Instruction {
     /// Makes the root shard of a run that has waited its turn. `run.root` is chosen here.
     Start {
         run: OpenRun,
@@ -35,7 +35,7 @@ pub enum Order {
     Reopen {
         run: OpenRun,
         root: OpenShard,
-        order: Reopen,
+        reopen: Reopen,
     },
     /// Raises a run's halt.
     Halt {
@@ -130,9 +130,9 @@ impl Mailbox {
 
     /// Letters must come in the order of their ids, and none from the [`Self::held`] shards. Those that the
     /// batch does not consume are to be read again.
-    pub fn step(&mut self, now: Time, layout: &Layout, post: Post, orders: Vec<Order>) -> Batch {
-        for order in orders {
-            self.carry_out(now, layout, order);
+    pub fn step(&mut self, now: Time, layout: &Layout, post: Post, instructions: Vec<Instruction>) -> Batch {
+        for instruction in instructions {
+            self.carry_out(now, layout, instruction);
         }
         for letter in post.letters {
             if self.batch.created.len() >= BATCH_SHARDS && !self.batch.consumed.is_empty() {
@@ -171,30 +171,31 @@ impl Mailbox {
         self.ledger.locks.counts()
     }
 
-    fn carry_out(&mut self, now: Time, layout: &Layout, order: Order) {
-        match order {
-            Order::Start { run, .. } | Order::Reopen { run, .. } if self.runs.contains_key(&run.id) => {}
-            Order::Start { run, head, weight } => {
+    fn carry_out(&mut self, now: Time, layout: &Layout, instruction: Instruction) {
+        match instruction {
+            Instruction::Start { run, .. } | Instruction::Reopen { run, .. }
+                if self.runs.contains_key(&run.id) => {}
+            Instruction::Start { run, head, weight } => {
                 let load = load(1, weight, run.shard_size);
                 let root =
                     self.place(layout, OpenShard { run: run.id, items: 1, load, ..OpenShard::default() });
                 self.batch.created.push((root.clone(), *head));
                 self.start(now, run, root, ToShard::Start);
             }
-            Order::Reopen { run, root, order } => {
+            Instruction::Reopen { run, root, reopen } => {
                 self.batch.unsealed.push(root.id);
-                self.start(now, run, root, ToShard::Reopen(order));
+                self.start(now, run, root, ToShard::Reopen(reopen));
             }
-            Order::Halt { run, halt, command } => {
+            Instruction::Halt { run, halt, command } => {
                 self.batch.done.extend(command);
                 self.halt(run, halt);
             }
-            Order::Fail { run, message } => {
+            Instruction::Fail { run, message } => {
                 self.batch
                     .letters
                     .extend(self.runs.get(&run).map(|tree| (tree.run.root, ToShard::Fail(message))));
             }
-            Order::Pause { run, paused } => {
+            Instruction::Pause { run, paused } => {
                 let Some(tree) = self.runs.get_mut(&run).filter(|tree| tree.run.paused != paused) else {
                     return;
                 };
@@ -202,14 +203,14 @@ impl Mailbox {
                 self.batch.steered.push((run, tree.run.halt, paused));
                 self.batch.letters.extend(tree.open.iter().map(|shard| (*shard, ToShard::Pause(paused))));
             }
-            Order::Edit { shard, edit, command } => {
+            Instruction::Edit { shard, edit, command } => {
                 self.batch.done.extend(command);
                 if self.shards.contains_key(&shard) {
                     self.batch.letters.push((shard, ToShard::Edit(edit)));
                 }
             }
-            Order::Resize { lock, size } => self.ledger.locks.resize(&lock, Some(size)),
-            Order::Deny { lock, message } => {
+            Instruction::Resize { lock, size } => self.ledger.locks.resize(&lock, Some(size)),
+            Instruction::Deny { lock, message } => {
                 self.ledger.locks.resize(&lock, None);
                 for (shard, locks) in self.ledger.locks.waiters(&lock) {
                     let deny = ToShard::Deny { key: Key::Locks(locks.to_vec()), message: message.clone() };

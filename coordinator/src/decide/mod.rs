@@ -2,7 +2,7 @@
 //!
 //! Nothing here does I/O, reads a clock or depends on hash order, so a seeded simulation can drive it.
 //! [`WorkQueue`] says which Workflow is reconciled next, [`lifecycle`] what it calls for, and [`StartQueue`]
-//! which may start. [`Mailbox`] turns letters and orders into one batch of writes, and [`Placement`] says which
+//! which may start. [`Mailbox`] turns letters and instructions into one batch of writes, and [`Placement`] says which
 //! worker has which slot.
 
 mod cron_starts;
@@ -17,7 +17,7 @@ mod start_queue;
 mod work_queue;
 
 pub use locks::LockCount;
-pub use mailbox::{Mailbox, Order};
+pub use mailbox::{Instruction, Mailbox};
 pub use partition::{load, partition};
 pub use placement::{Layout, Moves, Placement};
 pub use start_queue::{StartQueue, Ticket};

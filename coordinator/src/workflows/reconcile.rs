@@ -154,7 +154,7 @@ impl Reconciler {
                 tracing::warn!("another controller or database started it: leaving it alone");
                 metrics::left_alone();
             }
-            Action::Send(order) => self.mailbox.send((**order).clone()).await?,
+            Action::Send(instruction) => self.mailbox.send((**instruction).clone()).await?,
             Action::SendEdits(edits) => {
                 try_join_all(edits.iter().map(|edit| self.mailbox.send(edit.clone()))).await?;
             }

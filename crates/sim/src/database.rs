@@ -2,31 +2,24 @@
 //! engine fails to write is lost here too.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tiphys_engine::Program;
-use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Post, Snapshot, Standing, Unreadable};
+use tiphys_engine::view;
+use tiphys_model::control::{Batch, Inbound, OpenShard, Post, Snapshot, Standing, Unreadable};
 use tiphys_model::crash::{self, CONDEMNED, SUSPECT, Wreck};
 use tiphys_model::mail::{LetterId, ToCoordinator, ToShard};
 use tiphys_model::{
-    CacheEntry, Commit, Discard, Due, Head, HoldsTexts, Key, Node, NodeWrite, Path, Phase, RunId, ShardId,
-    ShardRow, SiteId, Slot, Stage, State, Summary, Tally, Text, TextRef, Time,
+    CacheEntry, Commit, Discard, Due, Head, HoldsTexts, Key, Node, NodeWrite, Path, Phase, Picture, Run,
+    RunId, ShardId, ShardRow, SiteId, Slot, Stage, State, Summary, Tally, Text, TextRef, Time,
 };
 use tiphys_store::{Error, Found, Loaded, Mailbox, Reading, SlotLease, SlotOwner};
+
+use crate::runs::Runs;
 
 /// By which pods say which database they belong to.
 pub const NAME: &str = "simulated";
 pub const SLOTS: u16 = 6;
-
-pub struct RunRow {
-    pub program: Arc<Program>,
-    pub open: OpenRun,
-    pub phase: Phase,
-    pub message: String,
-    pub finished_at: Option<Time>,
-}
 
 pub struct ShardEntry {
     pub open: OpenShard,
@@ -88,7 +81,7 @@ struct NodeRow {
 
 #[derive(Default)]
 pub struct Database {
-    runs: BTreeMap<RunId, RunRow>,
+    pub runs: Runs,
     shards: BTreeMap<ShardId, ShardEntry>,
     nodes: BTreeMap<(RunId, Path), NodeRow>,
     /// The Suspend nodes that wait for a user.
@@ -178,18 +171,31 @@ impl Database {
         &self.usage
     }
 
-    pub fn next_run(&self) -> RunId {
-        RunId(self.runs.len() as i64 + 1)
+    pub fn run(&self, id: RunId) -> &Run {
+        self.runs.get(id).unwrap_or_else(|| panic!("run {id} has not been admitted"))
     }
 
-    /// A new run or a new generation of one, which is Pending until the leader starts it.
-    pub fn put_run(&mut self, program: Arc<Program>, open: OpenRun) {
-        let row = RunRow { program, open, phase: Phase::Pending, message: String::new(), finished_at: None };
-        self.runs.insert(row.open.id, row);
+    /// For each run that has started and is not settled: a number that each commit changes, or -1 once it
+    /// has finished.
+    pub fn run_versions(&self) -> BTreeMap<RunId, i64> {
+        let version = |run: &Run| match run.phase {
+            Phase::Running => self.shards().filter(|it| it.open.run == run.id).map(|it| it.version).sum(),
+            _ => -1,
+        };
+        let started = self.runs.all().filter(|run| !run.settled && run.phase != Phase::Pending);
+        started.map(|run| (run.id, version(run))).collect()
     }
 
-    pub fn run(&self, id: RunId) -> &RunRow {
-        &self.runs[&id]
+    /// Of the run as given. Showing nodes takes most of a simulation's time, so it has rows only while a client
+    /// may edit them: those of a small run that has finished, or that has a Suspend node which waits.
+    pub fn picture(&self, run: &Run) -> Picture {
+        let summary = self.summary(run.id);
+        let is_editable = run.phase.is_terminal() || self.suspended().any(|(of, ..)| of == run.id);
+        let has_rows = is_editable && summary.nodes as usize <= view::STATUS_ROWS;
+        let mut root = run.root.and_then(|root| self.shard(root)).map(ShardEntry::head);
+        root.iter_mut().for_each(|head| self.read_texts(run.id, head.top.texts_mut()));
+        let rows = if has_rows { self.nodes(run.id) } else { Vec::new() };
+        Picture { run: run.clone(), root, summary, rows, ..Picture::default() }
     }
 
     pub fn shard(&self, id: ShardId) -> Option<&ShardEntry> {
@@ -312,7 +318,7 @@ impl Database {
         let (OpenShard { run, parent, slot, top, start, items, .. }, version, sealed) =
             (entry.open.clone(), entry.version, entry.sealed);
         let wreck = |cause, is_condemned| {
-            let halt = self.runs[&run].open.halt;
+            let halt = self.run(run).halt;
             Ok(Found::Wreck(
                 Wreck { run, shard: id, parent, top, start, items, sealed, halt, cause, is_condemned }.into(),
             ))
@@ -330,7 +336,7 @@ impl Database {
             row: ShardRow { id, run, parent, slot, version, sealed, head: entry.head() },
             live: self.shard_nodes(id, true),
             mail: entry.mailbox(),
-            generation: self.runs[&run].program.spec.generation,
+            generation: self.run(run).generation,
             had_trouble: false,
             is_marked: entry.crashes > 0,
         };
@@ -441,12 +447,7 @@ impl Database {
         let unread = |id| self.inbox.values().any(|it| it.from == id && it.letter == ToCoordinator::Sealed);
         let open = self.shards.values().filter(|shard| !shard.sealed || unread(shard.open.id));
         Snapshot {
-            runs: self
-                .runs
-                .values()
-                .filter(|run| run.phase == Phase::Running)
-                .map(|run| run.open.clone())
-                .collect(),
+            runs: self.runs.open(),
             shards: open.map(|shard| shard.open.clone()).collect(),
             accounts: self
                 .accounts
@@ -561,14 +562,7 @@ impl Database {
             let shard = self.shard_mut(*id);
             (shard.sealed, shard.version, shard.mail) = (false, shard.version + 1, BTreeMap::new());
         }
-        for (id, root, _) in &batch.started {
-            let run = self.run_mut(*id);
-            (run.phase, run.open.root, run.open.halt, run.finished_at) = (Phase::Running, *root, None, None);
-        }
-        for (id, halt, paused) in &batch.steered {
-            let run = self.run_mut(*id);
-            (run.open.halt, run.open.paused) = (*halt, *paused);
-        }
+        self.runs.apply(batch);
         for (run, shard, standings) in &batch.accounts {
             self.accounts.insert((*run, *shard), standings.clone());
         }
@@ -582,14 +576,9 @@ impl Database {
         self.shards.get_mut(&id).expect("only stored shards are changed")
     }
 
-    fn run_mut(&mut self, id: RunId) -> &mut RunRow {
-        self.runs.get_mut(&id).expect("batches name stored runs")
-    }
-
     fn finish(&mut self, id: RunId, time: Time) {
-        let top = self.shards[&self.runs[&id].open.root].head().top;
-        let run = self.run_mut(id);
-        (run.phase, run.message, run.finished_at) = (top.phase, top.message, Some(time));
+        let top = self.shards[&self.run(id).root.expect("a run that has started has a root")].head().top;
+        self.runs.pass_barrier(id, top.phase, top.message, time);
         self.closed.retain(|(run, _)| *run != id);
         for DiscardRow { pod: discard, due, .. } in self.discards.values_mut().filter(|row| row.run == id) {
             if discard.due == Due::OnCompletion || top.phase == Phase::Succeeded {

@@ -2,15 +2,20 @@
 
 use std::rc::Rc;
 
+use tiphys_coordinator::Name;
+use tiphys_coordinator::decide::lifecycle::Action;
 use tiphys_model::{RunId, ShardId, Slot};
 use tiphys_store::SlotLease;
 use tiphys_worker::decide::Request;
 
+use crate::objects::WorkflowWrite;
 use crate::worker::{Callback, Process};
 use crate::world::World;
 
 pub enum Event {
     Leader(ToLeader),
+    /// For the leader of this term.
+    Reconciler(u64, ToReconciler),
     /// A gRPC message arrives for the worker with this name.
     Message(String, ToWorker),
     /// Runs in that process once it is not paused, unless it has crashed.
@@ -20,8 +25,19 @@ pub enum Event {
     /// A request reaches the API server after its sender has given up on it.
     LateRequest(Rc<Request>),
     Fault,
-    /// A user resumes the Suspend nodes that wait for one.
-    Resume,
+    /// A user resumes the Workflows that are suspended, if `workflows_too`, and the Suspend nodes that wait.
+    Resume {
+        workflows_too: bool,
+    },
+    CollectGarbage,
+}
+
+pub enum ToReconciler {
+    /// An action reaches its server.
+    Perform(Name, Action),
+    /// With the number of the watch that brings it.
+    Watched(u64, WorkflowWrite),
+    Alarm,
 }
 
 #[derive(Clone)]
@@ -29,7 +45,13 @@ pub enum ToLeader {
     Elect,
     Tick,
     ReadMail,
-    Heartbeat { worker: String, given_up: Vec<SlotLease> },
+    /// For commands and for lost hints.
+    Poll,
+    Committed(RunId),
+    Heartbeat {
+        worker: String,
+        given_up: Vec<SlotLease>,
+    },
 }
 
 #[derive(Clone, Copy)]

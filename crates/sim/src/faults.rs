@@ -14,6 +14,8 @@ pub enum Fault {
     StopDatabase(Duration),
     /// The next is elected this much later.
     KillLeader(Duration),
+    DelayWorkflowWatch(Duration),
+    ExpireWorkflowWatch,
     /// Someone deletes the pods that have not been started.
     DeleteGatedPods,
 }
@@ -54,7 +56,7 @@ impl Faults {
             return None;
         }
         let (worker, length) = (self.rng.below(self.workers), self.rng.millis(LONGEST_FAULT_MS));
-        let fault = match self.rng.below(9) {
+        let fault = match self.rng.below(11) {
             0 => Fault::Worker(worker, WorkerFault::Crash),
             1 | 2 => Fault::Worker(worker, WorkerFault::Pause(length)),
             3 => Fault::Worker(worker, WorkerFault::CutOff(length)),
@@ -62,6 +64,8 @@ impl Faults {
             5 => Fault::Worker(worker, WorkerFault::ExpireWatch),
             6 => Fault::StopDatabase(length),
             7 => Fault::KillLeader(length),
+            8 => Fault::DelayWorkflowWatch(length),
+            9 => Fault::ExpireWorkflowWatch,
             _ => Fault::DeleteGatedPods,
         };
         let most = self.rng.pick(&[200, 2000, 20_000]);

@@ -2,8 +2,9 @@
 //! store, network, clock and Kubernetes. One seed replays a run.
 //!
 //! [`Sim`] holds the processes, which are the `leader` and each `worker`, and the `world` that they act on:
-//! the `clock`, the `network`, the `database` and the `cluster`, with the `checker` looking on. It hands each
-//! `event` to the part that it is for. Processes reach each other only through events.
+//! the `clock`, the `network`, the `database` with its `runs`, the `cluster` of pods, and the Workflow `objects`
+//! that a `user` edits, with the `checker` looking on. It hands each `event` to the part that it is for.
+//! Processes reach each other only through events.
 //!
 //! The SQL, the gRPC stream and the async shells are not in it. The tests on real processes cover those.
 
@@ -16,11 +17,14 @@ mod faults;
 mod generate;
 mod leader;
 mod network;
+mod objects;
 mod options;
 pub mod play;
 mod rng;
+mod runs;
 pub mod scenario;
 mod sim;
+mod user;
 mod worker;
 mod world;
 

@@ -13,6 +13,7 @@ fn play_seed(seed: u64) -> BTreeSet<Feature> {
     if seed.is_multiple_of(4) {
         scenario::damage_stays_in_its_run(seed);
     }
+    scenario::users_break_no_promise(seed, None);
     trace.features
 }
 

@@ -55,6 +55,11 @@ impl Network {
         (0..copies).map(|_| self.latency(now)).collect()
     }
 
+    /// Whether a leader dies between one of its writes and the next. If so, how soon another is elected.
+    pub fn sudden_death(&mut self, now: Time) -> Option<Duration> {
+        self.is_faulty(now, 4).then(|| self.rng.millis(2000))
+    }
+
     pub fn fate_of_write(&mut self, now: Time) -> WriteFate {
         let is_known = !self.is_faulty(now, 5);
         WriteFate { lands: is_known || self.rng.percent(50), is_known }

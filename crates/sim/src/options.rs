@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::Value;
 use tiphys_model::Settings;
 
 #[derive(Clone, Debug)]
@@ -12,6 +13,9 @@ pub struct Options {
     pub unscheduled_cap: u32,
     pub window: u32,
     pub max_nodes: u32,
+    pub artifact_repository: Option<Value>,
+    /// How many workflows may run at once.
+    pub parallelism: Option<u32>,
     /// Drops every engine after each of its commits, so that it carries on from its rows alone.
     pub reload_always: bool,
     /// For how long faults are injected.
@@ -34,6 +38,8 @@ impl Default for Options {
             unscheduled_cap,
             window,
             max_nodes,
+            artifact_repository: None,
+            parallelism: None,
             reload_always: false,
             chaos: Duration::ZERO,
             sabotage: None,
@@ -52,4 +58,8 @@ pub enum Sabotage {
     Fencing,
     /// A write reaches whichever pod has the name.
     Uid,
+    /// A write reaches a Workflow whatever version it names.
+    Version,
+    /// A deleted Workflow goes at once.
+    Finalizer,
 }

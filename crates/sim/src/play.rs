@@ -3,15 +3,14 @@
 //! A [`Request`] arrives on standard input. For each pod, `{"pod": MANIFEST}` goes out and a [`PodBehaviour`]
 //! comes back. `{"status": STATUS}` ends the run.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tiphys_engine::{Program, view};
+use tiphys_engine::view;
 use tiphys_model::pod::{ContainerState, PodPhase, PodView};
-use tiphys_model::{Phase, Picture, Run, RunId, RunSpec, Settings, Source, Time, exec};
+use tiphys_model::{Picture, RunId, Time, exec};
 
 use crate::cluster::{Pod, kubelet};
 use crate::{Options, Sim};
@@ -60,26 +59,24 @@ fn receive<T: DeserializeOwned>() -> Option<T> {
 }
 
 fn play(request: &Request) -> Value {
-    let program = match Program::new(RunId(1), spec(request)) {
-        Ok(program) => Arc::new(program),
-        Err(problems) => {
-            let problems: Vec<_> = problems.iter().map(ToString::to_string).collect();
-            let message = format!("invalid spec: {}", problems.join("; "));
-            let run = Run { phase: Phase::Failed, message, finished_at: Some(Time(0)), ..Run::default() };
-            return view::status(None, &Picture { run, ..Picture::default() });
-        }
-    };
-    let mut sim = Sim::new(Options { reload_always: request.reload, ..Options::default() });
+    let mut sim = Sim::new(Options {
+        shard_size: request.shard_size,
+        artifact_repository: Some(request.artifact_repository.clone()),
+        reload_always: request.reload,
+        ..Options::default()
+    });
+    sim.act(|world| request.definitions.iter().for_each(|object| world.objects.define(object.clone())));
+    let namespace = text(&request.workflow["metadata"]["namespace"]);
     for map in request.definitions.iter().filter(|object| object["kind"] == "ConfigMap") {
         for (key, value) in map["data"].as_object().into_iter().flatten() {
             let name = text(&map["metadata"]["name"]);
             if let Ok(size) = text(value).parse() {
-                sim.set_semaphore(&format!("{}/ConfigMap/{name}/{key}", program.namespace()), size);
+                sim.set_semaphore(&format!("{namespace}/ConfigMap/{name}/{key}"), size);
             }
             sim.set_config_map(name, key, text(value));
         }
     }
-    let (run, deadline) = (sim.start(program), sim.world().now() + PATIENCE);
+    let (run, deadline) = (sim.create(request.workflow.clone()), sim.world().now() + PATIENCE);
     loop {
         sim.run_while(deadline, |sim| !sim.phase(run).is_terminal() && new_pod(sim).is_none());
         match new_pod(&sim).cloned() {
@@ -87,26 +84,6 @@ fn play(request: &Request) -> Value {
             None => return status(&sim, run),
         }
     }
-}
-
-fn spec(request: &Request) -> RunSpec {
-    let mut source = Source { workflow: request.workflow.clone(), ..Source::default() };
-    while let missing = tiphys_lang::missing(&source)
-        && !missing.is_empty()
-    {
-        for wanted in missing {
-            let is_wanted =
-                |it: &&Value| it["kind"] == json!(wanted.kind) && it["metadata"]["name"] == wanted.name;
-            let object = request.definitions.iter().find(is_wanted).cloned();
-            source.library.push((wanted, object));
-        }
-    }
-    let settings = Settings {
-        shard_size: request.shard_size,
-        artifact_repository: Some(request.artifact_repository.clone()),
-        ..Settings::default()
-    };
-    RunSpec { generation: 0, source, settings }
 }
 
 fn text(value: &Value) -> &str {
@@ -147,23 +124,12 @@ fn hand_over(sim: &mut Sim, Pod { view: PodView { name, uid, .. }, manifest, .. 
     }
 }
 
+/// With all nodes, also of a run that has not finished.
 fn status(sim: &Sim, id: RunId) -> Value {
     let database = &sim.world().database;
-    let row = database.run(id);
-    let root = database.shard(row.open.root).map(|shard| shard.head());
-    let run = Run {
-        id,
-        name: row.program.name().into(),
-        namespace: row.program.namespace().into(),
-        phase: row.phase,
-        message: row.message.clone(),
-        finished_at: row.finished_at,
-        root: Some(row.open.root),
-        ..Run::default()
-    };
-    let picture =
-        Picture { run, root, summary: sim.summary(id), rows: database.nodes(id), ..Picture::default() };
-    view::status(Some(&row.program), &picture)
+    let run = database.run(id);
+    let picture = Picture { rows: database.nodes(id), ..database.picture(run) };
+    view::status(run.root.is_some().then(|| &**database.runs.program(id)), &picture)
 }
 
 /// The exit code and the message are those of `main`, or of every container if none has that name.

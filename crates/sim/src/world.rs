@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tiphys_cluster::Error;
-use tiphys_model::{Commit, ShardId, Slot, Time};
+use tiphys_model::{Commit, RunId, ShardId, Slot, Time};
 use tiphys_store::SlotLease;
 use tiphys_worker::decide::{Call, Reply, Request};
 
@@ -14,6 +14,7 @@ use crate::cluster::Cluster;
 use crate::database::Database;
 use crate::event::{Event, ToLeader, ToWorker};
 use crate::network::{Network, RequestFate, WriteFate};
+use crate::objects::Objects;
 
 pub struct World {
     pub clock: Clock,
@@ -21,6 +22,7 @@ pub struct World {
     pub network: Network,
     pub database: Database,
     pub cluster: Cluster,
+    pub objects: Objects,
     pub checker: Checker,
 }
 
@@ -44,6 +46,12 @@ impl World {
     pub fn notify_leader(&mut self) {
         for delay in self.network.deliveries(self.now()) {
             self.after(delay, Event::Leader(ToLeader::ReadMail));
+        }
+    }
+
+    pub fn notify_of_commit(&mut self, run: RunId) {
+        for delay in self.network.deliveries(self.now()) {
+            self.after(delay, Event::Leader(ToLeader::Committed(run)));
         }
     }
 

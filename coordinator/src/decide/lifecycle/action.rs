@@ -14,7 +14,7 @@ use tiphys_model::{
 
 use super::resolve::{Manifest, Refusal, Resolved};
 use super::workflow::Workflow;
-use crate::decide::mailbox::Order;
+use crate::decide::mailbox::Instruction;
 use crate::decide::start_queue::Ticket;
 
 #[derive(Debug)]
@@ -78,9 +78,9 @@ pub enum Action {
         program: Arc<Program>,
     },
     /// Done once the mailbox has committed it.
-    Send(Box<Order>),
+    Send(Box<Instruction>),
     /// The same, for all that clients have written into the object's Suspend nodes.
-    SendEdits(Vec<Order>),
+    SendEdits(Vec<Instruction>),
     /// Finishes a run that waits its turn, and so has no pod.
     EndUnstarted {
         run: RunId,

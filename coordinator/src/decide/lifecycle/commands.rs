@@ -7,7 +7,7 @@ use super::action::{Action, Decided, Pending};
 use super::known::Known;
 use super::retry;
 use super::workflow::Workflow;
-use crate::decide::mailbox::Order;
+use crate::decide::mailbox::Instruction;
 
 /// Argo's message for a workflow that is terminated before it starts.
 const TERMINATED: &str = "Stopped with strategy 'Terminate'";
@@ -41,7 +41,7 @@ pub(super) fn carry_out(
             return Err(terminate_unstarted(run, now));
         }
         (Some(run), Some(Command::Abandon)) => {
-            Action::Send(Order::Halt { run: run.id, halt: Halt::Abandon, command: Some(id) }.into())
+            Action::Send(Instruction::Halt { run: run.id, halt: Halt::Abandon, command: Some(id) }.into())
         }
         (Some(run), Some(Command::Edit(edit))) => edit_node(known, id, run, edit)?,
     })
@@ -51,7 +51,7 @@ fn edit_node(known: &Known, id: CommandId, run: &Run, edit: &Edit) -> Decided<Ac
     let nodes = known.facts.nodes.as_ref().ok_or_else(|| Action::ReadNode(run.id, edit.path.clone()))?;
     Ok(match nodes.first() {
         Some((shard, row)) if matches!(row.state, State::Suspend { .. }) && row.phase == Phase::Running => {
-            Action::Send(Order::Edit { shard: *shard, edit: edit.clone(), command: Some(id) }.into())
+            Action::Send(Instruction::Edit { shard: *shard, edit: edit.clone(), command: Some(id) }.into())
         }
         Some((_, row)) => Action::refuse(id, format!("node {} is not a Suspend node that waits", row.name)),
         None => Action::refuse(id, format!("the workflow has no node at {}", edit.path)),

@@ -11,7 +11,7 @@ use tiphys_model::{Node, Phase, Run, ShardId};
 use super::action::{Action, Decided};
 use super::known::Known;
 use super::workflow::Workflow;
-use crate::decide::mailbox::Order;
+use crate::decide::mailbox::Instruction;
 
 pub(super) fn pass_on(known: &Known, run: &Run, object: &Workflow) -> Decided<()> {
     let (written, shown) = (object.suspend_nodes(), known.cache.suspend_nodes.as_ref());
@@ -28,7 +28,7 @@ pub(super) fn pass_on(known: &Known, run: &Run, object: &Workflow) -> Decided<()
             Some(shown) => shown.get(&id).cloned(),
             None => view::node(program, row),
         };
-        Some(Order::Edit { shard: *shard, edit: edit(row, &before?, written)?, command: None })
+        Some(Instruction::Edit { shard: *shard, edit: edit(row, &before?, written)?, command: None })
     };
     Err(Action::SendEdits(waiting.iter().filter_map(edited).collect()))
 }

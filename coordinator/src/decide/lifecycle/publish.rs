@@ -9,7 +9,7 @@ use tiphys_model::{Halt, Phase, Picture, Run, Time, labels};
 use super::action::{Action, Decided, Requeue, StatusWrite};
 use super::known::{Cache, Known, StatusProgress};
 use super::workflow::Workflow;
-use crate::decide::mailbox::Order;
+use crate::decide::mailbox::Instruction;
 
 /// A client's own write gives up after a few conflicts, so ours leave it room. Only a generation's first
 /// and final writes do not wait for this.
@@ -57,7 +57,7 @@ pub(super) fn publish(known: &Known, run: &Run, object: &Workflow, now: Time) ->
             && picture.root.as_ref().is_some_and(|root| root.top.halt < Some(Halt::Terminate))
             && !known.facts.has_failed_run
         {
-            return Err(Action::Send(Order::Fail { run: run.id, message }.into()));
+            return Err(Action::Send(Instruction::Fail { run: run.id, message }.into()));
         }
         if let Some(delay) = &known.cache.delay {
             status["message"] = format!("Waiting to start: {delay}").into();

@@ -9,7 +9,7 @@ use super::known::{Cache, Compiled, Facts, Known, StatusProgress};
 use super::publish::INTERVAL;
 use super::resolve::compile;
 use super::workflow::Workflow;
-use crate::decide::mailbox::Order;
+use crate::decide::mailbox::Instruction;
 
 pub(super) fn success(known: &mut Known, action: Action, reply: Reply, now: Time) {
     let Known { cache, facts, .. } = known;
@@ -43,7 +43,7 @@ pub(super) fn success(known: &mut Known, action: Action, reply: Reply, now: Time
             };
             facts.prepared = Some(prepared);
         }
-        (Action::Send(order), Reply::Done) => sent(facts, *order),
+        (Action::Send(instruction), Reply::Done) => sent(facts, *instruction),
         (Action::SendEdits(edits), Reply::Done) => {
             if !edits.is_empty() {
                 // Gives the shard time to apply them, so that the user does not see them undone for a moment.
@@ -124,15 +124,19 @@ fn admitted(cache: &mut Cache, facts: &mut Facts, run: Run, spec: Arc<RunSpec>) 
     facts.runs.get_or_insert_default().push(run);
 }
 
-fn sent(facts: &mut Facts, order: Order) {
-    match order {
-        Order::Start { .. } | Order::Reopen { .. } => facts.has_started_run = true,
+fn sent(facts: &mut Facts, instruction: Instruction) {
+    match instruction {
+        Instruction::Start { .. } | Instruction::Reopen { .. } => facts.has_started_run = true,
         // The mailbox has answered the command.
-        Order::Halt { command: Some(_), .. } | Order::Edit { .. } => facts.done = Some(Requeue::Now),
-        Order::Halt { run, halt, .. } => change_run(facts, run, |run| run.halt = Some(halt)),
-        Order::Pause { run, paused } => change_run(facts, run, |run| run.paused = paused),
-        Order::Fail { .. } => facts.has_failed_run = true,
-        Order::Resize { .. } | Order::Deny { .. } => unreachable!("semaphores are not a Workflow's to size"),
+        Instruction::Halt { command: Some(_), .. } | Instruction::Edit { .. } => {
+            facts.done = Some(Requeue::Now)
+        }
+        Instruction::Halt { run, halt, .. } => change_run(facts, run, |run| run.halt = Some(halt)),
+        Instruction::Pause { run, paused } => change_run(facts, run, |run| run.paused = paused),
+        Instruction::Fail { .. } => facts.has_failed_run = true,
+        Instruction::Resize { .. } | Instruction::Deny { .. } => {
+            unreachable!("semaphores are not a Workflow's to size")
+        }
     }
 }
 

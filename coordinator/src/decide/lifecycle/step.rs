@@ -12,7 +12,7 @@ use super::known::{Cache, Controller, Facts, Known};
 use super::publish::{self, publish};
 use super::workflow::Workflow;
 use super::{admission, commands, edits, record, retry};
-use crate::decide::mailbox::Order;
+use crate::decide::mailbox::Instruction;
 use crate::name::Name;
 
 /// One reconciliation of a name. Call [`Self::step`], perform its action and [`Self::handle`] the result, until
@@ -169,7 +169,7 @@ fn queued(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Req
     }
 }
 
-fn start(known: &Known, run: &Run, object: &Workflow, program: &Program, now: Time) -> Decided<Order> {
+fn start(known: &Known, run: &Run, object: &Workflow, program: &Program, now: Time) -> Decided<Instruction> {
     let open = OpenRun {
         id: run.id,
         root: ShardId::default(),
@@ -181,10 +181,10 @@ fn start(known: &Known, run: &Run, object: &Workflow, program: &Program, now: Ti
     };
     let Some(root) = run.root else {
         let head = Box::new(tiphys_engine::root_head(program, now));
-        return Ok(Order::Start { run: open, head, weight: program.plan[program.plan.entry].weight });
+        return Ok(Instruction::Start { run: open, head, weight: program.plan[program.plan.entry].weight });
     };
     let root = known.facts.root.clone().ok_or(Action::ReadRoot(root))?;
-    Ok(Order::Reopen { run: open, root, order: run.reopen.clone().unwrap_or_default() })
+    Ok(Instruction::Reopen { run: open, root, reopen: run.reopen.clone().unwrap_or_default() })
 }
 
 fn running(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Requeue> {
@@ -199,10 +199,10 @@ fn halt_and_pause(run: &Run, halt: Option<Halt>, paused: bool) -> Decided<()> {
     if let Some(halt) = halt
         && Some(halt) > run.halt
     {
-        return Err(Action::Send(Order::Halt { run: run.id, halt, command: None }.into()));
+        return Err(Action::Send(Instruction::Halt { run: run.id, halt, command: None }.into()));
     }
     if paused != run.paused {
-        return Err(Action::Send(Order::Pause { run: run.id, paused }.into()));
+        return Err(Action::Send(Instruction::Pause { run: run.id, paused }.into()));
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use tiphys_model::{
 };
 
 use super::*;
-use crate::decide::Order;
+use crate::decide::Instruction;
 use crate::name::Name;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -74,11 +74,11 @@ fn describe(action: &Action) -> Option<String> {
     Some(match action {
         Action::Admit { run, .. } => format!("admit {}", run.phase),
         Action::Prepare { .. } => "prepare".into(),
-        Action::Send(order) => match &**order {
-            Order::Start { run, .. } => format!("start {:?}", run.halt),
-            Order::Reopen { .. } => "reopen".into(),
-            Order::Halt { halt, .. } => format!("halt {halt:?}"),
-            Order::Pause { paused, .. } => format!("pause {paused}"),
+        Action::Send(instruction) => match &**instruction {
+            Instruction::Start { run, .. } => format!("start {:?}", run.halt),
+            Instruction::Reopen { .. } => "reopen".into(),
+            Instruction::Halt { halt, .. } => format!("halt {halt:?}"),
+            Instruction::Pause { paused, .. } => format!("pause {paused}"),
             other => format!("{other:?}"),
         },
         Action::EndUnstarted { phase, .. } => format!("end {phase}"),
@@ -253,6 +253,17 @@ fn a_stale_sight_of_an_earlier_object_terminates_nothing() {
     let earlier = submitted().set("metadata", "uid", "earlier".into()).object.unwrap();
     let trigger = Trigger { event: Some(WatchEvent::Seen(earlier.into())), is_requested: false };
     assert_eq!(Case { trigger, ..started(Phase::Running) }.writes(), ["show Running"]);
+}
+
+#[test]
+fn a_shutdown_that_the_watch_shows_from_before_a_retry_halts_nothing() {
+    for phase in [Phase::Pending, Phase::Running] {
+        let before = started(Phase::Running).set("spec", "shutdown", "Terminate".into()).object.unwrap();
+        let trigger = Trigger { event: Some(WatchEvent::Seen(before.into())), is_requested: true };
+        let mut retried = Case { trigger, ..started(phase) };
+        retried.runs[0].generation = 1;
+        assert_eq!(retried.writes()[0], "show Running");
+    }
 }
 
 #[test]

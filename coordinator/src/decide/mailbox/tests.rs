@@ -62,13 +62,14 @@ impl Bench {
         }
     }
 
-    fn step(&mut self, letters: Vec<Inbound>, orders: Vec<Order>) -> Batch {
+    fn step(&mut self, letters: Vec<Inbound>, instructions: Vec<Instruction>) -> Batch {
         if self.reloads {
             self.mailbox = Mailbox::load(self.stored.clone(), SLOTS);
         }
         let sealed = letters.iter().filter(|it| it.letter == ToCoordinator::Sealed).map(|it| it.from);
         let sealed: Vec<_> = sealed.collect();
-        let batch = self.mailbox.step(Time(7), &self.layout, Post { letters, ..Post::default() }, orders);
+        let batch =
+            self.mailbox.step(Time(7), &self.layout, Post { letters, ..Post::default() }, instructions);
         let stored = &mut self.stored;
         stored.shards.retain(|shard| !sealed.contains(&shard.id));
         stored.shards.extend(batch.created.iter().map(|(shard, _)| shard.clone()));
@@ -92,12 +93,12 @@ impl Bench {
         batch
     }
 
-    fn order(&mut self, order: Order) -> Batch {
-        self.step(Vec::new(), vec![order])
+    fn instruct(&mut self, instruction: Instruction) -> Batch {
+        self.step(Vec::new(), vec![instruction])
     }
 
     fn start(&mut self, run: OpenRun) -> ShardId {
-        created(&self.order(Order::Start { run, head: Box::default(), weight: 1 }))[0]
+        created(&self.instruct(Instruction::Start { run, head: Box::default(), weight: 1 }))[0]
     }
 
     fn send(&mut self, from: ShardId, letter: ToCoordinator) -> Batch {
@@ -222,12 +223,12 @@ fn a_semaphore_waits_for_its_size_and_lowering_it_evicts_nobody() {
     let mut bench = Bench { reloads: false, ..Bench::new(1) };
     let (root, key) = (bench.start(open_run(1, 0, 0)), Key::Locks(vec![semaphore()]));
     assert_eq!(bench.permits(root, change(&key, 5, 0)), []);
-    assert_eq!(grants(&bench.order(Order::Resize { lock: semaphore(), size: 3 })), [(root, 3)]);
-    assert!(bench.order(Order::Resize { lock: semaphore(), size: 1 }).is_empty());
+    assert_eq!(grants(&bench.instruct(Instruction::Resize { lock: semaphore(), size: 3 })), [(root, 3)]);
+    assert!(bench.instruct(Instruction::Resize { lock: semaphore(), size: 1 }).is_empty());
     assert_eq!(bench.permits(root, change(&key, 0, -2)), []);
     assert_eq!(bench.permits(root, change(&key, 0, -1)), [(root, 1)]);
 
-    let denied = bench.order(Order::Deny { lock: semaphore(), message: "gone".into() });
+    let denied = bench.instruct(Instruction::Deny { lock: semaphore(), message: "gone".into() });
     assert_eq!(denied.letters, [(root, ToShard::Deny { key: key.clone(), message: "gone".into() })]);
     assert_eq!(bench.permits(root, change(&key, 0, -1)), [], "its size is unknown again");
 }
@@ -257,15 +258,15 @@ fn the_barrier_and_the_workflows_lock_wait_for_the_last_shard() {
 fn a_halt_only_rises_and_a_pause_reaches_every_shard_old_and_new() {
     let mut bench = Bench::new(1);
     let (run, root) = (RunId(1), bench.start(open_run(1, 0, 0)));
-    let halt = |halt| Order::Halt { run, halt, command: None };
-    assert_eq!(bench.order(halt(Halt::Terminate)).letters, [(root, ToShard::Halt(Halt::Terminate))]);
-    assert!(bench.order(halt(Halt::Stop)).is_empty());
+    let halt = |halt| Instruction::Halt { run, halt, command: None };
+    assert_eq!(bench.instruct(halt(Halt::Terminate)).letters, [(root, ToShard::Halt(Halt::Terminate))]);
+    assert!(bench.instruct(halt(Halt::Stop)).is_empty());
 
-    bench.order(Order::Pause { run, paused: true });
+    bench.instruct(Instruction::Pause { run, paused: true });
     let batch = bench.offer(root, 400, (Key::Parallelism, 0));
     let child = created(&batch)[0];
     assert_eq!(batch.letters, [(child, ToShard::Pause(true))]);
-    let resumed = bench.order(Order::Pause { run, paused: false });
+    let resumed = bench.instruct(Instruction::Pause { run, paused: false });
     assert_eq!(resumed.letters, [root, child].map(|shard| (shard, ToShard::Pause(false))));
 
     let forward = |fanout| ToCoordinator::Halt { fanout, halt: Halt::Stop };
@@ -278,9 +279,9 @@ fn a_retry_reopens_only_the_shards_with_failures() {
     let mut bench = Bench::new(1);
     let root = OpenShard { id: ShardId(1), run: RunId(1), items: 1, ..OpenShard::default() };
     let order = Reopen { generation: 1, failed: true, ..Reopen::default() };
-    let reopen = Order::Reopen { run: open_run(1, 0, 0), root: root.clone(), order: order.clone() };
-    assert_eq!(bench.order(reopen.clone()).unsealed, [root.id]);
-    assert!(bench.order(reopen).is_empty(), "an order that was in doubt is given again");
+    let reopen = Instruction::Reopen { run: open_run(1, 0, 0), root: root.clone(), reopen: order.clone() };
+    assert_eq!(bench.instruct(reopen.clone()).unsealed, [root.id]);
+    assert!(bench.instruct(reopen).is_empty(), "an instruction that was in doubt is given again");
 
     let child = |start: u32, phase| {
         let mut report = Report { start, sealed: true, ..Report::default() };

@@ -1,21 +1,25 @@
 //! Judges the runs as things happen. A violation panics.
 //!
-//! P1, P2 and P5 are judged from what Kubernetes sees, and hold for any workflow. `features` has the rules
-//! for generated ones.
+//! P1, P2 and P5 are judged from what Kubernetes sees, and hold for any workflow. `workflows` has the rules
+//! for the Workflow objects, and `features` those for generated workflows.
 
 mod barrier;
 mod features;
+mod workflows;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::control::Batch;
 use tiphys_model::pod::PodPhase;
-use tiphys_model::{Commit, Halt, Path, RunId, Time};
+use tiphys_model::{Commit, Halt, Path, Phase, RunId, Time};
 
 pub use self::features::Feature;
 use self::features::FeatureChecker;
+use self::workflows::WorkflowChecker;
+pub use self::workflows::unfinished_work;
 use crate::cluster::PodWrite;
 use crate::database::Database;
+use crate::objects::{Objects, WorkflowWrite};
 
 #[derive(Default)]
 pub struct Checker {
@@ -30,6 +34,9 @@ pub struct Checker {
     finished: BTreeSet<RunId>,
     /// The runs whose unreachable pods someone has given up on.
     forced: BTreeSet<RunId>,
+    /// How many runs may be under way.
+    most_runs: Option<u32>,
+    workflows: WorkflowChecker,
     checks_features: bool,
     features: BTreeMap<RunId, FeatureChecker>,
     /// Until then, faults may delay anything.
@@ -37,8 +44,8 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(checks_features: bool, recovered_at: Time) -> Self {
-        Self { checks_features, recovered_at, ..Self::default() }
+    pub fn new(checks_features: bool, most_runs: Option<u32>, recovered_at: Time) -> Self {
+        Self { checks_features, most_runs, recovered_at, ..Self::default() }
     }
 
     pub fn ran(&self, run: RunId) -> impl Iterator<Item = &str> {
@@ -53,8 +60,29 @@ impl Checker {
         self.features.values().flat_map(FeatureChecker::seen).collect()
     }
 
-    pub fn saw_halt(&mut self, run: RunId, halt: Halt) {
-        self.forced.extend((halt == Halt::Abandon).then_some(run));
+    pub fn saw_abandon(&mut self, run: RunId) {
+        self.forced.insert(run);
+    }
+
+    pub fn saw_force_delete(&mut self, uid: &str) {
+        self.workflows.saw_force_delete(uid);
+    }
+
+    pub fn saw_workflow(&mut self, database: &Database, objects: &Objects, write: &WorkflowWrite) {
+        self.workflows.saw_write(&database.runs, write);
+        if let Some(run) = database.runs.by_uid(write.object.uid())
+            && self.live.values().any(|(of, _)| *of == run.id)
+            && !(self.forced.contains(&run.id) && run.phase != Phase::Running)
+        {
+            self.workflows.check_live(objects, run);
+        }
+    }
+
+    pub fn saw_unstarted_end(&self, database: &Database, run: RunId) {
+        let run = database.run(run);
+        if run.message.contains("Terminate") && !self.forced.contains(&run.id) {
+            self.workflows.check_halt(run, Halt::Terminate);
+        }
     }
 
     pub fn saw_edit(&mut self, run: RunId, path: &Path) {
@@ -69,7 +97,7 @@ impl Checker {
         self.recovered_at = recovered_at;
     }
 
-    pub fn saw_pod(&mut self, write: &PodWrite) {
+    pub fn saw_pod(&mut self, database: &Database, objects: &Objects, write: &PodWrite) {
         let (view, script) = (&write.pod.view, &write.pod.script);
         let Some(pod_id) = &view.id else { return };
         let (run, name) = (pod_id.run, &script.node_name);
@@ -78,6 +106,7 @@ impl Checker {
             self.live.remove(&view.uid);
         } else if !self.live.contains_key(&view.uid) {
             assert!(!self.finished.contains(&run), "P1: {name} can run after its workflow has finished");
+            self.workflows.check_live(objects, database.run(run));
             let whole = self.parallelism.get(&run).map(|size| (format!("parallelism of {run}"), *size));
             let limits: Vec<_> = script.holds.iter().cloned().chain(whole).collect();
             for (key, size) in &limits {
@@ -113,13 +142,22 @@ impl Checker {
     /// One of the leader's, once it has landed.
     pub fn saw_batch(&mut self, database: &Database, batch: &Batch) {
         for &(run, ..) in &batch.started {
-            let program = &database.run(run).program;
+            let program = database.runs.program(run);
             self.finished.remove(&run);
             self.parallelism.extend(program.plan.parallelism.map(|size| (run, size as usize)));
             if let Some(features) = self.features.get_mut(&run) {
                 features.saw_retry();
             } else if self.checks_features && program.spec.generation == 0 {
                 self.features.insert(run, FeatureChecker::new(program.clone()));
+            }
+        }
+        if let Some(most) = self.most_runs {
+            let running = database.runs.all().filter(|run| run.phase == Phase::Running).count();
+            assert!(running <= most as usize, "P5: {running} runs are under way, and {most} may be");
+        }
+        for (run, halt, _) in &batch.steered {
+            if let Some(halt) = halt.filter(|halt| *halt != Halt::Abandon) {
+                self.workflows.check_halt(database.run(*run), halt);
             }
         }
         for &(run, _) in &batch.finished {

@@ -130,10 +130,10 @@ impl Cluster {
         Ok(None)
     }
 
-    pub fn delete_gated_pods(&mut self, now: Time) {
-        let gated: Vec<_> =
-            self.pods().filter(|pod| pod.view.gated).map(|pod| pod.view.name.clone()).collect();
-        gated.iter().for_each(|name| self.delete(now, name, &DeletePod::default()));
+    pub fn delete_pods(&mut self, now: Time, is_chosen: impl Fn(&Pod) -> bool) {
+        let chosen: Vec<_> =
+            self.pods().filter(|pod| is_chosen(pod)).map(|pod| pod.view.name.clone()).collect();
+        chosen.iter().for_each(|name| self.delete(now, name, &DeletePod::default()));
     }
 
     pub fn next_wake(&self) -> Option<Time> {

@@ -26,7 +26,7 @@ impl Sim {
     }
 
     pub fn phase(&self, run: RunId) -> Phase {
-        self.world.database.run(run).phase
+        self.world.database.runs.get(run).map_or(Phase::Pending, |run| run.phase)
     }
 
     pub fn summary(&self, run: RunId) -> Summary {
@@ -59,7 +59,11 @@ impl Sim {
 
     pub fn tree(&self, run: RunId) -> Tree {
         let row = self.world.database.run(run);
-        let mut nodes = view::nodes(&row.program, &self.world.database.nodes(run), &self.summary(run));
+        let mut nodes = view::nodes(
+            self.world.database.runs.program(run),
+            &self.world.database.nodes(run),
+            &self.summary(run),
+        );
         for node in nodes.values_mut().filter_map(Value::as_object_mut) {
             node.retain(|field, _| {
                 !["startedAt", "finishedAt", "hostNodeName", "resourcesDuration"].contains(&&**field)
@@ -78,7 +82,7 @@ impl Sim {
     }
 
     pub fn manifest(&self, run: RunId, name: &str) -> &Value {
-        let program = &self.world.database.run(run).program;
+        let program = self.world.database.runs.program(run);
         let pod = names::pod_name(program, &self.node(run, name)).expect("it is a pod's node");
         &self.world.cluster.pod(&pod).expect("the pod exists").manifest
     }

@@ -2,18 +2,15 @@
 
 mod inspect;
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde_json::json;
-use tiphys_coordinator::decide::Order;
-use tiphys_engine::{Program, root_head};
-use tiphys_model::control::OpenRun;
+use serde_json::{Value, json};
 use tiphys_model::mail::{Edit, Reopen};
-use tiphys_model::{Halt, Phase, RunId, RunSpec, Settings, ShardId, Source, Time};
+use tiphys_model::{Command, Halt, Outcome, Phase, RunId, Time};
 
 pub use self::inspect::Tree;
-use crate::checker::Checker;
+use crate::checker::{Checker, unfinished_work};
 use crate::clock::{Clock, Timers};
 use crate::cluster::Cluster;
 use crate::database::{Damage, Database};
@@ -21,8 +18,10 @@ use crate::event::{Event, ToLeader};
 use crate::faults::{Fault, Faults, WorkerFault};
 use crate::leader::Leader;
 use crate::network::Network;
+use crate::objects::Objects;
 use crate::options::{Options, Sabotage};
 use crate::rng::Rng;
+use crate::user;
 use crate::worker::Worker;
 use crate::world::World;
 
@@ -31,15 +30,19 @@ const PATIENCE: Duration = Duration::from_secs(3 * 3600);
 /// After the last fault has begun: its length, a request that it held up, a lease, and backoff.
 const RECOVERY: Duration = Duration::from_secs(120);
 const RESUME_EVERY: Duration = Duration::from_secs(4);
+const COLLECT_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Sim {
-    options: Options,
     world: World,
     faults: Faults,
     leader: Leader,
     workers: Vec<Worker>,
     /// How much of the API server's log the checker and the workers have been told of.
     announced: usize,
+    /// The names of the Workflows that a test knows by their runs.
+    submitted: BTreeMap<RunId, String>,
+    /// From when the first Workflow has gone.
+    collects_garbage: bool,
 }
 
 impl Sim {
@@ -58,18 +61,27 @@ impl Sim {
             network: Network::new(rng.fork(), faults_end),
             database: Database::new(options.sabotage != Some(Sabotage::Fencing)),
             cluster: Cluster::new(rng.fork(), &options),
-            checker: Checker::new(options.generated, faults_end + recovery),
+            objects: Objects::new(options.sabotage),
+            checker: Checker::new(options.generated, options.parallelism, faults_end + recovery),
         };
-        let (mut faults, mut leader) = (Faults::new(rng, faults_end, options.workers), Leader::default());
+        let (mut faults, mut leader) = (Faults::new(rng, faults_end, options.workers), Leader::new(&options));
         leader.handle(&mut world, ToLeader::Elect);
         let workers =
             (0..options.workers).map(|index| Worker::start(&mut world, index, options.reload_always));
         let workers = workers.collect();
         world.after(faults.first_delay(), Event::Fault);
         if options.generated {
-            world.after(RESUME_EVERY, Event::Resume);
+            world.after(RESUME_EVERY, Event::Resume { workflows_too: false });
         }
-        let mut sim = Self { options, world, faults, leader, workers, announced: 0 };
+        let mut sim = Self {
+            world,
+            faults,
+            leader,
+            workers,
+            announced: 0,
+            submitted: BTreeMap::new(),
+            collects_garbage: false,
+        };
         // The workers' first heartbeats come before the leader gives out slots.
         sim.pass(Duration::ZERO);
         sim.handle(Event::Leader(ToLeader::Tick));
@@ -85,7 +97,7 @@ impl Sim {
                 Some(event) => self.handle(event),
                 None => self.world.cluster.handle_time(now),
             }
-            self.announce_pod_writes();
+            self.announce_writes();
         }
     }
 
@@ -93,6 +105,7 @@ impl Sim {
         let Self { world, leader, workers, .. } = self;
         match event {
             Event::Leader(message) => leader.handle(world, message),
+            Event::Reconciler(term, message) => leader.handle_for_term(world, term, message),
             Event::Message(to, message) => {
                 if let Some(worker) = workers.iter_mut().find(|worker| worker.name() == to) {
                     worker.handle_message(world, message);
@@ -109,17 +122,19 @@ impl Sim {
                     self.inject(fault);
                 }
             }
-            Event::Resume => {
-                world.after(RESUME_EVERY, Event::Resume);
-                let waiting: Vec<_> =
-                    world.database.suspended().map(|(run, shard, path)| (run, shard, path.clone())).collect();
-                for (run, shard, path) in waiting {
-                    self.send_edit(
-                        run,
-                        shard,
-                        Edit { path, phase: Some(Phase::Succeeded), ..Edit::default() },
-                    );
+            Event::Resume { workflows_too } => {
+                world.after(RESUME_EVERY, Event::Resume { workflows_too });
+                let turn = world.clock.elapsed().as_secs() / RESUME_EVERY.as_secs();
+                user::resume_all(world, !turn.is_multiple_of(2));
+                let suspended =
+                    world.objects.workflows().filter(|object| workflows_too && object.is_suspended());
+                for name in suspended.map(|object| object.name().name).collect::<Vec<_>>() {
+                    user::edit_spec(world, &name, json!({"suspend": null}));
                 }
+            }
+            Event::CollectGarbage => {
+                world.after(COLLECT_EVERY, Event::CollectGarbage);
+                user::collect_garbage(world);
             }
         }
     }
@@ -130,22 +145,42 @@ impl Sim {
             Fault::Worker(index, fault) => self.workers[index].handle_fault(world, fault),
             Fault::StopDatabase(length) => world.database.stop_until(now + length),
             Fault::KillLeader(length) => self.leader.kill(world, length),
-            Fault::DeleteGatedPods => world.cluster.delete_gated_pods(now),
+            Fault::DelayWorkflowWatch(length) => {
+                self.leader.reconciler().into_iter().for_each(|it| it.delay_watch(now, length))
+            }
+            Fault::ExpireWorkflowWatch => self.leader.reconciler().into_iter().for_each(|it| it.list(world)),
+            Fault::DeleteGatedPods => world.cluster.delete_pods(now, |pod| pod.view.gated),
         }
     }
 
-    fn announce_pod_writes(&mut self) {
-        let World { cluster, checker, .. } = &mut self.world;
+    fn announce_writes(&mut self) {
+        let World { cluster, objects, database, checker, .. } = &mut self.world;
         let news = &cluster.log()[std::mem::replace(&mut self.announced, cluster.log().len())..];
-        news.iter().for_each(|write| checker.saw_pod(write));
+        news.iter().for_each(|write| checker.saw_pod(database, objects, write));
         if !news.is_empty() {
             self.workers.iter_mut().for_each(|worker| worker.handle_pod_writes(&mut self.world));
         }
+        let world = &mut self.world;
+        for write in world.objects.take_writes() {
+            world.checker.saw_workflow(&world.database, &world.objects, &write);
+            if write.is_gone && !std::mem::replace(&mut self.collects_garbage, true) {
+                world.after(COLLECT_EVERY, Event::CollectGarbage);
+            }
+            if let Some(reconciler) = self.leader.reconciler() {
+                reconciler.watch(world, write);
+            }
+        }
+    }
+
+    /// Changes the world from outside.
+    pub(crate) fn act<T>(&mut self, change: impl FnOnce(&mut World) -> T) -> T {
+        let result = change(&mut self.world);
+        self.announce_writes();
+        result
     }
 
     pub(crate) fn change_cluster(&mut self, change: impl FnOnce(&mut Cluster)) {
-        change(&mut self.world.cluster);
-        self.announce_pod_writes();
+        self.act(|world| change(&mut world.cluster));
     }
 
     pub(crate) fn change_cluster_after(
@@ -163,24 +198,34 @@ impl Sim {
         self.world.clock.advance_to(until);
     }
 
-    /// Runs until the workflow has passed the barrier.
+    /// Runs until the workflow has passed the barrier, and its object shows that.
     pub fn finish(&mut self, run: RunId) -> Phase {
-        self.run_while(self.world.now().max(self.faults.end()) + PATIENCE, |sim| {
-            !sim.phase(run).is_terminal()
-        });
-        assert!(self.phase(run).is_terminal(), "P4: run {run} is stuck on {:#?}", self.summary(run).waits);
-        self.phase(run)
+        let is_settled = |sim: &Self| sim.world.database.runs.get(run).is_some_and(|run| run.settled);
+        self.run_patiently(|sim| !is_settled(sim));
+        assert!(is_settled(self), "P4: run {run} is stuck on {:#?}", self.summary(run).waits);
+        let record = self.world.database.run(run);
+        assert!(!record.message.starts_with("invalid spec"), "{}", record.message);
+        let shown = self.world.objects.by_uid(&record.uid).map(|object| object.phase());
+        assert_eq!(shown, Some(record.phase.as_str()), "the object of run {run} does not show its phase");
+        record.phase
     }
 
-    /// Runs until the faults are over, and no pod has our finalizer or is still to be deleted.
+    /// Runs until the faults are over, no pod has our finalizer or is still to be deleted, and the leader has
+    /// nothing left to do.
     pub fn settle(&mut self) {
         self.pass(self.faults.end().since(self.world.now()) + Duration::from_secs(30));
         let is_left = |Self { world, .. }: &Self| {
             world.cluster.pods().any(|pod| pod.view.tracked)
                 || world.database.discards().any(|row| row.due.is_some())
         };
-        self.run_while(self.world.now() + PATIENCE, is_left);
+        let work = |Self { world, .. }: &Self| unfinished_work(&world.database.runs, &world.objects);
+        self.run_patiently(|sim| is_left(sim) || work(sim).is_some());
+        assert_eq!(work(self), None, "P4");
         assert!(!is_left(self), "pods are left over: {:?}", self.pod_names());
+    }
+
+    fn run_patiently(&mut self, go_on: impl Fn(&Self) -> bool) {
+        self.run_while(self.world.now().max(self.faults.end()) + PATIENCE, go_on);
     }
 
     /// `name` is Argo's name for the lock.
@@ -194,67 +239,65 @@ impl Sim {
 
     /// Submits a Workflow with this `spec`, in YAML. The first is called `wf`, the next `wf-2`.
     pub fn submit(&mut self, spec: &str) -> RunId {
-        let spec = tiphys_lang::yaml::parse_value(spec).unwrap_or_else(|error| panic!("bad YAML: {error}"));
-        let id = self.world.database.next_run();
-        let name = if id.0 == 1 { "wf".to_owned() } else { format!("wf-{id}") };
-        let metadata = json!({"name": name, "namespace": "default", "uid": format!("uid-of-{name}")});
-        let workflow = json!({"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": metadata, "spec": spec});
-        let Options { shard_size, unscheduled_cap, window, max_nodes, .. } = self.options;
-        let settings = Settings { shard_size, unscheduled_cap, window, max_nodes, ..Settings::default() };
-        self.start(compile(
-            id,
-            RunSpec { generation: 0, source: Source { workflow, ..Source::default() }, settings },
-        ))
+        let name = match self.submitted.len() {
+            0 => "wf".to_owned(),
+            earlier => format!("wf-{}", earlier + 1),
+        };
+        let mut workflow = user::manifest(&name, spec);
+        workflow["metadata"]["uid"] = format!("uid-of-{name}").into();
+        self.create(workflow)
     }
 
-    pub(crate) fn start(&mut self, program: Arc<Program>) -> RunId {
-        let (id, shard_size, now) = (program.run, program.spec.settings.shard_size, self.world.now());
-        let priority = program.plan.spec["priority"].as_i64().unwrap_or_default() as i32;
-        let run = OpenRun { id, priority, created_at: now, shard_size, ..OpenRun::default() };
-        let (head, weight) = (Box::new(root_head(&program, now)), program.plan[program.plan.entry].weight);
-        self.world.database.put_run(program, run.clone());
-        self.order(Order::Start { run, head, weight });
-        id
+    /// Gives the id that its run will have.
+    pub(crate) fn create(&mut self, workflow: Value) -> RunId {
+        let object = self.act(|world| world.objects.create(workflow)).expect("the name is free");
+        let run = self.world.database.runs.id_for(object.uid());
+        self.submitted.insert(run, object.name().name);
+        run
     }
 
-    fn order(&mut self, order: Order) {
-        self.leader.order(&mut self.world, order);
-    }
-
+    /// A stop or a terminate edits the object. `terminate --force` is a command.
     pub fn halt(&mut self, run: RunId, halt: Halt) {
-        self.world.checker.saw_halt(run, halt);
-        self.order(Order::Halt { run, halt, command: None });
+        if halt == Halt::Abandon {
+            self.act(|world| user::command(world, run, Command::Abandon));
+        } else {
+            let name = self.submitted[&run].clone();
+            self.act(|world| user::shut_down(world, &name, halt));
+        }
     }
 
     pub fn pause(&mut self, run: RunId, paused: bool) {
-        self.order(Order::Pause { run, paused });
+        let name = self.submitted[&run].clone();
+        self.act(|world| user::edit_spec(world, &name, json!({"suspend": paused})));
+    }
+
+    /// From now on, a user resumes whatever is suspended.
+    pub(crate) fn resume_for_ever(&mut self) {
+        self.world.after(Duration::ZERO, Event::Resume { workflows_too: true });
     }
 
     /// Edits the Suspend node with this display name. `edit.path` is filled in.
     pub fn edit(&mut self, run: RunId, name: &str, edit: Edit) {
-        self.send_edit(run, self.shard_of(run, name), Edit { path: self.node(run, name).path, ..edit });
-    }
-
-    fn send_edit(&mut self, run: RunId, shard: ShardId, edit: Edit) {
-        self.world.checker.saw_edit(run, &edit.path);
-        self.order(Order::Edit { shard, edit, command: None });
+        let path = self.node(run, name).path;
+        self.world.checker.saw_edit(run, &path);
+        self.command(run, Command::Edit(Edit { path, ..edit }));
     }
 
     /// A manual retry of what `failed`, and of the nodes named in `restart`, with new `parameters`.
     pub fn retry(&mut self, run: RunId, failed: bool, restart: &[&str], parameters: &[(&str, &str)]) {
         let restart = restart.iter().map(|name| self.node(run, name).path).collect();
-        let database = &mut self.world.database;
-        let row = database.run(run);
-        let mut spec = RunSpec { generation: row.program.spec.generation + 1, ..row.program.spec.clone() };
-        if !parameters.is_empty() {
-            let parameters = parameters.iter().map(|(name, value)| json!({"name": name, "value": value}));
-            spec.source.workflow["spec"]["arguments"]["parameters"] = parameters.collect();
-        }
-        let order = Reopen { generation: spec.generation, failed, restart, ..Reopen::default() };
-        let open = OpenRun { halt: None, paused: false, ..row.open.clone() };
-        let root = database.shard(open.root).expect("a finished run has a root").open.clone();
-        database.put_run(compile(run, spec), open.clone());
-        self.order(Order::Reopen { run: open, root, order });
+        let parameters = parameters.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        self.command(
+            run,
+            Command::Retry { reopen: Reopen { failed, restart, ..Reopen::default() }, parameters },
+        );
+    }
+
+    /// Runs until it has been carried out.
+    fn command(&mut self, run: RunId, command: Command) {
+        let id = self.act(|world| user::command(world, run, command));
+        self.run_patiently(|sim| sim.world.database.runs.outcome(id).is_none());
+        assert_eq!(self.world.database.runs.outcome(id), Some(&Outcome::Done));
     }
 
     pub fn stop_database(&mut self, length: Duration) {
@@ -268,7 +311,7 @@ impl Sim {
 
     /// The run's root shard can store nothing more.
     pub fn spoil_root(&mut self, run: RunId) {
-        let root = self.world.database.run(run).open.root;
+        let root = self.world.database.run(run).root.expect("the run has started");
         self.world.database.spoil(root);
     }
 
@@ -287,9 +330,4 @@ impl Sim {
         self.world.checker.saw_damage(run, self.world.clock.now() + PATIENCE);
         true
     }
-}
-
-fn compile(run: RunId, spec: RunSpec) -> Arc<Program> {
-    let describe = |errors: Vec<_>| errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
-    Arc::new(Program::new(run, spec).unwrap_or_else(|errors| panic!("invalid spec:\n{}", describe(errors))))
 }

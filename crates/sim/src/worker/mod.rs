@@ -58,7 +58,7 @@ fn with_program(database: &Database, found: Found) -> Result<Load, Error> {
         Found::Suspect => Load::Suspect,
         Found::Wreck(wreck) => Load::Wreck(wreck),
         Found::Shard(loaded) => {
-            let program = database.run(loaded.row.run).program.clone();
+            let program = database.runs.program(loaded.row.run).clone();
             Load::Shard(Resident::load(program, *loaded).map_err(Error::Data)?)
         }
     })
@@ -360,6 +360,7 @@ impl Worker {
         self.job(world, commit, move |worker, world, (batch, mut results, fate)| {
             for (_, commit) in &batch.commits {
                 commit.to_shards.iter().for_each(|(shard, _)| world.notify_shard(*shard));
+                world.notify_of_commit(commit.run);
                 if !commit.to_coordinator.is_empty() {
                     world.notify_leader();
                 }

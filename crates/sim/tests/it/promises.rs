@@ -72,6 +72,27 @@ fn the_checks_fail_without_the_gate_or_fencing_or_the_uid_precondition() {
 }
 
 #[test]
+fn the_object_tells_the_truth_whatever_its_users_do_and_whenever_the_leader_dies() {
+    each_seed(0..60, |seed| {
+        let (runs, retries) = scenario::users_break_no_promise(seed, None);
+        assert!(runs + retries as usize >= 2, "the users did next to nothing");
+    });
+}
+
+#[test]
+fn the_checks_fail_without_the_workflows_finalizer_or_the_guard_on_its_version() {
+    for sabotage in [Sabotage::Finalizer, Sabotage::Version] {
+        let breaks_p1 = |seed| {
+            let panic = catch_unwind(|| scenario::users_break_no_promise(seed, Some(sabotage))).err();
+            panic.is_some_and(|panic| {
+                panic.downcast_ref::<String>().is_some_and(|text| text.starts_with("P1"))
+            })
+        };
+        assert!((0..100).any(breaks_p1), "nothing noticed {sabotage:?}");
+    }
+}
+
+#[test]
 fn a_broken_root_ends_its_run_only_once_the_other_shards_pods_have_ended() {
     let mut sim = Sim::new(Options { shard_size: 1, ..Options::default() });
     let run = sim.submit(&spec(

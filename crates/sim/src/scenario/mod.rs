@@ -1,10 +1,13 @@
 //! What one seed stands for.
 
+mod lifecycle;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tiphys_model::{Halt, Phase, RunId};
 
+pub use self::lifecycle::users_break_no_promise;
 pub use crate::generate::Workflow;
 use crate::generate::{self, SEMAPHORE};
 use crate::rng::Rng;
