@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::Value;
+pub(crate) use tiphys_model::names::is_object_name;
 use tiphys_model::{ObjectRef, Time};
 
 use crate::diagnostic::Diagnostic;
@@ -345,13 +346,6 @@ fn first_tag(text: &str) -> Option<(&str, &str, &str)> {
     let (before, rest) = text.split_once("{{")?;
     let (tag, after) = rest.split_once("}}")?;
     Some((before, tag.trim(), after))
-}
-
-/// Whether Kubernetes could hold an object of this name. No other is looked up.
-pub(crate) fn is_object_name(name: &str) -> bool {
-    (1..=253).contains(&name.len())
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
 }
 
 fn matching<'w>(unit: &'w Unit, pattern: &str) -> impl Iterator<Item = (&'w str, Definition<'w>)> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use tiphys_model::ObjectRef;
+pub(crate) use tiphys_model::json::list;
 
 /// The object in which a field is written.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -127,10 +128,6 @@ impl<'v> At<'v> {
         let entries = self.value.as_object().into_iter().flatten();
         entries.map(move |(key, value)| (key.as_str(), At { value, field: field.key(key.clone()) }))
     }
-}
-
-pub(crate) fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A string, number or boolean as text.

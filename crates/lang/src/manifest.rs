@@ -1,9 +1,10 @@
 //! The ways in: what a workflow needs looked up, its plan, and what is wrong with an object.
 
 use serde_json::Value;
+use tiphys_model::names::is_object_name;
 use tiphys_model::{ObjectRef, Source};
 
-use crate::calls::{Graph, is_object_name};
+use crate::calls::Graph;
 use crate::diagnostic::{Diagnostic, quoted, suggestion};
 use crate::field::{At, Field, Origin};
 use crate::plan::Plan;

@@ -83,7 +83,7 @@ impl<'s> World<'s> {
             let message = "a workflow with a workflowTemplateRef cannot have templates of its own";
             world.problems.push(Diagnostic::error(&field.key("templates"), message));
         }
-        let name = metadata["name"].as_str().filter(|_| base.is_none());
+        let name = if base.is_none() { metadata["name"].as_str() } else { None };
         world.local.scope = format!("local/{}", name.unwrap_or_default());
         let reference = field.key("workflowTemplateRef").key("name");
         world.layers.push(Layer { spec, field });
@@ -198,7 +198,9 @@ impl<'s> World<'s> {
         for parameter in arguments.get("parameters").items() {
             let from = parameter.get("valueFrom");
             let mut value = parameter.value["value"].as_str();
-            if let Some(source) = from.find("configMapKeyRef").filter(|_| value.is_none()) {
+            if value.is_none()
+                && let Some(source) = from.find("configMapKeyRef")
+            {
                 let object = ObjectRef { kind: ObjectKind::ConfigMap, name: source.text("name").to_owned() };
                 let default = from.value["default"].as_str();
                 match find(library, &object).map(|found| config_value(found, &source, default)) {

@@ -152,7 +152,7 @@ impl Cluster {
             let is_still = |progress: &Progress, at: Instant| progress.changed_at + self.patience < at;
             let now = Instant::now();
             let has_still = lock(&self.seen).values().any(|progress| is_still(progress, now));
-            let still_since = now.checked_sub(self.patience).filter(|_| has_still);
+            let still_since = if has_still { now.checked_sub(self.patience) } else { None };
             if has_still {
                 self.probe()?;
             }

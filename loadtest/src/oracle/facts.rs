@@ -245,6 +245,10 @@ fn is_set(value: &Value) -> bool {
     !(value.is_null() || *value == json!({}) || *value == json!([]))
 }
 
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

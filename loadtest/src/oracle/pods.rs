@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::facts::text;
+use super::facts::{list, text};
 use crate::corpus::edit_objects;
 use crate::stack::parse_manifest;
 
@@ -181,10 +181,6 @@ fn instruction(spec: &Value, name: &str) -> Option<Value> {
     let containers = list(&spec["initContainers"]).iter().chain(list(&spec["containers"]));
     let variable = containers.flat_map(|container| list(&container["env"])).find(|it| it["name"] == name)?;
     serde_json::from_str(text(&variable["value"])).ok()
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 fn items<'a>(object: &'a mut Value, field: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {

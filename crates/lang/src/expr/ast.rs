@@ -107,7 +107,10 @@ impl Node {
         let Node::Call(function, arguments) = self else { return None };
         let changes =
             function.is_sprig && matches!(function.name, "set" | "unset" | "merge" | "mergeOverwrite");
-        match arguments.first().filter(|_| changes)? {
+        if !changes {
+            return None;
+        }
+        match arguments.first()? {
             Node::Local(index) => Some(*index),
             inner => inner.changed_local(),
         }

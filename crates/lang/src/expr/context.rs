@@ -45,7 +45,7 @@ fn deduct(left: &Cell<usize>, amount: usize, limit: &'static str) -> Result<()> 
 
 /// Tells an expression from the others that are evaluated in its scope.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Place<'s> {
+pub(super) struct Occurrence<'s> {
     pub source: &'s str,
     /// How many expressions come before it in its text.
     pub index: u64,
@@ -54,15 +54,15 @@ pub(super) struct Place<'s> {
 pub(super) struct Context<'s> {
     pub scope: &'s dyn Scope,
     budget: &'s Budget,
-    place: Place<'s>,
+    occurrence: Occurrence<'s>,
     seed: Option<Seed>,
     draws: u64,
     patterns: HashMap<String, Rc<Regex>>,
 }
 
 impl<'s> Context<'s> {
-    pub fn new(scope: &'s dyn Scope, budget: &'s Budget, place: Place<'s>) -> Self {
-        Self { scope, budget, place, seed: None, draws: 0, patterns: HashMap::new() }
+    pub fn new(scope: &'s dyn Scope, budget: &'s Budget, occurrence: Occurrence<'s>) -> Self {
+        Self { scope, budget, occurrence, seed: None, draws: 0, patterns: HashMap::new() }
     }
 
     pub fn step(&mut self) -> Result<()> {
@@ -119,7 +119,7 @@ impl<'s> Context<'s> {
 
     /// A function of the scope's seed, the place and the number of earlier draws, and of nothing else.
     pub fn random(&mut self) -> u64 {
-        let Place { source, index } = self.place;
+        let Occurrence { source, index } = self.occurrence;
         self.draws += 1;
         let seed =
             self.seed.get_or_insert_with(|| self.scope.random_seed().at(source).at(index.to_be_bytes()));

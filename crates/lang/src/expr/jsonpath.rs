@@ -86,7 +86,8 @@ fn split_outside(text: &str, delimiter: char) -> Option<(&str, &str)> {
     while let Some((at, c)) = chars.next() {
         match (quote, c) {
             (Some(_), '\\') => _ = chars.next(),
-            (Some(open), _) => quote = quote.filter(|_| c != open),
+            (Some(open), _) if c == open => quote = None,
+            (Some(_), _) => {}
             (None, _) if c == delimiter && depth == 0 => return Some((&text[..at], &text[at + 1..])),
             (None, '"' | '\'') => quote = Some(c),
             (None, '[' | '(') => depth += 1,

@@ -27,7 +27,7 @@ use std::collections::HashSet;
 
 use ast::{Node, Use};
 pub(crate) use context::Budget;
-use context::{Context, Place};
+use context::{Context, Occurrence};
 use eval::Evaluator;
 pub use parsed::forget_unused;
 use value::Value;
@@ -140,8 +140,8 @@ impl Expr {
 
     fn value(&self, scope: &dyn Scope, budget: &Budget, index: u64) -> Result<Value> {
         self.check_names(scope)?;
-        let place = Place { source: &self.source, index };
-        Evaluator::new(&mut Context::new(scope, budget, place)).eval(&self.root)
+        let occurrence = Occurrence { source: &self.source, index };
+        Evaluator::new(&mut Context::new(scope, budget, occurrence)).eval(&self.root)
     }
 }
 

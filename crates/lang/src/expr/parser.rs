@@ -315,7 +315,9 @@ impl<'s> Parser<'s> {
 
     /// `arguments` holds what a pipe passes in.
     fn call(&mut self, name: &str, mut arguments: Vec<Node>) -> Result<Node> {
-        if let Some(kind) = Loop::named(name).filter(|_| self.dialect == Dialect::Expr) {
+        if self.dialect == Dialect::Expr
+            && let Some(kind) = Loop::named(name)
+        {
             self.arguments(&mut arguments, Some(1))?;
             self.check_count(name, &kind.arity(), arguments.len())?;
             return Ok(Node::Loop(kind, arguments));
@@ -338,12 +340,16 @@ impl<'s> Parser<'s> {
         prefix: &str,
         name: &str,
     ) -> Result<&'static Function> {
-        let found = found.filter(|_| self.dialect == Dialect::Expr);
+        if self.dialect == Dialect::Expr
+            && let Some(function) = found
+        {
+            return Ok(function);
+        }
         // Any method that Go exports can be called in Argo.
         let in_argo = (prefix == "." && name.starts_with(char::is_uppercase))
             || (prefix == "sprig." && sprig::UNSUPPORTED.contains(&name));
         let error = if in_argo { ExprError::Unsupported } else { ExprError::UnknownFunction };
-        found.ok_or_else(|| error(format!("{prefix}{}", excerpt(name))))
+        Err(error(format!("{prefix}{}", excerpt(name))))
     }
 
     fn arguments(&mut self, arguments: &mut Vec<Node>, predicate_at: Option<usize>) -> Result<()> {
@@ -391,9 +397,9 @@ impl<'s> Parser<'s> {
         Ok(match base {
             Node::Variable(root, mut known) => {
                 known.append(&mut links);
-                match known.first().and_then(Link::static_key).filter(|_| root == "$env") {
-                    Some(name) => Node::Variable(name.to_owned(), known.split_off(1)),
-                    None => Node::Variable(root, known),
+                match known.first().and_then(Link::static_key) {
+                    Some(name) if root == "$env" => Node::Variable(name.to_owned(), known.split_off(1)),
+                    _ => Node::Variable(root, known),
                 }
             }
             _ if links.is_empty() => base,

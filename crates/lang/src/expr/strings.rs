@@ -83,7 +83,7 @@ pub(super) fn from_bytes(bytes: &[u8]) -> String {
 /// Go maps one character to one, so `ß` has no capital.
 pub(super) fn upper(c: char) -> char {
     let mut capital = c.to_uppercase();
-    capital.next().filter(|_| capital.next().is_none()).unwrap_or(c)
+    if capital.len() == 1 { capital.next().unwrap_or(c) } else { c }
 }
 
 pub(super) fn lower(c: char) -> char {

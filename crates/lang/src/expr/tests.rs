@@ -255,7 +255,7 @@ fn every_function_answers_for_any_arguments() {
                 let arguments: Vec<_> =
                     (0..count).map(|at| odd[choice / odd.len().pow(at as u32) % odd.len()].clone()).collect();
                 refused_all &= function
-                    .call(&mut Context::new(&scope, &Budget::default(), Place::default()), &arguments)
+                    .call(&mut Context::new(&scope, &Budget::default(), Occurrence::default()), &arguments)
                     .is_err();
             }
         }

@@ -274,7 +274,7 @@ impl Reader<'_> {
         let (digits, rest) =
             self.rest.split_at(self.rest.bytes().take(most).take_while(u8::is_ascii_digit).count());
         self.rest = rest;
-        digits.parse().ok().filter(|_| digits.len() >= least)
+        if digits.len() >= least { digits.parse().ok() } else { None }
     }
 
     fn name(&mut self, names: &[&str], spelling: &str) -> Option<usize> {
@@ -297,7 +297,9 @@ impl Reader<'_> {
     }
 
     fn offset(&mut self, spelling: &str) -> Option<Offset> {
-        if let Some(rest) = self.rest.strip_prefix('Z').filter(|_| spelling.starts_with('Z')) {
+        if spelling.starts_with('Z')
+            && let Some(rest) = self.rest.strip_prefix('Z')
+        {
             self.rest = rest;
             return Some(Offset::UTC);
         }

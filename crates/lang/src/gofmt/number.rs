@@ -29,7 +29,7 @@ pub(crate) fn float_plain(float: f64) -> String {
 /// Of two shortest forms that are equally near, Go writes the even one, and Rust does so only when it is
 /// given the number of places.
 fn nearest(float: f64, shortest: String, with_places: impl Fn(usize) -> String) -> String {
-    let places = shortest.split(['.', 'e']).nth(1).filter(|_| shortest.contains('.'));
+    let places = shortest.split_once('.').and_then(|(_, rest)| rest.split('e').next());
     places
         .map(|digits| with_places(digits.len()))
         .filter(|even| even.parse() == Ok(float))

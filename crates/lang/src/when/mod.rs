@@ -87,7 +87,7 @@ impl fmt::Display for Value {
 
 /// A value, or why there is none. The reader computes as it parses, so a failure travels as data
 /// until it is known that no `&&`, `||` or `?` cuts it off.
-type Outcome = Result<Value, String>;
+type Computed = Result<Value, String>;
 
 /// Every binary operator groups to the left. Higher binds tighter.
 fn precedence(symbol: &str) -> Option<u8> {
@@ -112,7 +112,7 @@ struct Reader {
 
 impl Reader {
     /// The outer error is one of syntax.
-    fn read(text: &str, words: BareWords) -> Result<Outcome, String> {
+    fn read(text: &str, words: BareWords) -> Result<Computed, String> {
         if text.len() > MAX_BYTES {
             return Err(format!("it is longer than {} MiB", MAX_BYTES >> 20));
         }
@@ -135,7 +135,7 @@ impl Reader {
         self.tokens.next_if(|token| matches!(token, Token::Symbol(symbol) if *symbol == wanted)).is_some()
     }
 
-    fn list(&mut self, depth: usize) -> Result<Outcome, String> {
+    fn list(&mut self, depth: usize) -> Result<Computed, String> {
         let first = self.binary(0, depth)?;
         let mut others = Vec::new();
         while self.eat(",") {
@@ -148,7 +148,7 @@ impl Reader {
         })
     }
 
-    fn binary(&mut self, floor: u8, depth: usize) -> Result<Outcome, String> {
+    fn binary(&mut self, floor: u8, depth: usize) -> Result<Computed, String> {
         let mut left = self.operand(depth)?;
         while let Some(&Token::Symbol(symbol)) = self.tokens.peek()
             && let Some(level) = precedence(symbol).filter(|level| *level > floor)
@@ -160,7 +160,7 @@ impl Reader {
         Ok(left)
     }
 
-    fn operand(&mut self, depth: usize) -> Result<Outcome, String> {
+    fn operand(&mut self, depth: usize) -> Result<Computed, String> {
         if depth > MAX_DEPTH {
             return Err(format!("it nests more than {MAX_DEPTH} deep"));
         }
@@ -204,7 +204,7 @@ fn describe(value: &Value) -> String {
     }
 }
 
-fn combine(symbol: &str, left: Value, right: Outcome) -> Outcome {
+fn combine(symbol: &str, left: Value, right: Computed) -> Computed {
     use Value::{Bool, List, Nil, Number, Text};
     match (symbol, &left) {
         ("&&", Bool(false)) | ("||", Bool(true)) => return Ok(left),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::{Map, Value};
 use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle, ScanError};
 
-use super::{Inner, MAX_ALIAS_BYTES, MAX_DEPTH, Mark, Place, Problem, scalar};
+use super::{Inner, LineColumn, MAX_ALIAS_BYTES, MAX_DEPTH, Mark, Problem, scalar};
 
 /// What a value costs besides its text.
 const VALUE_BYTES: usize = 32;
@@ -24,8 +24,8 @@ pub(super) fn documents(text: &str) -> Result<Vec<(Value, Mark)>, Problem> {
     Ok(builder.documents)
 }
 
-fn place(marker: &Marker) -> Place {
-    Place { line: marker.line() as u32, column: marker.col() as u32 + 1 }
+fn place(marker: &Marker) -> LineColumn {
+    LineColumn { line: marker.line() as u32, column: marker.col() as u32 + 1 }
 }
 
 fn syntax_problem(text: &str, error: &ScanError) -> Problem {
@@ -46,7 +46,7 @@ fn syntax_problem(text: &str, error: &ScanError) -> Problem {
 }
 
 /// The parser takes these for plain text, and so fails only on a later line.
-fn lookalike(text: &str, failure: Place) -> String {
+fn lookalike(text: &str, failure: LineColumn) -> String {
     let cause = |(line, number): (&str, u32)| match line.trim_start_matches(' ') {
         rest if rest.starts_with("//") => {
             Some(format!(" (line {number} starts with //, but a comment starts with #)"))
@@ -75,7 +75,7 @@ struct Built {
 /// A list or map that has not ended yet.
 struct Open {
     members: Members,
-    place: Place,
+    place: LineColumn,
     anchor: usize,
     bytes: usize,
     depth: usize,
@@ -88,7 +88,7 @@ enum Members {
 
 /// A key that waits for its value.
 enum Key {
-    Text(String, Place),
+    Text(String, LineColumn),
     Merge,
 }
 
@@ -102,11 +102,14 @@ struct Builder {
 }
 
 impl Builder {
-    fn handle(&mut self, event: Event<'_>, place: Place) -> Result<(), String> {
+    fn handle(&mut self, event: Event<'_>, place: LineColumn) -> Result<(), String> {
         match event {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let plain = matches!(style, ScalarStyle::Plain { .. });
-                if let Some(key) = self.awaited_key().filter(|_| plain && value == "<<") {
+                if plain
+                    && value == "<<"
+                    && let Some(key) = self.awaited_key()
+                {
                     *key = Some(Key::Merge);
                     return Ok(());
                 }
@@ -140,7 +143,7 @@ impl Builder {
         }
     }
 
-    fn begin(&mut self, members: Members, place: Place, anchor: usize) -> Result<(), String> {
+    fn begin(&mut self, members: Members, place: LineColumn, anchor: usize) -> Result<(), String> {
         if self.awaited_key().is_some() {
             return Err(TAG_IN_MAP.to_owned());
         }
@@ -212,7 +215,7 @@ fn merge(
     members: &mut Map<String, Value>,
     marks: &mut BTreeMap<String, Mark>,
     value: Value,
-    place: Place,
+    place: LineColumn,
 ) -> Result<(), String> {
     let sources = if let Value::Array(sources) = value { sources } else { vec![value] };
     for source in sources.into_iter().rev() {

@@ -2,22 +2,22 @@
 
 use std::borrow::Cow;
 
-use super::{MAX_FILE_BYTES, Place, Problem};
+use super::{LineColumn, MAX_FILE_BYTES, Problem};
 
 pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Problem> {
     if bytes.len() > MAX_FILE_BYTES {
         let message = format!("the file is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
-        return Err(Problem::new(Place::START, message));
+        return Err(Problem::new(LineColumn::START, message));
     }
     let text = match bytes {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            return Err(Problem::new(Place::START, "the file is UTF-32: save it as UTF-8"));
+            return Err(Problem::new(LineColumn::START, "the file is UTF-32: save it as UTF-8"));
         }
         [0xff, 0xfe, rest @ ..] => Cow::Owned(utf16(rest, u16::from_le_bytes)?),
         [0xfe, 0xff, rest @ ..] => Cow::Owned(utf16(rest, u16::from_be_bytes)?),
         [1..=0xff, 0, 1..=0xff, 0, ..] | [0, 1..=0xff, 0, 1..=0xff, ..] => {
             let message = "the file looks like UTF-16 without a byte order mark: save it as UTF-8";
-            return Err(Problem::new(Place::START, message));
+            return Err(Problem::new(LineColumn::START, message));
         }
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => Cow::Borrowed(utf8(rest)?),
     };
@@ -58,7 +58,7 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
     }
 }
 
-fn end_of(text: &str) -> Place {
+fn end_of(text: &str) -> LineColumn {
     let last_line = text.rsplit('\n').next().unwrap_or_default();
-    Place { line: text.matches('\n').count() as u32 + 1, column: last_line.chars().count() as u32 + 1 }
+    LineColumn { line: text.matches('\n').count() as u32 + 1, column: last_line.chars().count() as u32 + 1 }
 }

@@ -51,19 +51,19 @@ impl Document {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Place {
+struct LineColumn {
     line: u32,
     column: u32,
 }
 
-impl Place {
+impl LineColumn {
     const START: Self = Self { line: 1, column: 1 };
 }
 
 /// The places of a value and its members. A map's member is placed at its key.
 #[derive(Clone, Debug)]
 struct Mark {
-    place: Place,
+    place: LineColumn,
     inner: Inner,
 }
 
@@ -77,7 +77,7 @@ enum Inner {
 }
 
 impl Mark {
-    fn leaf(place: Place) -> Self {
+    fn leaf(place: LineColumn) -> Self {
         Self { place, inner: Inner::None }
     }
 
@@ -105,12 +105,12 @@ impl Mark {
 }
 
 struct Problem {
-    place: Place,
+    place: LineColumn,
     message: String,
 }
 
 impl Problem {
-    fn new(place: Place, message: impl Into<String>) -> Self {
+    fn new(place: LineColumn, message: impl Into<String>) -> Self {
         Self { place, message: message.into() }
     }
 }
@@ -171,7 +171,7 @@ fn json_stream(text: &str) -> Option<Vec<(Value, Mark)>> {
     while let Some(value) = stream.next() {
         let value = value.ok().filter(|value| value.is_object() && depth(value) <= MAX_DEPTH)?;
         let source = &text[start..stream.byte_offset()];
-        let place = Place { line: line + lines(source) - lines(source.trim_start()), column: 1 };
+        let place = LineColumn { line: line + lines(source) - lines(source.trim_start()), column: 1 };
         documents.push((value, Mark::leaf(place)));
         (start, line) = (stream.byte_offset(), line + lines(source));
     }

@@ -4,6 +4,7 @@
 
 mod calls;
 mod pods;
+mod spec;
 mod values;
 
 use serde_json::{Value, json};
@@ -16,7 +17,7 @@ const PODS: usize = 4;
 /// A Workflow, and the objects that it refers to.
 pub fn objects(seed: u64) -> (Value, Vec<Value>) {
     let name = format!("seed-{seed}");
-    let mut generator = Generator {
+    let mut draft = Draft {
         dice: Dice::new(seed),
         name: name.clone(),
         globals: Vec::new(),
@@ -28,27 +29,28 @@ pub fn objects(seed: u64) -> (Value, Vec<Value>) {
         names: 0,
         pods: 0,
     };
-    let metadata = generator.metadata();
-    let spec = generator.spec();
+    let metadata = spec::make_metadata(&mut draft);
+    let spec = spec::make_spec(&mut draft);
     let argo = |kind: &str, metadata: Value, spec: Value| json!({"apiVersion": "argoproj.io/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec});
     let mut definitions = Vec::new();
-    if !generator.library.is_empty() {
+    if !draft.library.is_empty() {
         definitions.push(argo(
             "WorkflowTemplate",
             json!({"name": name}),
-            json!({"templates": generator.library}),
+            json!({"templates": draft.library}),
         ));
     }
-    if generator.settings != json!({}) {
+    if draft.settings != json!({}) {
         let metadata = json!({"name": name, "labels": {"workflows.argoproj.io/configmap-type": "Parameter"}});
-        let data = generator.settings;
+        let data = draft.settings;
         definitions
             .push(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}));
     }
     (argo("Workflow", metadata, spec), definitions)
 }
 
-struct Generator {
+/// What has been made of one workflow so far.
+struct Draft {
     dice: Dice,
     name: String,
     /// The `workflow.*` variables that exist from the start.
@@ -68,7 +70,7 @@ struct Generator {
 
 /// Where a template is called from.
 #[derive(Clone, Copy)]
-struct Place {
+struct Caller {
     depth: usize,
     /// How often it may run.
     times: usize,
@@ -101,113 +103,11 @@ fn push(list: &mut Value, item: Value) {
     }
 }
 
-impl Generator {
+impl Draft {
     /// A name with a hyphen needs brackets in an expression.
     fn fresh(&mut self, prefix: &str) -> String {
         self.names += 1;
         format!("{prefix}{}{}", if self.dice.percent(20) { "-" } else { "" }, self.names)
-    }
-
-    fn metadata(&mut self) -> Value {
-        let mut metadata = json!({"name": self.name});
-        for name in ["name", "namespace", "mainEntrypoint"] {
-            if self.dice.percent(30) {
-                self.globals.push(Variable::new(format!("workflow.{name}"), Kind::Text));
-            }
-        }
-        for (field, kind) in [("labels", Kind::Word), ("annotations", Kind::Text)] {
-            if self.dice.percent(20) {
-                metadata[field]["team"] = self.dice.literal(kind).into();
-                self.globals.push(Variable::new(format!("workflow.{field}.team"), kind));
-            }
-        }
-        metadata
-    }
-
-    fn spec(&mut self) -> Value {
-        let mut spec = json!({});
-        for _ in 0..=self.dice.below(3) {
-            let (name, kind) = (self.fresh("g"), self.dice.kind());
-            let mut parameter = json!({"name": name});
-            match self.dice.below(20) {
-                0 => parameter["valueFrom"] = self.setting(kind),
-                1 => parameter["value"] = self.dice.text(kind, &self.globals).into(),
-                _ => parameter["value"] = self.dice.literal(kind).into(),
-            }
-            if self.dice.percent(10) {
-                parameter["description"] = "a <b>".into();
-            }
-            push(&mut spec["arguments"]["parameters"], parameter);
-            self.globals.push(Variable::new(format!("workflow.parameters.{name}"), kind));
-        }
-        if self.dice.percent(10) {
-            let name = self.dice.pick(&["workflow.parameters", "workflow.parameters.json"]);
-            self.globals.insert(0, Variable::new(name, Kind::Text));
-        }
-        self.pod_settings(&mut spec);
-
-        let place = Place { depth: 0, times: 1, is_certain: true, in_library: false };
-        let entry = self.group(place);
-        for input in entry.inputs.iter().filter(|input| !input.may_be_absent) {
-            let argument = json!({"name": input.name, "value": self.dice.literal(input.kind)});
-            push(&mut spec["arguments"]["parameters"], argument);
-        }
-        let may_fail = entry.may_fail;
-        spec["entrypoint"] = self.define(entry.template, false).into();
-        if self.dice.percent(20) {
-            self.exit_handler(&mut spec, may_fail);
-        }
-        spec["templates"] = std::mem::take(&mut self.templates).into();
-        spec
-    }
-
-    /// What the workflow says of all its pods.
-    fn pod_settings(&mut self, spec: &mut Value) {
-        let mut scope = self.globals.clone();
-        if self.dice.percent(15) {
-            let name = self.fresh("v");
-            let claim = format!("claim-{}", self.dice.text(Kind::Word, &scope));
-            spec["volumes"] = json!([{"name": name, "persistentVolumeClaim": {"claimName": claim}}]);
-            self.volumes.push(name);
-        }
-        if self.dice.percent(8) {
-            spec["nodeSelector"]["pool"] = self.dice.text(Kind::Word, &scope).into();
-        }
-        if self.dice.percent(5) {
-            spec["serviceAccountName"] = format!("account-{}", self.dice.text(Kind::Word, &scope)).into();
-        }
-        if self.dice.percent(5) {
-            let variable = json!({"name": "DEFAULT", "value": self.dice.text(Kind::Text, &scope)});
-            spec["templateDefaults"] = json!({"container": {"name": "", "env": [variable]}});
-        }
-        scope.push(Variable::new("pod.name", Kind::Text));
-        if self.dice.percent(10) {
-            spec["podMetadata"]["annotations"]["all"] = self.dice.text(Kind::Text, &scope).into();
-        }
-        if self.dice.percent(6) {
-            spec["podSpecPatch"] = format!("hostname: h-{}", self.dice.text(Kind::Word, &scope)).into();
-        }
-    }
-
-    fn exit_handler(&mut self, spec: &mut Value, may_fail: bool) {
-        let status = Variable::new("workflow.status", Kind::Text);
-        let mut scope = self.globals.clone();
-        scope.extend(self.exported.iter().filter(|_| !may_fail).cloned());
-        scope.push(status);
-        let place = Place { depth: 1, times: 1, is_certain: false, in_library: false };
-        if self.dice.percent(50) {
-            let handler = self.pod(place, &scope, false);
-            for input in handler.inputs.iter().filter(|input| !input.may_be_absent) {
-                let argument = json!({"name": input.name, "value": self.dice.literal(input.kind)});
-                push(&mut spec["arguments"]["parameters"], argument);
-            }
-            spec["onExit"] = self.define(handler.template, false).into();
-        } else {
-            spec["hooks"]["exit"] = self.hook(place, &scope);
-            if self.dice.percent(30) {
-                spec["hooks"]["exit"]["expression"] = "workflow.status == 'Failed'".into();
-            }
-        }
     }
 
     /// Puts a value in the workflow's ConfigMap, and returns the `valueFrom` that reads it.

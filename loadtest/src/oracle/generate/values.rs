@@ -195,6 +195,10 @@ impl Dice {
         self.below(100) < chance
     }
 
+    pub fn maybe<T>(&mut self, chance: usize, value: T) -> Option<T> {
+        self.percent(chance).then_some(value)
+    }
+
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())].clone()
     }

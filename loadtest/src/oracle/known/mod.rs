@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use self::reasons::*;
 use super::case::Case;
-use super::facts::{Difference, Facts, text};
+use super::facts::{Difference, Facts, list, text};
 
 /// Examples by the beginning of their names, and why they are left out.
 pub const LEFT_OUT: [(&str, &str); 9] = [
@@ -131,10 +131,6 @@ fn owner_of_hook(name: &str) -> Option<&str> {
     let owner =
         name.strip_suffix(".onExit").or_else(|| name.rsplit_once(".hooks.").map(|(owner, _)| owner))?;
     (owner != "@").then_some(owner)
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 #[cfg(test)]

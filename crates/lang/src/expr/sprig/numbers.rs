@@ -48,10 +48,13 @@ pub(super) fn int(value: &Value) -> i64 {
     let whole = whole.map_or(&**text, |(whole, _)| whole);
     let (sign, digits) =
         whole.strip_prefix('-').map_or((1, whole.strip_prefix('+').unwrap_or(whole)), |rest| (-1, rest));
+    if !digits.starts_with(char::is_numeric) {
+        return 0;
+    }
     // A leading zero means octal here, so "08" is no number at all.
     let octal = digits.strip_prefix('0').is_some_and(|rest| rest.starts_with(char::is_numeric));
     let size = if octal { i64::from_str_radix(digits, 8).ok() } else { parse_int(digits) };
-    size.filter(|_| digits.starts_with(char::is_numeric)).map_or(0, |size| size.wrapping_mul(sign))
+    size.map_or(0, |size| size.wrapping_mul(sign))
 }
 
 fn float(value: &Value) -> f64 {

@@ -62,9 +62,8 @@ pub(in crate::expr) struct Version {
 
 impl Version {
     fn parse(text: &str) -> Result<Self> {
-        Self::read(text)
-            .filter(|_| text.len() <= MAX_VERSION_BYTES)
-            .map_or_else(|| fail("invalid semantic version"), Ok)
+        let version = if text.len() <= MAX_VERSION_BYTES { Self::read(text) } else { None };
+        version.map_or_else(|| fail("invalid semantic version"), Ok)
     }
 
     fn read(text: &str) -> Option<Self> {

@@ -99,7 +99,9 @@ fn words(text: &str) -> Vec<(Kind, &str)> {
         let found =
             KINDS.into_iter().zip(groups.iter().skip(1)).find_map(|(kind, found)| Some((kind, found?)));
         let Some((mut kind, mut range)) = found.map(|(kind, found)| (kind, found.range())) else { continue };
-        if let Some((Kind::Capitalised, acronym)) = words.last_mut().filter(|_| kind == Kind::Letters) {
+        if kind == Kind::Letters
+            && let Some((Kind::Capitalised, acronym)) = words.last_mut()
+        {
             acronym.end = text.floor_char_boundary(acronym.end - 1);
             (kind, range.start) = (Kind::Capitalised, acronym.end);
         }
