@@ -7,7 +7,7 @@ use super::context::Context;
 use super::function::{self, Args, Function, MANY, accessor, function, ok};
 use super::value::{Fields, Value, position};
 use super::{Result, fail, jsonpath, operators, strings, time};
-use crate::gofmt::JsonStyle;
+use crate::gofmt::{JsonStyle, parse_float};
 
 pub(super) fn find(name: &str) -> Option<&'static Function> {
     TABLES.iter().find_map(|table| function::find(table, name))
@@ -113,7 +113,7 @@ fn int(a: Args<'_>) -> Result<Value> {
 
 fn float(a: Args<'_>) -> Result<Value> {
     match a.at(0) {
-        Value::Text(text) => text.parse::<f64>().map_or_else(|_| fail("the string is not a number"), ok),
+        Value::Text(text) => parse_float(text).map_or_else(|| fail("the string is not a number"), ok),
         _ => ok(a.float(0)?),
     }
 }

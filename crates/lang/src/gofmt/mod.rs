@@ -13,7 +13,7 @@ use tiphys_model::Time;
 pub(crate) use json::{JsonStyle, to_json_in};
 pub use json::{compact, parameters_json, parse_json, to_json, unescape_html};
 pub use number::sprintf_int;
-pub(crate) use number::{float_plain, float_text, parse_int, scientific};
+pub(crate) use number::{float_plain, float_text, parse_float, parse_int, scientific};
 pub(crate) use quote::quote;
 pub use quote::with_quoted_values;
 pub(crate) use regexp::compile_regex;

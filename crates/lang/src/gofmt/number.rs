@@ -53,6 +53,54 @@ pub(crate) fn parse_int(text: &str) -> Option<i64> {
     i64::from_str_radix(digits, radix).ok()
 }
 
+/// `strconv.ParseFloat`. Unlike Rust it reads hexadecimal, lets underscores group digits, and refuses a number
+/// that is too large.
+pub(crate) fn parse_float(text: &str) -> Option<f64> {
+    let text = text.to_ascii_lowercase();
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(&text);
+    if matches!(unsigned, "inf" | "infinity") || text == "nan" {
+        return text.parse().ok();
+    }
+    let size = match unsigned.strip_prefix("0x") {
+        Some(rest) => hexadecimal_float(&ungrouped(&format!("0{rest}"), 16)?[1..])?,
+        None if unsigned.starts_with(['+', '-']) => return None,
+        None => ungrouped(unsigned, 10)?.parse().ok()?,
+    };
+    size.is_finite().then_some(if text.starts_with('-') { -size } else { size })
+}
+
+/// Without its underscores, if each stands between two digits.
+fn ungrouped(text: &str, radix: u32) -> Option<String> {
+    let is_digit = |c: char| c.is_digit(radix);
+    let mut places = text.match_indices('_').map(|(at, _)| at);
+    let groups = places.all(|at| text[..at].ends_with(is_digit) && text[at + 1..].starts_with(is_digit));
+    groups.then(|| text.replace('_', ""))
+}
+
+/// What follows the `0x` of `0x1.8p3`.
+fn hexadecimal_float(text: &str) -> Option<f64> {
+    let (digits, exponent) = text.split_once('p')?;
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    if whole.is_empty() && fraction.is_empty() {
+        return None;
+    }
+    let mut exponent = i64::from(exponent.parse::<i32>().ok()?) - 4 * fraction.len() as i64;
+    let mut bits = 0_u64;
+    for digit in whole.chars().chain(fraction.chars()) {
+        let digit = u64::from(digit.to_digit(16)?);
+        if bits >> 60 == 0 {
+            bits = bits << 4 | digit;
+        } else {
+            // A digit that does not fit can still break a tie in the rounding.
+            bits |= u64::from(digit != 0);
+            exponent += 4;
+        }
+    }
+    // In two steps, since the power alone may be out of a float's range.
+    let exponent = exponent.clamp(-2000, 2000) as i32;
+    Some(bits as f64 * 2_f64.powi(exponent / 2) * 2_f64.powi(exponent - exponent / 2))
+}
+
 /// `fmt.Sprintf(format, n)`, for `withSequence.format`. As in Go, a format that does not fit one
 /// integer is no error: the complaint goes into the text, as in `%!s(int=3)`.
 pub fn sprintf_int(format: &str, n: i64) -> String {
@@ -165,6 +213,27 @@ mod tests {
             assert_eq!(sprintf_int(format, n), expected, "{format}");
         }
         assert_eq!(sprintf_int("%0999999999d", 1).len(), MAX_WIDTH);
+    }
+
+    #[test]
+    fn reads_floats_as_go_does() {
+        for (text, expected) in [
+            ("-1.5E3", -1500.0),
+            ("1_000.5", 1000.5),
+            ("0x1.8p1", 3.0),
+            ("-0X_1P-2", -0.25),
+            ("0x1.999999999999ap-4", 0.1),
+            ("0x1p-1074", 5e-324),
+            ("0x1.00000000000008000001p0", 1.0 + f64::EPSILON),
+            ("+Inf", f64::INFINITY),
+        ] {
+            assert_eq!(parse_float(text), Some(expected), "{text}");
+        }
+        for text in
+            ["", "1e999", "0x1p9999", "0x10", "0x.p1", "0xép1", "_1", "1__0", "1_.0", "+-1", "-nan", " 1"]
+        {
+            assert_eq!(parse_float(text), None, "{text}");
+        }
     }
 
     #[test]

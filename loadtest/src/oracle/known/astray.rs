@@ -38,11 +38,14 @@ pub fn has_missed_item(
     sides: &Sides,
     Difference { subject, field, argo, .. }: &Difference,
 ) -> Option<Reason> {
-    let name = subject.strip_prefix("node ").filter(|_| field.is_empty() && argo.is_null())?;
+    if !field.is_empty() || !argo.is_null() {
+        return None;
+    }
+    let name = subject.strip_prefix("node ")?;
     let (group, _) = subject.rsplit_once('(')?;
     let has_hook =
         sides.argo.subjects().any(|it| it.starts_with(&format!("{group}(0:")) && it.ends_with(").onExit"));
-    sides.is_hook_of_tasks(&format!("{name}.onExit")).filter(|_| has_hook)
+    if has_hook { sides.is_hook_of_tasks(&format!("{name}.onExit")) } else { None }
 }
 
 /// Whether Argo made another attempt after one that succeeded.

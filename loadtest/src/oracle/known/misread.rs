@@ -57,8 +57,7 @@ pub fn reads_output(template: &Value, name: &str) -> bool {
 
 /// Whether the step or task of the node `owner` has a hook whose arguments read what Argo does not give them.
 pub fn has_hook_that_reads_its_step(template: &Value, owner: &str) -> bool {
-    let steps = list(&template["steps"]).iter().flat_map(list);
-    steps.chain(list(&template["dag"]["tasks"])).any(|step| {
+    calls(template).any(|step| {
         let name = text(&step["name"]);
         let is_own = |tag: &str| {
             let mut fields = tag.split(name).skip(1).map(|rest| rest.trim_start_matches(['\'', '"', ']']));
@@ -70,6 +69,17 @@ pub fn has_hook_that_reads_its_step(template: &Value, owner: &str) -> bool {
         owner.contains(&format!(".{name}"))
             && fields(&step["hooks"], "arguments").into_iter().flat_map(all_tags).any(is_unknown)
     })
+}
+
+/// Whether `variable`, which is `steps.NAME.*` or `tasks.NAME.*`, is a tag in a hook of that step or task.
+pub fn is_read_by_own_hook(template: &Value, variable: &str) -> bool {
+    let mut named = calls(template).filter(|call| variable.split('.').nth(1) == call["name"].as_str());
+    named.any(|call| all_tags(&call["hooks"]).iter().any(|tag| tag.trim() == variable))
+}
+
+/// The steps or the tasks.
+fn calls(template: &Value) -> impl Iterator<Item = &Value> {
+    list(&template["steps"]).iter().flat_map(list).chain(list(&template["dag"]["tasks"]))
 }
 
 /// Those whose values still hold a tag when Argo evaluates the template's expressions.

@@ -46,12 +46,12 @@ impl Sides<'_> {
                 .or_else(|| local::of_hook(self, it))
                 .or_else(|| local::of_hook_after_error(self, it))
                 .or_else(|| local::of_failed_start(self, it))
-                .or(gave_up.filter(|_| !self.both_ran(it)))
+                .or(if self.both_ran(it) { None } else { gave_up })
         };
         let mut reasons: Vec<_> = differences.iter().map(reason).collect();
         // An inner node's progress is a sum over the graph, so it differs if that does.
         let of_graph = differences.iter().zip(&reasons).find_map(|(difference, reason)| {
-            reason.filter(|_| ["", "children", "phase"].contains(&difference.field.as_str()))
+            if ["", "children", "phase"].contains(&difference.field.as_str()) { *reason } else { None }
         });
         for (difference, reason) in differences.iter().zip(&mut reasons) {
             if difference.field == "progress" && self.argo.get(&difference.subject, "type") != "Pod" {

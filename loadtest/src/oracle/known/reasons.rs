@@ -54,6 +54,6 @@ reasons! {
     REPARSED = "An expression that reaches its place through another tag";
     RUN_AGAIN = "A lifecycle hook on a step with a `retryStrategy`";
     SKIPPED_RESULT = "The `result` of a skipped step, or its artifact in an expression or with a `subPath`";
-    STEP_NAME = "A step's name with an input that comes from a ConfigMap";
     TAG_AS_TEXT = "An expression that reads a value which still holds a tag";
+    TAGGED_NAME = "The name of a step or an output, with a parameter that comes from a ConfigMap or from another";
 }

@@ -8,9 +8,6 @@ use crate::oracle::facts::{Facts, WORDING, WORKFLOW, text};
 
 /// The parts of a message with which Argo gives up. The first match counts.
 const GIVING_UP: &[(&[&str], Reason)] = &[
-    (&["invalid spec", "].name '", "{{inputs."], STEP_NAME),
-    (&["invalid spec", "failed to resolve {{steps."], HOOK_ARGUMENT),
-    (&["invalid spec", "failed to resolve {{tasks."], HOOK_ARGUMENT),
     (&["Max parallelism reached"], HOOK_WITHOUT_ROOM),
     (&["displayName must match"], DISPLAY_NAME),
     (&["failed to get a template"], INLINE_LOOP),
@@ -56,7 +53,7 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     let found = GIVING_UP.iter().find(|(parts, _)| said(sides.argo, parts)).map(|(_, reason)| *reason);
     let found = found.or_else(|| {
         let mut messages = sides.argo.subjects().map(|subject| text(sides.argo.get(subject, WORDING)));
-        messages.find_map(|message| why_unresolved(sides, message))
+        messages.find_map(|message| why_name_is_refused(message).or_else(|| why_unresolved(sides, message)))
     });
     let is_running = |facts: &Facts| facts.get(WORKFLOW, "phase") == "Running";
     let mut waited_for = sides.argo.subjects().filter(|subject| {
@@ -77,7 +74,8 @@ pub fn why_one_gave_up(sides: &Sides) -> Option<Reason> {
     let has_failed = ["Failed", "Error"].contains(&text(sides.argo.get(WORKFLOW, "phase")));
     let refused = refused.or((has_failed && said(sides.tiphys, &["invalid spec"])).then_some(REFUSED_EARLY));
     let shown = || SIGNS.iter().find(|(shows, _)| shows(sides)).map(|(_, reason)| *reason);
-    refused.or(found).or_else(shown).or(stuck.filter(|_| is_running(sides.argo))).filter(|_| has_ended)
+    let stuck = if is_running(sides.argo) { stuck } else { None };
+    if has_ended { refused.or(found).or_else(shown).or(stuck) } else { None }
 }
 
 /// Whether one message has all these parts.
@@ -107,6 +105,14 @@ fn daemon_inherits_failure(sides: &Sides) -> bool {
     })
 }
 
+/// Argo checks the names of steps and outputs after two rounds of substitution, and with no ConfigMap read.
+fn why_name_is_refused(message: &str) -> Option<Reason> {
+    let (_, rest) = message.strip_prefix("invalid spec")?.split_once("].name")?;
+    let (name, _) = rest.rsplit_once("' is invalid")?;
+    let reads_parameter = |tag: &str| tag.contains("inputs.parameters") || tag.contains("workflow.");
+    misread::tags(name).any(reads_parameter).then_some(TAGGED_NAME)
+}
+
 /// Argo insists on some variables before they exist, and on tags that are not its own.
 fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
     let name = match message.rsplit_once("failed to resolve {{") {
@@ -122,6 +128,10 @@ fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
         }
         "pod" if format!("{}{}", spec["podMetadata"], spec["podSpecPatch"]).contains("pod.name") => {
             Some(POD_NAME)
+        }
+        "steps" | "tasks" if message.starts_with("invalid spec") => {
+            let variable = name.split(['}', ' ']).next()?;
+            sides.templates().any(|it| misread::is_read_by_own_hook(it, variable)).then_some(HOOK_ARGUMENT)
         }
         "steps" | "tasks" if name.contains(".outputs.result") && reads_missing_output(sides) => {
             Some(SKIPPED_RESULT)

@@ -6,7 +6,7 @@ use crate::expr::context::Context;
 use crate::expr::function::{Args, Function, MANY, ok};
 use crate::expr::value::Value;
 use crate::expr::{Result, fail};
-use crate::gofmt::parse_int;
+use crate::gofmt::{parse_float, parse_int};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("int", 1..=1, |_, a| ok(int(a.at(0)))),
@@ -59,7 +59,7 @@ pub(super) fn int(value: &Value) -> i64 {
 
 fn float(value: &Value) -> f64 {
     match value {
-        Value::Text(text) => text.parse().unwrap_or(0.0),
+        Value::Text(text) => parse_float(text).unwrap_or(0.0),
         _ => value.as_float().unwrap_or((*value == Value::Bool(true)).into()),
     }
 }
