@@ -27,6 +27,12 @@ pub trait Scope {
     /// Looks up a flat dotted name, such as `steps.a-b.outputs.result`.
     fn get(&self, name: &str) -> Lookup<'_>;
 
+    /// The same, for an expression that also reads `pod.*` or `outputs.*`. Argo evaluates that one in an inline
+    /// template itself, and any other in its caller, where `node.name` is another.
+    fn get_in_pod(&self, name: &str) -> Lookup<'_> {
+        self.get(name)
+    }
+
     /// Every full flat name under `prefix.`. Called only when an expression uses a namespace as a
     /// map, or to tell whether a namespace exists, so it may be slow.
     fn names(&self, prefix: &str) -> Vec<String>;
@@ -69,6 +75,10 @@ impl<P: AsRef<[u8]>> Scope for Placed<'_, P> {
         self.scope.get(name)
     }
 
+    fn get_in_pod(&self, name: &str) -> Lookup<'_> {
+        self.scope.get_in_pod(name)
+    }
+
     fn names(&self, prefix: &str) -> Vec<String> {
         self.scope.names(prefix)
     }
@@ -79,6 +89,27 @@ impl<P: AsRef<[u8]>> Scope for Placed<'_, P> {
 
     fn random_seed(&self) -> Seed {
         self.scope.random_seed().at(&self.place)
+    }
+}
+
+/// Answers with [`Scope::get_in_pod`].
+pub(crate) struct InPod<'s>(pub &'s dyn Scope);
+
+impl Scope for InPod<'_> {
+    fn get(&self, name: &str) -> Lookup<'_> {
+        self.0.get_in_pod(name)
+    }
+
+    fn names(&self, prefix: &str) -> Vec<String> {
+        self.0.names(prefix)
+    }
+
+    fn now(&self) -> Time {
+        self.0.now()
+    }
+
+    fn random_seed(&self) -> Seed {
+        self.0.random_seed()
     }
 }
 

@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use super::case::Run;
 use super::pods;
 use crate::corpus::nodes;
+use crate::objects::NODE_NAME_ANNOTATION;
 
+const NODE_ID_ANNOTATION: &str = "workflows.argoproj.io/node-id";
 pub const WORKFLOW: &str = "workflow";
 /// The field with the text of a message. It is not compared, but tells what went wrong.
 pub const WORDING: &str = "wording";
@@ -107,7 +109,10 @@ impl Facts {
             .0
             .extend(nodes(workflow).map(|node| (format!("node {}", short(&node["name"])), describe(node))));
         for pod in pods {
-            let name = &pod["metadata"]["annotations"][crate::objects::NODE_NAME_ANNOTATION];
+            // Argo substitutes tags in the name that a pod carries, so the id finds its node more surely.
+            let annotations = &pod["metadata"]["annotations"];
+            let node = status["nodes"].get(text(&annotations[NODE_ID_ANNOTATION]));
+            let name = node.map_or(&annotations[NODE_NAME_ANNOTATION], |node| &node["name"]);
             // Argo's agent and its pods for artifact GC stand for no node.
             if name.is_string() {
                 flatten("", &pods::essence(pod), facts.0.entry(format!("pod {}", short(name))).or_default());
@@ -265,7 +270,7 @@ mod tests {
             "w-2": {"id": "w-2", "name": "w.b", "phase": "Failed", "message": "why", "startedAt": "1"},
         }});
         let main = json!({"name": "main", "args": ["x"], "env": [{"name": "A", "value": "1"}]});
-        let annotations = json!({crate::objects::NODE_NAME_ANNOTATION: "w.a"});
+        let annotations = json!({NODE_NAME_ANNOTATION: "w.a"});
         let spec = json!({"containers": [main], "volumes": [{"name": "v", "secret": {"secretName": "s"}}]});
         let pod = json!({"metadata": {"annotations": annotations}, "spec": spec});
         json!({"workflow": {"metadata": {"name": "w"}, "status": status}, "pods": [pod]})

@@ -18,7 +18,7 @@ mod simulation;
 use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -195,7 +195,11 @@ impl Argo<'_> {
         let Options { controller, logs, patience, .. } = self.options;
         let cluster = match &mut self.cluster {
             Some(cluster) => cluster,
-            none => none.insert(Cluster::of_argo(controller, logs.clone(), Duration::from_secs(*patience))?),
+            none => none.insert(Cluster::of_argo(
+                &path::absolute(controller)?,
+                logs.clone(),
+                Duration::from_secs(*patience),
+            )?),
         };
         cluster.run(&new, |case, run| case.record(self.folder, &run))
     }

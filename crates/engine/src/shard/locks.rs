@@ -18,7 +18,7 @@ pub fn wait_for(cx: &mut Context, path: &Path, specs: &[LockSpec]) -> Step {
         return Ok(());
     }
     if cx.tree[path].data.locks.is_empty() {
-        let locks = resolve(specs, &cx.vars(path), cx.program.namespace())?;
+        let locks = resolve(specs, &cx.vars(path).before_steps(), cx.program.namespace())?;
         cx.tree.update_data(path, |data| data.locks = locks);
     }
     let taken = cx.wait_for_permit(path, Hold::Locks);

@@ -33,7 +33,7 @@ pub use parsed::forget_unused;
 use value::Value;
 pub(crate) use variables::exists;
 
-use crate::scope::Scope;
+use crate::scope::{InPod, Scope};
 
 /// The first parts of the names that Argo gives to most expressions.
 pub(crate) const NAMESPACES: [&str; 6] = ["steps", "tasks", "inputs", "outputs", "workflow", "item"];
@@ -119,14 +119,6 @@ impl Expr {
         self.root.uses().into_iter().filter_map(lacking).collect()
     }
 
-    /// Argo looks up the first part of every name before it evaluates anything, so a misspelt one is
-    /// an error even in a branch that is not taken. Its own are spared, as listing them may be slow.
-    fn check_names(&self, scope: &dyn Scope) -> Result<()> {
-        let unknown = |root: &&str| !NAMESPACES.contains(root) && !variables::exists(scope, &[root]);
-        let root = self.root.uses().into_iter().map(|used| used.keys[0]).find(unknown);
-        root.map_or(Ok(()), |root| Err(ExprError::UnknownVariable(crate::gofmt::excerpt(root))))
-    }
-
     /// `None` for nil. Each `index` draws other random values from the same scope.
     pub(crate) fn eval_within(
         &self,
@@ -139,10 +131,21 @@ impl Expr {
     }
 
     fn value(&self, scope: &dyn Scope, budget: &Budget, index: u64) -> Result<Value> {
-        self.check_names(scope)?;
+        let uses = self.root.uses();
+        check_names(&uses, scope)?;
+        let reads_pod = uses.iter().any(|used| matches!(used.keys[0], "pod" | "outputs"));
+        let scope = if reads_pod { &InPod(scope) } else { scope };
         let occurrence = Occurrence { source: &self.source, index };
         Evaluator::new(&mut Context::new(scope, budget, occurrence)).eval(&self.root)
     }
+}
+
+/// Argo looks up the first part of every name before it evaluates anything, so a misspelt one is
+/// an error even in a branch that is not taken. Its own are spared, as listing them may be slow.
+fn check_names(uses: &[Use], scope: &dyn Scope) -> Result<()> {
+    let unknown = |root: &&str| !NAMESPACES.contains(root) && !variables::exists(scope, &[root]);
+    let root = uses.iter().map(|used| used.keys[0]).find(unknown);
+    root.map_or(Ok(()), |root| Err(ExprError::UnknownVariable(crate::gofmt::excerpt(root))))
 }
 
 pub fn eval_bool(src: &str, scope: &dyn Scope) -> Result<bool> {

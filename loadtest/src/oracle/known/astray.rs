@@ -3,8 +3,9 @@
 use serde_json::Value;
 
 use super::reasons::*;
-use super::{Sides, list, misread};
+use super::{Sides, list, local, misread};
 use crate::oracle::facts::{Difference, text};
+use crate::oracle::outcomes::GIVES;
 
 /// Whether the template of this node, or the one around it, has an expression that Argo misreads.
 pub fn misread_at(sides: &Sides, subject: &str) -> Option<Reason> {
@@ -46,6 +47,12 @@ pub fn has_missed_item(
     let has_hook =
         sides.argo.subjects().any(|it| it.starts_with(&format!("{group}(0:")) && it.ends_with(").onExit"));
     if has_hook { sides.is_hook_of_tasks(&format!("{name}.onExit")) } else { None }
+}
+
+/// Whether a pod under Argo gave as its output a tag that Argo had left unresolved.
+pub fn has_passed_on_tag(sides: &Sides, differences: &[Difference]) -> Option<Reason> {
+    let mut outputs = differences.iter().filter(|it| it.field.starts_with(&format!("annotations[{GIVES}")));
+    outputs.any(|it| local::shows_chained_tag(sides, it)).then_some(CHAINED)
 }
 
 /// Whether Argo made another attempt after one that succeeded.

@@ -1,8 +1,10 @@
 //! The differences that are confined to one field, one hook or one step that could not start.
 
+use serde_json::Value;
+
 use super::reasons::*;
 use super::{Sides, list, misread, owner_of_hook};
-use crate::oracle::facts::{Difference, WORDING, WORKFLOW, text};
+use crate::oracle::facts::{Difference, Facts, WORDING, WORKFLOW, text};
 
 pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
     let Difference { subject, field, argo, tiphys } = difference;
@@ -50,7 +52,25 @@ pub fn of_field(sides: &Sides, difference: &Difference) -> Option<Reason> {
         _ if subject == WORKFLOW && field.starts_with("outputs.") && exports_more(sides, difference) => {
             Some(DAG_EXPORTS)
         }
+        _ if field.ends_with("/node-name]") && misread::fills(text(tiphys), text(argo), &|_| true) => {
+            Some(TAGGED_ITEM)
+        }
+        _ if shows_chained_tag(sides, difference) => Some(CHAINED),
         _ => None,
+    }
+}
+
+/// Whether Argo has Tiphys' text but for tags that got there as part of an input or a path.
+pub fn shows_chained_tag(sides: &Sides, Difference { argo, tiphys, .. }: &Difference) -> bool {
+    let is_chained = |tag: &str| sides.templates().any(|template| misread::is_chained(template, tag));
+    let fits = |(argo, tiphys): (&Value, &Value)| {
+        argo == tiphys || misread::fills(text(argo), text(tiphys), &is_chained)
+    };
+    match (argo, tiphys) {
+        (Value::Array(argo), Value::Array(tiphys)) => {
+            argo.len() == tiphys.len() && argo.iter().zip(tiphys).all(fits)
+        }
+        pair => fits(pair),
     }
 }
 
@@ -138,17 +158,52 @@ pub fn of_hook(sides: &Sides, Difference { subject, field, argo, tiphys }: &Diff
     (got_tag || misread::has_hook_that_reads_its_step(boundary, owner)).then_some(HOOK_ARGUMENT)
 }
 
-/// The difference is that only Tiphys has run the exit hook of a task which ended in an error of Argo's own.
-pub fn of_hook_after_error(sides: &Sides, difference: &Difference) -> Option<Reason> {
-    let node = difference.subject.replacen("pod ", "node ", 1);
-    let task = match difference.field.as_str() {
-        "" if difference.argo.is_null() => node.strip_suffix(".onExit")?,
-        "children" if list(&difference.tiphys).len() == list(&difference.argo).len() + 1 => &node,
-        _ => return None,
+/// The difference is a hook of a task that only Tiphys has run, or an edge that the hook has moved.
+pub fn of_missed_hook(
+    sides: &Sides,
+    Difference { subject, field, argo, tiphys }: &Difference,
+) -> Option<Reason> {
+    let name = subject.split_once(' ')?.1;
+    let nodes = sides.tiphys.subjects().filter(|it| sides.argo.get(it, "phase").is_null());
+    nodes.filter_map(|it| it.strip_prefix("node ")).find_map(|hook| {
+        let task = owner_of_hook(hook)?;
+        let is_caused = match field.as_str() {
+            "" => name == hook,
+            "children" | "outboundNodes" => {
+                // What follows a Retry node hangs from its hook, or else from its last attempt.
+                let is_attempt = name.strip_prefix(task).is_some_and(|rest| rest.starts_with('('));
+                let followers = list(sides.tiphys.get(&format!("node {hook}"), "children"));
+                list(tiphys).contains(&hook.into())
+                    || (is_attempt && tiphys.is_null() && list(argo) == followers)
+            }
+            _ => false,
+        };
+        if is_caused { why_hook_is_missed(sides, hook, task) } else { None }
+    })
+}
+
+/// Argo comes back to a task that has ended only on its way to a later one that has not.
+fn why_hook_is_missed(sides: &Sides, hook: &str, task: &str) -> Option<Reason> {
+    let node = format!("node {task}");
+    if hook.ends_with(".onExit") {
+        return text(sides.argo.get(&node, WORDING)).contains("' errored: ").then_some(HOOK_OF_ERROR);
+    }
+    let (dag, name) = task.rsplit_once('.')?;
+    let needs_it = |it: &&Value| {
+        let mut terms = text(&it["depends"]).split(|c: char| !c.is_alphanumeric() && c != '-');
+        terms.any(|term| term == name) || list(&it["dependencies"]).contains(&name.into())
     };
-    let hook = format!("{task}.onExit");
-    let is_missed = sides.argo.get(&hook, "phase").is_null() && !sides.tiphys.get(&hook, "phase").is_null();
-    (is_missed && text(sides.argo.get(task, WORDING)).contains("' errored: ")).then_some(HOOK_OF_ERROR)
+    let tasks = list(&sides.templates_of(&node).last()?["dag"]["tasks"]);
+    let followers: Vec<_> =
+        tasks.iter().filter(needs_it).map(|it| format!("pod {dag}.{}", text(&it["name"]))).collect();
+    let has_pod = |task: &str| sides.argo.subjects().any(|it| is_within(it, task));
+    let is_single_pod = sides.argo.get(&node, "type") == "Pod";
+    (!is_single_pod && !followers.is_empty() && !followers.iter().any(|it| has_pod(it)))
+        .then_some(MISSED_HOOK)
+}
+
+fn is_within(name: &str, outer: &str) -> bool {
+    name.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '(', '[']))
 }
 
 /// The difference is in, or at the edge of, a group or a task that could not start on either side.
@@ -160,14 +215,37 @@ pub fn of_failed_start(sides: &Sides, difference: &Difference) -> Option<Reason>
     });
     let is_export = node == WORKFLOW && difference.field.starts_with("outputs.") && is_subset(difference);
     let is_edge = is_export || ["children", "outboundNodes"].contains(&difference.field.as_str());
-    let is_in =
-        |it: &str| node.strip_prefix(it).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '(']));
     // The error of a hook is the workflow's, where Argo has failed on its arguments before the step ran.
     let is_hooks_error = ["node @", WORKFLOW].contains(&node.as_str())
         && (&difference.argo, &difference.tiphys) == (&"Failed".into(), &"Error".into())
         && text(sides.tiphys.get(WORKFLOW, WORDING)).contains(".onExit: arguments.");
-    (failed.any(|it| is_edge || is_hooks_error || is_in(it)) && !sides.both_ran(difference))
+    (failed.any(|it| is_edge || is_hooks_error || is_within(&node, it)) && !sides.both_ran(difference))
         .then_some(CANNOT_START)
+}
+
+/// The difference is an item of a loop of tasks that Argo never made, as an earlier one ended in an error.
+pub fn of_item_after_error(
+    sides: &Sides,
+    Difference { subject, field, argo, .. }: &Difference,
+) -> Option<Reason> {
+    if !field.is_empty() || !argo.is_null() {
+        return None;
+    }
+    let node = subject.replacen("pod ", "node ", 1);
+    let mut groups = sides.argo.subjects().filter(|it| sides.argo.get(it, "type") == "TaskGroup");
+    let is_cut_short = |group: &str| {
+        let items = |side: &Facts| {
+            let children = list(side.get(group, "children")).iter().map(|it| format!("node {}", text(it)));
+            children.filter(|it| is_within(it, group)).collect::<Vec<_>>()
+        };
+        let (made, all) = (items(sides.argo), items(sides.tiphys));
+        let has_errored = |item: &String| {
+            text(sides.argo.get(item, WORDING)).contains("' errored: ")
+                && sides.tiphys.get(item, "phase") == "Error"
+        };
+        made.iter().any(has_errored) && all.iter().any(|item| !made.contains(item) && is_within(&node, item))
+    };
+    groups.any(is_cut_short).then_some(CANNOT_START)
 }
 
 /// Whether Argo has nothing here, or a part of Tiphys' list.

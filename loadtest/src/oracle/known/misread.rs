@@ -2,6 +2,7 @@
 //!
 //! The value that it gets may be hashed, compared or looped over, so the run shows no sign of the cause.
 
+use regex::Regex;
 use serde_json::Value;
 
 use super::list;
@@ -12,6 +13,26 @@ use crate::oracle::facts::text;
 /// What is between each `{{` and its `}}`.
 pub fn tags(text: &str) -> impl Iterator<Item = &str> {
     text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0))
+}
+
+/// Whether `filled` is `written` with a value for each of the tags that `may_fill` picks, and for at least one.
+pub fn fills(written: &str, filled: &str, may_fill: &dyn Fn(&str) -> bool) -> bool {
+    let picked: Vec<_> =
+        tags(written).filter(|tag| may_fill(tag)).map(|tag| format!("{{{{{tag}}}}}")).collect();
+    let pattern =
+        picked.iter().fold(regex::escape(written), |pattern, tag| pattern.replace(&regex::escape(tag), ".*"));
+    !picked.is_empty() && Regex::new(&format!("(?s)^{pattern}$")).is_ok_and(|it| it.is_match(filled))
+}
+
+/// Whether `tag` stands in an input or a path of this template, and itself reads an input or a path.
+pub fn is_chained(template: &Value, tag: &str) -> bool {
+    let holders = fields(template, "inputs").into_iter().chain(fields(template, "path"));
+    tag.contains("inputs.") && holders.flat_map(all_tags).any(|it| it == tag)
+}
+
+/// An expression's `a['b-c']` as the variable `a.b-c`.
+pub fn with_dots(tag: &str) -> String {
+    tag.replace("['", ".").replace("']", "")
 }
 
 /// Why Argo misreads a part of this template of `case`, if it does.
@@ -75,6 +96,14 @@ pub fn has_hook_that_reads_its_step(template: &Value, owner: &str) -> bool {
 pub fn is_read_by_own_hook(template: &Value, variable: &str) -> bool {
     let mut named = calls(template).filter(|call| variable.split('.').nth(1) == call["name"].as_str());
     named.any(|call| all_tags(&call["hooks"]).iter().any(|tag| tag.trim() == variable))
+}
+
+/// Whether a hook of one of this template's loops reads `variable`.
+pub fn is_read_by_hook_of_loop(template: &Value, variable: &str) -> bool {
+    let is_loop =
+        |call: &&Value| ["withItems", "withParam", "withSequence"].iter().any(|it| !call[it].is_null());
+    let mut tags = calls(template).filter(is_loop).flat_map(|call| all_tags(&call["hooks"]));
+    tags.any(|tag| with_dots(tag).contains(variable))
 }
 
 /// The steps or the tasks.

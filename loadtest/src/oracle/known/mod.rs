@@ -44,8 +44,9 @@ impl Sides<'_> {
         let reason = |it| {
             local::of_field(self, it)
                 .or_else(|| local::of_hook(self, it))
-                .or_else(|| local::of_hook_after_error(self, it))
+                .or_else(|| local::of_missed_hook(self, it))
                 .or_else(|| local::of_failed_start(self, it))
+                .or_else(|| local::of_item_after_error(self, it))
                 .or(if self.both_ran(it) { None } else { gave_up })
         };
         let mut reasons: Vec<_> = differences.iter().map(reason).collect();
@@ -61,6 +62,7 @@ impl Sides<'_> {
         let mut others = differences.iter().zip(&reasons).filter(|(_, reason)| reason.is_none());
         let misread = others.find_map(|(difference, _)| {
             astray::misread_at(self, &difference.subject)
+                .or_else(|| astray::has_passed_on_tag(self, differences))
                 .or_else(|| astray::has_run_again(self))
                 .or_else(|| astray::has_missed_item(self, difference))
         });

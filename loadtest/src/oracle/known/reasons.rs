@@ -12,6 +12,7 @@ macro_rules! reasons {
 
 reasons! {
     CANNOT_START = "A step that cannot start, as when its arguments or `when` cannot be resolved";
+    CHAINED = "An input that reads an input that reads another, or a path that reads a path";
     DAEMON_BLOCKS = "A daemon under a template's `parallelism: 1`";
     DAEMON_EXIT_CODE = "A killed daemon always has its `exitCode`";
     DAG_EXPORTS = "`globalName` on a DAG's output";
@@ -22,10 +23,11 @@ reasons! {
     FOREIGN_TAG = "A foreign tag in a looped step";
     GC_STATUS = "There are no GC pods and no task results to list";
     GLOBALS_IN_OUTPUT = "`workflow.*` in an output's `expression` or `fromExpression`";
-    HANDLER_AFTER_ERROR = "also runs after an entrypoint";
+    HANDLER_AFTER_ERROR = "The exit handler after an entrypoint that could not start";
     HIDDEN_FAILURE = "An Omitted task after a failed one whose last node has not failed";
     HOOK_ARGUMENT = "A hook's argument that reads its step's";
     HOOK_OF_ERROR = "The exit hook of a task whose outputs failed";
+    HOOK_OF_LOOP = "A looped step with a hook that reads an absent output";
     HOOK_ON_LOOP = "A hook's expression on a loop of steps";
     HOOK_WITHOUT_ROOM = "A hook that has to wait for the template's `parallelism`";
     HOOKS_OF_TASKS = "The hooks of a loop of tasks";
@@ -38,6 +40,7 @@ reasons! {
     LAST_DAEMON = "A daemon that ends a DAG, after a task that failed under `continueOn`";
     LATER_DEFAULTS = "The defaults of a failed step's outputs";
     MEMBER_VOLUME = "A volume that only a member of a `containerSet` mounts";
+    MISSED_HOOK = "A lifecycle hook of a task that is no single pod, when no pod follows it directly";
     MIXED_PASSES = "An expression with both `retries`";
     NEVER_CAME = "An output that never came";
     NO_ITEMS = "The arguments of a loop with no items";
@@ -55,5 +58,6 @@ reasons! {
     RUN_AGAIN = "A lifecycle hook on a step with a `retryStrategy`";
     SKIPPED_RESULT = "The `result` of a skipped step, or its artifact in an expression or with a `subPath`";
     TAG_AS_TEXT = "An expression that reads a value which still holds a tag";
+    TAGGED_ITEM = "An item that holds a tag";
     TAGGED_NAME = "The name of a step or an output, with a parameter that comes from a ConfigMap or from another";
 }

@@ -40,9 +40,10 @@ const GIVING_UP: &[(&[&str], Reason)] = &[
 type Sign = fn(&Sides) -> bool;
 
 /// The reasons that no message of Argo's tells.
-const SIGNS: [(Sign, Reason); 6] = [
+const SIGNS: [(Sign, Reason); 7] = [
     (daemon_inherits_failure, LAST_DAEMON),
     (fails_on_no_items, NO_ITEMS),
+    (fails_on_hook_of_loop, HOOK_OF_LOOP),
     (hides_failure, HIDDEN_FAILURE),
     (inherits_failure, INHERITED_FAILURE),
     (misses_older_semaphore, OLDER_SPELLING),
@@ -113,13 +114,35 @@ fn why_name_is_refused(message: &str) -> Option<Reason> {
     misread::tags(name).any(reads_parameter).then_some(TAGGED_NAME)
 }
 
+fn unresolved_variable(message: &str) -> Option<&str> {
+    match message.rsplit_once("failed to resolve {{") {
+        Some((_, tag)) => tag.split('}').next().map(str::trim),
+        None => message.rsplit_once("failed to evaluate expression: ")?.1.strip_suffix(" is missing"),
+    }
+}
+
+/// Whether Argo could not expand a loop for want of an output that its hook reads. Without a loop it looks at a
+/// hook's arguments only as the hook starts, and takes an input's default.
+fn fails_on_hook_of_loop(sides: &Sides) -> bool {
+    let mut unstarted = sides.argo.subjects().filter(|it| {
+        ["Skipped", "StepGroup"].contains(&text(sides.argo.get(it, "type")))
+            && sides.tiphys.get(it, "phase") != "Error"
+    });
+    unstarted.any(|node| {
+        let message = text(sides.argo.get(node, WORDING));
+        let absent = message.strip_prefix("unable to substitute {{").and_then(|rest| rest.split('}').next());
+        let output =
+            absent.map(str::trim).or(unresolved_variable(message)).filter(|it| it.contains(".outputs."));
+        output.is_some_and(|it| {
+            sides.templates_of(node).any(|template| misread::is_read_by_hook_of_loop(template, it))
+        })
+    })
+}
+
 /// Argo insists on some variables before they exist, and on tags that are not its own.
 fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
-    let name = match message.rsplit_once("failed to resolve {{") {
-        Some((_, tag)) => tag.trim_start(),
-        None => message.rsplit_once("failed to evaluate expression: ")?.1.strip_suffix(" is missing")?,
-    };
-    let root = name.split(['.', '}', ' ']).next().unwrap_or_default();
+    let name = unresolved_variable(message)?;
+    let root = name.split('.').next().unwrap_or_default();
     let inline = || sides.templates().flat_map(|template| misread::fields(template, "inline"));
     let spec = &sides.case.workflow["spec"];
     match root {
@@ -130,8 +153,7 @@ fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
             Some(POD_NAME)
         }
         "steps" | "tasks" if message.starts_with("invalid spec") => {
-            let variable = name.split(['}', ' ']).next()?;
-            sides.templates().any(|it| misread::is_read_by_own_hook(it, variable)).then_some(HOOK_ARGUMENT)
+            sides.templates().any(|it| misread::is_read_by_own_hook(it, name)).then_some(HOOK_ARGUMENT)
         }
         "steps" | "tasks" if name.contains(".outputs.result") && reads_missing_output(sides) => {
             Some(SKIPPED_RESULT)
@@ -144,11 +166,13 @@ fn why_unresolved(sides: &Sides, message: &str) -> Option<Reason> {
 
 /// Whether an output or its default holds a tag with this variable, which is then none of the reader's.
 fn came_as_data(sides: &Sides, name: &str) -> bool {
-    let name = name.split('}').next().unwrap_or_default();
     let fields = sides.argo.subjects().flat_map(|subject| sides.argo.fields(subject));
     let given = fields.filter(|(field, _)| field.starts_with("outputs.")).map(|(_, value)| value);
     let defaults = sides.templates().flat_map(|template| misread::fields(&template["outputs"], "default"));
-    given.chain(defaults).map(text).any(|value| misread::tags(value).any(|tag| tag.contains(name)))
+    given
+        .chain(defaults)
+        .map(text)
+        .any(|value| misread::tags(value).any(|tag| misread::with_dots(tag).contains(name)))
 }
 
 /// Argo is still Running, and has no pod to wait for.

@@ -72,3 +72,57 @@ fn every_reason_is_in_the_docs() {
     let missing: Vec<_> = reasons::ALL.iter().filter(|reason| !docs.contains(**reason)).collect();
     assert!(missing.is_empty(), "{missing:#?}");
 }
+
+/// The same, with these templates.
+fn judge_with(templates: Value, argo: &Facts, tiphys: &Facts) -> (Vec<Reason>, usize) {
+    let case =
+        Case { workflow: json!({"spec": {"templates": templates}}), definitions: Vec::new(), victim: None };
+    let verdict = Verdict::of(&case, argo, tiphys);
+    (verdict.listed.into_iter().collect(), verdict.others.len())
+}
+
+#[test]
+fn a_tag_that_argo_leaves_is_excused_only_if_it_came_through_an_input_and_the_rest_is_equal() {
+    let tag = "{{inputs.parameters.x}}";
+    let chained = json!([{"name": "a", "inputs": {"parameters": [{"name": "y", "default": tag}]}}]);
+    let direct = json!([{"name": "a", "container": {"args": [tag]}}]);
+    let argo = run("Succeeded", "", &format!("a.{tag}"));
+    assert_eq!(judge_with(chained.clone(), &argo, &run("Succeeded", "", "a.1")), (vec![CHAINED], 0));
+    assert_eq!(judge_with(chained, &argo, &run("Succeeded", "", "ab1")), (vec![], 1));
+    assert_eq!(judge_with(direct, &argo, &run("Succeeded", "", "a.1")), (vec![], 1));
+}
+
+#[test]
+fn a_refused_reference_to_a_step_is_excused_only_in_that_steps_own_hook() {
+    let argo = run("Failed", "invalid spec: failed to resolve {{ steps.a.outputs.result }}", "1");
+    let with_hook_on = |step: &str| {
+        let arguments = json!({"parameters": [{"name": "p", "value": "{{ steps.a.outputs.result }}"}]});
+        json!([{"name": "main", "steps": [[{"name": step, "hooks": {"ended": {"arguments": arguments}}}]]}])
+    };
+    let tiphys = run("Succeeded", "", "1");
+    assert_eq!(judge_with(with_hook_on("a"), &argo, &tiphys), (vec![HOOK_ARGUMENT], 0));
+    assert_eq!(judge_with(with_hook_on("b"), &argo, &tiphys), (vec![], 2));
+}
+
+#[test]
+fn a_hook_that_argo_missed_is_excused_only_if_no_pod_follows_its_task() {
+    let run = |has_hook: bool, has_follower: bool| {
+        let mut nodes = json!({
+            "w": {"id": "w", "name": "w", "type": "DAG", "templateName": "main", "phase": "Succeeded"},
+            "w-1": {"id": "w-1", "name": "w.a", "type": "Steps", "phase": "Succeeded", "boundaryID": "w"},
+        });
+        if has_hook {
+            nodes["w-2"] =
+                json!({"id": "w-2", "name": "w.a.hooks.ended", "phase": "Succeeded", "boundaryID": "w"});
+        }
+        let pod =
+            json!({"metadata": {"annotations": {crate::objects::NODE_NAME_ANNOTATION: "w.b"}}, "spec": {}});
+        let workflow = json!({"metadata": {"name": "w"}, "status": {"phase": "Succeeded", "nodes": nodes}});
+        Facts::of(&Run { workflow, pods: Vec::from_iter(has_follower.then_some(pod)) })
+    };
+    let dag =
+        json!([{"name": "main", "dag": {"tasks": [{"name": "a"}, {"name": "b", "depends": "a.Succeeded"}]}}]);
+    assert_eq!(judge_with(dag.clone(), &run(false, false), &run(true, false)), (vec![MISSED_HOOK], 0));
+    assert_eq!(judge_with(dag.clone(), &run(false, true), &run(true, true)), (vec![], 1));
+    assert_eq!(judge_with(dag, &run(true, false), &run(false, false)), (vec![], 1));
+}

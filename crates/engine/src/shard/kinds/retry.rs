@@ -113,7 +113,7 @@ fn decide(
     last: &Node,
 ) -> Result<Decision> {
     let give_up = |message: &str| Ok(Decision::GiveUp(message.to_owned()));
-    let vars = cx.vars(path);
+    let vars = cx.vars(path).before_steps();
     let deadline = deadline(cx, path);
     if deadline.is_some_and(|deadline| cx.now > deadline) {
         return give_up("Max duration limit exceeded");

@@ -100,6 +100,15 @@ impl Scope for Pass<'_> {
         }
     }
 
+    fn get_in_pod(&self, name: &str) -> Lookup<'_> {
+        match self.get(name) {
+            Lookup::Text(_) if self.fillers.iter().all(|(absent, _)| absent != name) => {
+                self.vars.get_in_pod(name)
+            }
+            other => other,
+        }
+    }
+
     fn names(&self, prefix: &str) -> Vec<String> {
         if self.sees(prefix) { self.vars.names(prefix) } else { Vec::new() }
     }

@@ -365,6 +365,15 @@ impl Scope for Vars<'_> {
         found.map_or(Lookup::Unknown, Found::into_lookup)
     }
 
+    fn get_in_pod(&self, name: &str) -> Lookup<'_> {
+        match self.frame {
+            Frame::Node(frame) if self.of_caller(frame, name).is_some() => {
+                self.in_frame(frame, name).map_or(Lookup::Unknown, Found::into_lookup)
+            }
+            _ => self.get(name),
+        }
+    }
+
     /// In Argo a loop that gathered nothing has no parameters by name, so its `outputs.parameters` is `[]`.
     fn names(&self, prefix: &str) -> Vec<String> {
         let mut names = self.all_names(prefix);
