@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tiphys_lang::cron::{CronError, Schedule};
 use tiphys_model::Time;
+use tiphys_model::json::list;
 
 pub struct Timetable {
     schedules: Vec<Schedule>,
@@ -14,7 +15,7 @@ pub struct Timetable {
 
 /// `schedules`, and the `schedule` of older manifests.
 fn texts(spec: &Value) -> impl Iterator<Item = &str> {
-    let listed = spec["schedules"].as_array().into_iter().flatten();
+    let listed = list(&spec["schedules"]).iter();
     listed.chain([&spec["schedule"]]).filter_map(Value::as_str).filter(|text| !text.is_empty())
 }
 

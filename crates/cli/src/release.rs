@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tiphys_cluster::{DeletePod, Error, Kind, Kubernetes, Objects, Paging, Pods, Selection};
+use tiphys_model::json::list;
 use tiphys_model::labels;
 use tiphys_model::pod::PodRef;
 
@@ -114,7 +115,7 @@ async fn release_workflow(
 }
 
 fn finalizers(object: &Value) -> impl Iterator<Item = &Value> {
-    object["metadata"]["finalizers"].as_array().into_iter().flatten()
+    list(&object["metadata"]["finalizers"]).iter()
 }
 
 fn is_ours(finalizer: &Value) -> bool {

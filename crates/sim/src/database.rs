@@ -357,12 +357,11 @@ impl Database {
             version: entry.version,
             head: if wreck.sealed { entry.head() } else { wreck.head(entry.head(), now) },
             sealed: true,
-            nodes: self
-                .shard_nodes(wreck.shard, true)
-                .into_iter()
-                .filter(|_| !wreck.sealed)
-                .map(end)
-                .collect(),
+            nodes: if wreck.sealed {
+                Vec::new()
+            } else {
+                self.shard_nodes(wreck.shard, true).into_iter().map(end).collect()
+            },
             consumed: entry.mail.keys().copied().collect(),
             to_coordinator: wreck.to_coordinator().into(),
             to_shards: Vec::from_iter(wreck.to_parent()),
@@ -416,7 +415,7 @@ impl Database {
             let data = write.changed_data().map(encode).or_else(|| self.nodes.remove(&key)?.data);
             let node = encode(&write.node);
             self.usage.bytes_written +=
-                node.len() + data.as_ref().filter(|_| write.data_changed).map_or(0, Vec::len);
+                node.len() + if write.data_changed { data.as_ref().map_or(0, Vec::len) } else { 0 };
             self.nodes.insert(key, NodeRow { shard: commit.shard, live: write.live, node, data });
             self.usage.rows_written += 1;
             if let Node { state: State::Suspend { until }, stage, path, .. } = &write.node {

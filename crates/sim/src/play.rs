@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tiphys_engine::view;
+use tiphys_model::json::list;
 use tiphys_model::pod::{ContainerState, PodPhase, PodView};
 use tiphys_model::{Picture, RunId, Time, exec};
 
@@ -102,7 +103,7 @@ fn hand_over(sim: &mut Sim, Pod { view: PodView { name, uid, .. }, manifest, .. 
     let behaviour: PodBehaviour = receive().expect("every pod gets an answer");
 
     let (now, is_instant) = (sim.world().now(), behaviour.seconds == Some(0.0));
-    let containers = manifest["spec"]["containers"].as_array().into_iter().flatten();
+    let containers = list(&manifest["spec"]["containers"]).iter();
     let containers = containers.map(|container| kubelet::running(text(&container["name"]), now)).collect();
     sim.change_cluster(|cluster| {
         cluster.take_over(&name);
@@ -143,7 +144,7 @@ fn end(pod: &mut PodView, behaviour: &PodBehaviour, now: Time) {
         container.state = ContainerState::Terminated {
             exit_code,
             reason: Some(if exit_code == 0 { "Completed" } else { "Error" }.into()),
-            message: behaviour.message.clone().filter(|_| counts),
+            message: if counts { behaviour.message.clone() } else { None },
             started_at: pod.start_time,
             finished_at: Some(now),
         };

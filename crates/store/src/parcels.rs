@@ -56,9 +56,9 @@ async fn put(store: &Store, run: RunId, key: String, kind: &'static str, body: &
     let parts = body.len().div_ceil(PART_BYTES).max(1);
     let put = |part: usize| {
         let put = sql(
-            "INSERT INTO parcels (run, pod_id, direction, parts, body)
+            "INSERT INTO parcels (run, attempt, direction, parts, body)
              SELECT id, $2, $3, $4, $5 FROM runs WHERE id = $1
-             ON CONFLICT (run, pod_id, direction) DO UPDATE SET parts = excluded.parts, body = excluded.body",
+             ON CONFLICT (run, attempt, direction) DO UPDATE SET parts = excluded.parts, body = excluded.body",
         );
         let body = body.chunks(PART_BYTES).nth(part).unwrap_or_default();
         put.bind(run).bind(&key).bind(direction(kind, part)).bind(parts).bind(body)

@@ -297,7 +297,7 @@ fn a_relist_finds_a_pod_that_another_has_replaced_and_one_that_has_vanished() {
     bench.answer("get", Ok(Some(gated(&a, "zombie"))));
     bench.answer("get", fails(Error::NotFound));
     assert_eq!(bench.told(), ["gone a", "gone b"]);
-    assert!(bench.next().is_none(), "the other pod of the pod_id is never started");
+    assert!(bench.next().is_none(), "the other pod of the attempt is never started");
 }
 
 #[test]

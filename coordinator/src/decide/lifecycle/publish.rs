@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use tiphys_engine::{Program, view};
+use tiphys_model::json::list;
 use tiphys_model::{Halt, Phase, Picture, Run, Time, labels};
 
 use super::action::{Action, Decided, Requeue, StatusWrite};
@@ -145,13 +146,13 @@ fn patch(
 }
 
 fn with_foreign_conditions(ours: &Value, old: &Value) -> Value {
-    let ours = ours.as_array().map_or(&[][..], Vec::as_slice);
+    let ours = list(ours);
     let is_foreign = |condition: &&Value| {
         condition["type"] != "Completed"
             && condition["type"] != "PodRunning"
             && ours.iter().all(|own| own["type"] != condition["type"])
     };
-    let foreign = old.as_array().into_iter().flatten().filter(is_foreign);
+    let foreign = list(old).iter().filter(is_foreign);
     ours.iter().chain(foreign).cloned().collect()
 }
 

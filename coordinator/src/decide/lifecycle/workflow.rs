@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
+use tiphys_model::json::list;
 use tiphys_model::{Halt, Phase, labels};
 
 use crate::name::Name;
@@ -73,7 +74,7 @@ impl Workflow {
     }
 
     pub fn finalizers(&self) -> impl Iterator<Item = &str> {
-        self["metadata"]["finalizers"].as_array().into_iter().flatten().filter_map(Value::as_str)
+        list(&self["metadata"]["finalizers"]).iter().filter_map(Value::as_str)
     }
 
     pub fn is_tracked(&self) -> bool {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tiphys_cluster::Kind;
 use tiphys_engine::names;
 use tiphys_engine::view::{CUT_MARK, Selector};
+use tiphys_model::json::list;
 use tiphys_model::mail::Edit;
 use tiphys_model::{Command, Node, Phase};
 use tiphys_store::{Among, NodeKind, NodeScan};
@@ -215,7 +216,7 @@ fn has_taken(node: &Node, edit: &Edit) -> bool {
 
 /// The same of a node in `status.nodes`, which may have left the excerpt.
 fn shows(node: &Value, edit: &Edit) -> bool {
-    let parameters = || node["outputs"]["parameters"].as_array().into_iter().flatten();
+    let parameters = || list(&node["outputs"]["parameters"]).iter();
     let is_set = |name: &String| parameters().all(|it| it["name"] != **name || !it["value"].is_null());
     let shown = node["message"].as_str().unwrap_or_default();
     let has_message = |message: &String| {

@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use tiphys_engine::{Program, names, view};
+use tiphys_model::json::list;
 use tiphys_model::{Node, Phase, Picture, Run};
 use tiphys_store::Store;
 
@@ -86,7 +87,7 @@ impl Report<'_> {
         }
 
         let status = view::status(self.program, self.picture);
-        for output in status["outputs"]["parameters"].as_array().into_iter().flatten() {
+        for output in list(&status["outputs"]["parameters"]) {
             let [name, value] = ["name", "value"].map(|field| output[field].as_str().unwrap_or_default());
             let cut = if value.chars().nth(VALUE_CHARS).is_some() { "…" } else { "" };
             let value: String = value.chars().take(VALUE_CHARS).collect();

@@ -12,6 +12,7 @@ use base64::engine::general_purpose::STANDARD;
 use oci_client::Reference;
 use oci_client::secrets::RegistryAuth;
 use serde_json::Value;
+use tiphys_model::json::list;
 use tokio::sync::{Mutex, OnceCell};
 
 use self::registry::{Found, Repository};
@@ -91,7 +92,7 @@ impl Images {
 }
 
 fn pull_secrets(holder: &Value) -> Vec<String> {
-    let secrets = holder["imagePullSecrets"].as_array().into_iter().flatten();
+    let secrets = list(&holder["imagePullSecrets"]).iter();
     secrets.filter_map(|secret| secret["name"].as_str().map(str::to_owned)).collect()
 }
 

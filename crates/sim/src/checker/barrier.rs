@@ -18,7 +18,10 @@ pub fn check(database: &Database, run: RunId) {
         if node.pod().is_some() && !node.data.memo.as_ref().is_some_and(|memo| memo.hit) {
             pods.add(node.phase);
         }
-        if let Some(site) = node.site.filter(|_| node.fanout().is_none() && node.role != Role::Attempt) {
+        if let Some(site) = node.site
+            && node.fanout().is_none()
+            && node.role != Role::Attempt
+        {
             steps.entry(site).or_default().add(node.phase);
         }
     }

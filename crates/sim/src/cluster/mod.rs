@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tiphys_cluster::{DeletePod, Error};
-use tiphys_model::pod::{PodId, Deletion, PodRef, PodView};
+use tiphys_model::pod::{Deletion, PodId, PodRef, PodView};
 use tiphys_model::{Slot, Time};
 use tiphys_worker::decide::{Call, Reply, Request};
 

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tiphys_model::exec::{self, Task};
+use tiphys_model::json::list;
 use tiphys_model::pod::PodId;
 use tiphys_model::{Parameter, Values, labels};
 
@@ -96,7 +97,7 @@ impl Script {
 }
 
 fn own_containers(manifest: &Value) -> Vec<(String, Vec<String>)> {
-    let all = manifest["spec"]["containers"].as_array().map_or(&[][..], Vec::as_slice);
+    let all = list(&manifest["spec"]["containers"]);
     // Reading the task is dear, and most pods have one container.
     let mut processes =
         if all.len() > 1 { Task::of_pod(manifest) } else { None }.unwrap_or_default().processes;

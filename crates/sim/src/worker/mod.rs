@@ -220,8 +220,7 @@ impl Worker {
         gated.sort_by(|a, b| a.name.cmp(&b.name));
         for pod in gated {
             let lease = pod.slot.and_then(|slot| self.leases.get(&slot));
-            let (Some(pod_id), true) = (&pod.id, lease.is_some_and(|lease| database.holds(*lease)))
-            else {
+            let (Some(pod_id), true) = (&pod.id, lease.is_some_and(|lease| database.holds(*lease))) else {
                 continue;
             };
             let node = database.node(pod_id.run, &pod_id.path).map(|(_, node)| node);

@@ -19,7 +19,11 @@ pub fn check_end(record: &Record, change: &NodeChange, seen: &mut Seen) {
         assert_eq!(live.map(|node| &node.name), None, "{name} has ended before a pod of its own");
     }
     let is_hit = node.data.memo.as_ref().is_some_and(|memo| memo.hit);
-    if node.attempt().is_none() || !change.has_ended() || is_hit || record.template(node).is_some_and(|template| template.daemon) {
+    if node.attempt().is_none()
+        || !change.has_ended()
+        || is_hit
+        || record.template(node).is_some_and(|template| template.daemon)
+    {
         return;
     }
     let has_succeeded = record.has_pod_succeeded(node);
@@ -52,7 +56,11 @@ pub fn check_memo(database: &Database, change: &NodeChange, seen: &mut Seen) {
     let is_same = |saved: &Values| saved.parameters == node.data.outputs.parameters;
     let is_saved = database.cached(&memo.cache_name, &memo.key).iter().any(|entry| is_same(&entry.outputs));
     assert!(is_saved, "the outputs of {} were never in the cache: {memo:?}", node.name);
-    assert!(!memo.hit || node.attempt().is_none_or(|it| !it.stage.is_under_way() && it.pod.uid.is_none()), "{} is a hit, and has a pod", node.name);
+    assert!(
+        !memo.hit || node.attempt().is_none_or(|it| !it.stage.is_under_way() && it.pod.uid.is_none()),
+        "{} is a hit, and has a pod",
+        node.name
+    );
     seen.insert(if memo.hit { Feature::MemoHit } else { Feature::MemoSaved });
 }
 
@@ -62,7 +70,7 @@ pub fn check_hooks(record: &Record, node: &Node, seen: &mut Seen) {
     // A loop of steps has its hooks on each item, and a loop of tasks on the group.
     let has_hooks = match (node.role, &node.state) {
         (_, state) if !state.has_body() => false,
-(Role::Step, State::Fanout(_)) => false,
+        (Role::Step, State::Fanout(_)) => false,
         (Role::Item, _) => record.parent(node).is_some_and(|fanout| fanout.role == Role::Step),
         (role, _) => matches!(role, Role::Step | Role::Task),
     };

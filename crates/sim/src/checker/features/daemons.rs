@@ -12,7 +12,8 @@ pub struct Daemons {
 }
 
 fn is_daemon(record: &Record, node: &Node) -> bool {
-    matches!(node.state, State::Attempt(_) | State::Retry(_)) && record.template(node).is_some_and(|it| it.daemon)
+    matches!(node.state, State::Attempt(_) | State::Retry(_))
+        && record.template(node).is_some_and(|it| it.daemon)
 }
 
 impl Daemons {

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::Value;
+use tiphys_model::json::list;
 use tiphys_model::{Node, Role};
 
 use super::record::Record;
@@ -25,7 +26,7 @@ fn avoided(manifest: &Value) -> BTreeSet<&str> {
     let required =
         &manifest["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
     let hosts = &required["nodeSelectorTerms"][0]["matchExpressions"][0]["values"];
-    hosts.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+    list(hosts).iter().filter_map(Value::as_str).collect()
 }
 
 pub fn check(record: &Record, node: &Node, pod: &Pod, seen: &mut Seen) {

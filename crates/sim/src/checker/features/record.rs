@@ -137,7 +137,8 @@ impl Record {
 
     /// Whether the node is an item of a loop that is cut into shards.
     pub fn is_sharded_item(&self, node: &Node) -> bool {
-        self.is_item(node) && self.parent(node).and_then(Node::fanout).is_some_and(|fanout| fanout.delegation.is_some())
+        self.is_item(node)
+            && self.parent(node).and_then(Node::fanout).is_some_and(|fanout| fanout.delegation.is_some())
     }
 
     /// A step without a loop also has the role of an item when it gets a shard.
