@@ -19,7 +19,6 @@ use tiphys_store::{Among, Chore, NodeKind, NodeScan, Store};
 
 use super::progress::{POLL, Progress, is_retried};
 use crate::config::Config;
-use crate::objects::text;
 use crate::trouble::Result;
 
 const NODES_A_PAGE: usize = 500;

@@ -21,6 +21,10 @@ pub(super) fn admit(known: &Known, object: &Workflow, now: Time) -> Decided<()> 
     }
     let has_started = !matches!(object.phase(), "" | "Pending") || object.marked_by().is_some();
     if has_started && !object.looks_retried() {
+        // The watch may still show a deleted object of ours, whose run is in the archive.
+        if !known.facts.is_object_fresh {
+            return Err(Action::ReadObject);
+        }
         return if known.facts.has_warned { Ok(()) } else { Err(Action::WarnOfForeign) };
     }
     let resolved = known.resolved(|| Ok(known.controller.manifest(object)))?;
