@@ -25,7 +25,8 @@ struct Stalls(BTreeMap<(String, String), (Tally, Instant)>);
 
 impl Stalls {
     /// Waits that may rightly last for any time.
-    const EXCUSES: [Wait; 5] = [Wait::Running, Wait::Paused, Wait::Suspended, Wait::Lock, Wait::Backoff];
+    const EXCUSES: [Wait; 6] =
+        [Wait::Running, Wait::Item, Wait::Paused, Wait::Suspended, Wait::Lock, Wait::Backoff];
 
     fn longest(&mut self, runs: &[RunStat], now: Instant) -> Duration {
         let before = std::mem::take(&mut self.0);

@@ -26,6 +26,7 @@ const FAILING: &str = "tiphys_worker_shards_failing";
 const RELOADS: &str = "tiphys_shard_reloads_total";
 const SLOTS: &str = "tiphys_worker_slots";
 const CONNECTED: &str = "tiphys_worker_connected";
+const ITEMS_ENDED: &str = "tiphys_pool_items_ended_total";
 const CUSTOM_DROPPED: &str = "tiphys_custom_metric_samples_dropped_total";
 
 pub(crate) const ARGO_PODS: &str = "argo_workflows_pods_total_count";
@@ -46,6 +47,7 @@ const REPLACEMENT_REASONS: [&str; 8] = [
 pub fn register() {
     describe_counter!(STARTED, "Pods whose scheduling gate was lifted.");
     describe_counter!(ENDED, "Pods whose result was committed, by phase.");
+    describe_counter!(ITEMS_ENDED, "Pooled items whose result was committed, by phase.");
     describe_counter!(REPLACED, "Pods that a node turned away and that were made again, by reason.");
     describe_gauge!(PODS, "Unreleased pods in this worker's slots.");
     describe_counter!(REQUESTS, "Requests about pods, by verb and result. Throttled ones are unavailable.");
@@ -77,6 +79,7 @@ pub fn register() {
     }
     for phase in [Phase::Succeeded, Phase::Failed, Phase::Error] {
         count_ended(phase, 0);
+        counter!(ITEMS_ENDED, "phase" => phase.as_str()).increment(0);
     }
     for reason in REPLACEMENT_REASONS {
         count_replaced(reason, 0);
@@ -113,6 +116,7 @@ fn count_replaced(reason: &'static str, pods: u64) {
 pub(crate) fn note(note: Note) {
     match note {
         Note::PodEnded(phase) => count_ended(phase, 1),
+        Note::ItemEnded(phase) => counter!(ITEMS_ENDED, "phase" => phase.as_str()).increment(1),
         Note::PodReplaced(reason) => {
             let reason = REPLACEMENT_REASONS.into_iter().find(|known| *known == reason).unwrap_or("Other");
             count_replaced(reason, 1);

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::control::Standing;
-use tiphys_model::{Account, Key, Path, RunId, ShardId, Slot};
+use tiphys_model::{Account, Key, Path, RunId, ShardId, Slot, TemplateId};
 
 use super::locks::Locks;
 use super::placement::Layout;
@@ -30,6 +30,8 @@ pub(super) struct Ledger {
     to_serve: BTreeSet<(RunId, Key)>,
     /// The shards whose accounts differ from the stored ones.
     changed: BTreeSet<(RunId, ShardId)>,
+    /// By how much the permits that are held of each pool have changed.
+    pool_changes: BTreeMap<(RunId, TemplateId), i64>,
 }
 
 #[derive(Debug)]
@@ -73,6 +75,9 @@ impl Ledger {
         self.changed.insert((precedence.run, shard));
         if let Key::Locks(locks) = key {
             return self.locks.account(precedence, locks, before, after);
+        }
+        if let Key::Pool(template) = key {
+            *self.pool_changes.entry((precedence.run, *template)).or_default() += delta.held;
         }
         let limit = self.limits.entry((precedence.run, key.clone())).or_default();
         limit.size = size.unwrap_or(limit.size);
@@ -148,6 +153,19 @@ impl Ledger {
         let (precedence, most) = spread.unwrap_or((first, free));
         let (_, account) = self.books.get(&precedence.shard)?.accounts.get(key)?;
         Some((precedence.shard, account.wanted.min(most).min(free)))
+    }
+
+    /// The pools that now have more or fewer items, and how many.
+    pub fn take_demands(&mut self) -> Vec<(RunId, TemplateId, u32)> {
+        let changed = std::mem::take(&mut self.pool_changes).into_iter().filter(|(_, change)| *change != 0);
+        let demand = |((run, template), _)| {
+            let held = self
+                .limits
+                .get(&(run, Key::Pool(template)))
+                .map_or(0, |limit| limit.held.values().sum::<i64>());
+            (run, template, u32::try_from(held).unwrap_or_default())
+        };
+        changed.map(demand).collect()
     }
 
     /// The accounts to store, by shard.

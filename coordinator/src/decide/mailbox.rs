@@ -146,6 +146,11 @@ impl Mailbox {
         for Grant { shard, key, count } in self.ledger.grant(layout) {
             self.batch.letters.push((shard, ToShard::Grant { key, count }));
         }
+        for (run, template, items) in self.ledger.take_demands() {
+            let root =
+                self.runs.get(&run).map(|tree| tree.run.root).filter(|root| self.shards.contains_key(root));
+            self.batch.letters.extend(root.map(|root| (root, ToShard::Demand(template, items))));
+        }
         self.batch.accounts.extend(self.ledger.take_changes());
         std::mem::take(&mut self.batch)
     }

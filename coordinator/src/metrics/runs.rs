@@ -115,7 +115,7 @@ pub(super) fn describe() {
             counter!(FINISHED, "phase" => phase.as_str()).increment(0);
         }
     }
-    for limit in ["template", "locks", "parallelism", "unscheduled"] {
+    for limit in ["template", "locks", "parallelism", "pool", "unscheduled"] {
         counter!(GRANTED, "limit" => limit).increment(0);
     }
     for result in ["ok", "conflict", "error"] {
@@ -181,6 +181,7 @@ pub(crate) fn batch_landed(batch: &Batch, took: Duration) {
             Key::Template(_) => ("template", &[][..]),
             Key::Locks(locks) => ("locks", locks.as_slice()),
             Key::Parallelism => ("parallelism", &[][..]),
+            Key::Pool(_) => ("pool", &[][..]),
             Key::Unscheduled => ("unscheduled", &[][..]),
         };
         counter!(GRANTED, "limit" => limit).increment((*count).into());

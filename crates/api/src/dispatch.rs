@@ -18,7 +18,7 @@ use crate::limits::SMALL_BYTES;
 use crate::outbox::guarded;
 use crate::peer::Peer;
 use crate::routes::{Action, Guard, Handler, ROUTES, Route, Scope};
-use crate::{Api, auth, executor, metrics};
+use crate::{Api, auth, executor, metrics, pools};
 
 /// As much as Kubernetes takes in one request, and some for the wrapping.
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -80,6 +80,7 @@ async fn answer(
         Action::Parcel(direction) => executor::exchange(&api, direction, request).await,
         Action::Progress => executor::progress(&api, request).await,
         Action::Waiting => executor::waiting(&api, request).await,
+        Action::Pool => pools::exchange(&api, request).await,
         Action::Guarded(guard, handler) => {
             let handled = handle(api, route, (guard, handler), captures, request);
             let late = |_| Code::Late.because("the request timed out, and may still take effect");

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use axum::extract::Request;
-use axum::http::{HeaderMap, header};
+use axum::http::{Extensions, HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use tiphys_cluster::Kind;
@@ -91,9 +92,7 @@ pub async fn exchange(api: &Api, direction: Direction, request: Request) -> Resu
             )
             .await;
             let task = api.store.parcels().get(&pod_id, direction).await?.ok_or_else(missing)?;
-            let peer = request.extensions().get::<Arc<Peer>>().cloned();
-            let deadline = peer.map(|peer| AbortOnDropHandle::new(tokio::spawn(close_if_stalled(peer))));
-            let task = guarded(task, (room, deadline));
+            let task = hold_until_sent(task, room, request.extensions());
             Ok(([(header::CONTENT_TYPE, "application/json")], task).into_response())
         }
         Direction::Upload => {
@@ -111,8 +110,15 @@ pub async fn exchange(api: &Api, direction: Direction, request: Request) -> Resu
     }
 }
 
+/// An answer that keeps its `room` until it is sent, or until the connection is closed for standing still.
+pub fn hold_until_sent(body: Vec<u8>, room: Option<Share>, connection: &Extensions) -> Bytes {
+    let peer = connection.get::<Arc<Peer>>().cloned();
+    let deadline = peer.map(|peer| AbortOnDropHandle::new(tokio::spawn(close_if_stalled(peer))));
+    guarded(body, (room, deadline))
+}
+
 /// Large parcels wait until there is memory for them.
-async fn room_for(api: &Api, pod_id: &PodId, bytes: usize) -> Option<Share> {
+pub async fn room_for(api: &Api, pod_id: &PodId, bytes: usize) -> Option<Share> {
     if bytes <= SMALL_BYTES {
         None
     } else {

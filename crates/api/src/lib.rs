@@ -22,6 +22,7 @@ mod mirror;
 mod openapi;
 mod outbox;
 mod peer;
+mod pools;
 pub mod routes;
 mod runs;
 mod shares;
@@ -62,6 +63,7 @@ pub fn router(config: Config, store: Store, objects: Arc<dyn Objects>, pods: Arc
         shards: cache::Lru::new(limits::SHARD_CACHE_BYTES),
         mirror: mirror::Mirror::new(objects.clone(), config.namespace.clone(), outbox.clone()),
         limits: limits::Limits::default(),
+        pools: pools::Pools::default(),
         outbox,
         config,
         store,
@@ -82,5 +84,6 @@ struct Api {
     shards: runs::overview::ShardCache,
     mirror: mirror::Mirror,
     limits: limits::Limits,
+    pools: pools::Pools,
     outbox: Arc<outbox::Outbox>,
 }

@@ -39,6 +39,8 @@ pub struct Limits {
     pub attempts: Shares,
     /// The bytes of executors' tasks and reports, of which the database's driver makes two more copies.
     pub parcels: Shares,
+    /// Transactions for pools, which leave half of the connections to the database for all else.
+    pub pools: Shares,
 }
 
 impl Default for Limits {
@@ -54,6 +56,7 @@ impl Default for Limits {
             tails: Shares::new(4, 2),
             attempts: Shares::new(24, 8),
             parcels: Shares::new(96 * MIB, 64 * MIB),
+            pools: Shares::new(4, 1),
         }
     }
 }

@@ -28,6 +28,8 @@ pub(crate) enum Action {
     /// These two need such a token too.
     Progress,
     Waiting,
+    /// Needs the token of a pool's pod.
+    Pool,
     Guarded(Guard, Handler),
 }
 
@@ -114,6 +116,7 @@ pub static ROUTES: &[Route] = &[
     Route { method: "PUT", path: exec::REPORT_ROUTE, action: Action::Parcel(Direction::Upload) },
     Route { method: "PUT", path: exec::PROGRESS_ROUTE, action: Action::Progress },
     Route { method: "PUT", path: exec::WAITING_ROUTE, action: Action::Waiting },
+    Route { method: "POST", path: exec::POOL_ROUTE, action: Action::Pool },
 
     route!(GET  "/tiphys/v1/runs",                              Path [may("list", Workflow)] => runs::list),
     route!(GET  "/tiphys/v1/runs/{namespace}",                  Path [may("list", Workflow)] => runs::list),

@@ -132,7 +132,7 @@ pub struct RunSummary {
     pub retries: u32,
     /// How many nodes are stored.
     pub nodes: u32,
-    /// Failed attempts count too.
+    /// Failed attempts count too, and so do the items of pools.
     pub pods: Counts,
     /// Pods that ended per second, lately. Absent until there are two samples.
     pub rate: Option<f64>,
@@ -140,6 +140,8 @@ pub struct RunSummary {
     pub seconds_left: Option<u64>,
     /// Depth first: a step comes before the steps of the template that it calls.
     pub steps: Vec<Step>,
+    #[serde(default)]
+    pub pools: Vec<Pool>,
     /// The largest group first.
     pub failures: Vec<Failure>,
     pub shards: Shards,
@@ -168,6 +170,21 @@ pub struct Step {
     /// The steps with the same parent that it follows: the edges of the graph.
     pub after: Vec<u32>,
     pub counts: Counts,
+}
+
+/// A template whose items run as processes in a few pods.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pool {
+    pub template: String,
+    /// The most pods that it may have.
+    pub size: u32,
+    pub concurrency: u32,
+    /// All that it has had.
+    pub pods: Counts,
+    pub items: Counts,
+    /// The items that have not started, as far as they are known.
+    pub backlog: u32,
 }
 
 /// Failed pods that have the same cause, and one of them.
@@ -291,6 +308,8 @@ pub enum Cause {
     Parallelism,
     TemplateParallelism,
     UnscheduledCap,
+    /// Items wait for the pods of their pool.
+    Pool,
     Backoff,
     Read,
     Creating,

@@ -88,7 +88,7 @@ function facts({ run, retries }) {
 }
 
 /** @param {RunSummary} summary */
-function totals({ run, pods, rate, secondsLeft, now }) {
+function totals({ run, pods, pools, rate, secondsLeft, now }) {
   /** @param {string} label @param {string} value @param {{unit?: string, state?: string}} [more] */
   const figure = (label, value, { unit, state } = {}) =>
     h(
@@ -98,9 +98,10 @@ function totals({ run, pods, rate, secondsLeft, now }) {
       h("dd", {}, value || "–", value && unit && h("small", {}, ` ${unit}`)),
     );
   const isOver = hasEnded(run.phase);
-  const [pace, unit] = rate && rate < 1 ? [rate * 60, "pods/min"] : [rate, "pods/s"];
+  const [title, noun] = pools.length > 0 ? ["Items", "items"] : ["Pods", "pods"];
+  const [pace, unit] = rate && rate < 1 ? [rate * 60, `${noun}/min`] : [rate, `${noun}/s`];
   const figures = [
-    figure("Pods ended", number(finished(pods)), { unit: `of ${number(pods.total)}` }),
+    figure(`${title} ended`, number(finished(pods)), { unit: `of ${number(pods.total)}` }),
     figure("Succeeded", number(pods.succeeded), { state: "Succeeded" }),
     figure("Failed", number(failures(pods)), { state: "Failed" }),
     figure("Running", number(pods.running), { state: "Running" }),
@@ -113,9 +114,17 @@ function totals({ run, pods, rate, secondsLeft, now }) {
   const message = run.message && h("p.message", { "data-state": standing(run) }, run.message);
   return h(
     "section.panel",
-    { id: "totals", "aria-label": "Pods" },
+    { id: "totals", "aria-label": title },
     h("dl", {}, figures),
     progress(pods),
+    pools.map(({ template, size, pods, items, backlog }) =>
+      h(
+        "p.muted",
+        { key: template },
+        `Pool ${template}: ${number(pods.running)} of ${number(size)} pods running, ${number(pods.pending)} pending. `,
+        `${number(finished(items))} items ended, ${number(backlog)} to start.`,
+      ),
+    ),
     message,
   );
 }

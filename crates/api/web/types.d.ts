@@ -41,10 +41,19 @@ export interface RunSummary {
   rate: number | null;
   secondsLeft: number | null;
   steps: Step[];
+  pools: Pool[];
   failures: Failure[];
   shards: Shards;
   throughput: Sample[];
   why: Why;
+}
+
+export interface Pool {
+  template: string;
+  size: number;
+  pods: Counts;
+  items: Counts;
+  backlog: number;
 }
 
 export interface Step {

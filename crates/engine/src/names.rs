@@ -70,8 +70,10 @@ pub(crate) fn would_be_pod_name(program: &Program, node: &Node) -> String {
         return node_id(workflow, node) + &suffix;
     }
     let tail = format!("-{}{suffix}", hash(&node.name, node.lineage.width));
-    let mut name = match node.site.and(node.template).map_or("", |template| &program.plan[template].name) {
-        "" => workflow.to_owned(),
+    let mut name = match node.template.map_or("", |template| &program.plan[template].name) {
+        "" if node.role == Role::PoolPod => format!("{workflow}-pool"),
+        template if node.role == Role::PoolPod => format!("{workflow}-{template}-pool"),
+        template if template.is_empty() || node.site.is_none() => workflow.to_owned(),
         template => format!("{workflow}-{template}"),
     };
     name.truncate(name.floor_char_boundary(MAX_PREFIX.min(MAX_POD_NAME - tail.len())));

@@ -91,6 +91,8 @@ pub enum Want {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Note {
     PodEnded(Phase),
+    /// An attempt in a pool.
+    ItemEnded(Phase),
     /// A node turned a pod away, for this reason, and it is made again.
     PodReplaced(String),
     /// One of the workflow's own `metrics`.

@@ -8,7 +8,7 @@ use serde_json::json;
 use tiphys_lang::plan::{Body, Budget, Dag, Plan, Site, Template};
 use tiphys_lang::tags::{self, Unresolved};
 use tiphys_lang::{Diagnostic, MapScope, Scope, Seed, gofmt};
-use tiphys_model::{Node, Parameter, Path, Phase, RunId, RunSpec, TemplateId, Text, Time, labels};
+use tiphys_model::{Node, Parameter, Path, Phase, RunId, RunSpec, Simulates, TemplateId, Text, Time, labels};
 
 #[derive(Debug)]
 pub struct Program {
@@ -34,7 +34,15 @@ struct StepIndex {
 
 impl Program {
     pub fn new(run: RunId, spec: RunSpec) -> Result<Self, Vec<Diagnostic>> {
-        let plan = tiphys_lang::compile(&spec.source)?;
+        let mut plan = tiphys_lang::compile(&spec.source)?;
+        for template in &mut plan.templates {
+            let annotations = &template.raw["metadata"]["annotations"];
+            template.pool.take_if(|_| match spec.settings.simulates {
+                Simulates::Nothing => false,
+                Simulates::Scripted => labels::SIMULATED.iter().any(|name| !annotations[name].is_null()),
+                Simulates::All => true,
+            });
+        }
         let created_at = gofmt::parse_rfc3339(spec.source.metadata("creationTimestamp")).unwrap_or_default();
         Ok(Self {
             run,

@@ -1,5 +1,7 @@
 //! What a node's row says by itself, to the engine and to Argo's view alike.
 
+use std::ops::Range;
+
 use tiphys_model::mail::Report;
 use tiphys_model::{Delegation, Fanout, Items, Node, Path, Phase, State};
 
@@ -38,7 +40,7 @@ pub fn is_call_error(node: &Node) -> bool {
     node.phase == Phase::Error
         && match &node.state {
             State::Aborted => true,
-            State::Attempt(attempt) => attempt.pod.uid.is_none(),
+            State::Attempt(attempt) => attempt.pod.uid.is_none() && attempt.pooled.is_none(),
             _ => node.data.call_error,
         }
 }
@@ -85,4 +87,16 @@ pub fn merge(report: &mut Report, other: Report) {
     report.last_failure = report.last_failure.max(other.last_failure);
     report.error = report.error.take().into_iter().chain(other.error).min();
     report.broken = report.broken.take().or(other.broken);
+}
+
+/// Sorts ranges, and joins those that adjoin.
+pub fn coalesce(ranges: &mut Vec<Range<u32>>) {
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, range| {
+        let adjoins = next.start == range.end;
+        if adjoins {
+            range.end = next.end;
+        }
+        adjoins
+    });
 }

@@ -1,5 +1,6 @@
 //! The user's command as a child process: its signals, its orphans and its output.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::OwnedFd;
@@ -20,9 +21,9 @@ use tokio::sync::watch;
 use crate::signals::{self, Signals};
 
 /// How long output is awaited from background processes that outlive the command.
-const LINGER: Duration = Duration::from_millis(500);
+pub const LINGER: Duration = Duration::from_millis(500);
 /// The most that a pipe can hold without privileges.
-const MAX_PIPE_BYTES: usize = 1 << 20;
+pub const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// Where output is copied, besides the container's log. Files, so it does not count as memory.
 #[derive(Default)]
@@ -83,6 +84,12 @@ pub async fn supervise(
     };
     let (code, out, err) = tokio::join!(wait, out, err);
     Ok(Ok(Finished { code: code?.context("waiting for the command")?, copied: out.and(err) }))
+}
+
+/// A shell's exit code for a program that could not start, and a message.
+pub fn not_started(program: &OsStr, error: &io::Error) -> (u8, String) {
+    let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+    (code, format!("cannot run {}: {error}", program.display()))
 }
 
 /// As process 1 we inherit every orphan, and each stays a zombie until it is waited for.

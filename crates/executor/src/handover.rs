@@ -95,7 +95,7 @@ pub fn exec_after(program: &OsStr, args: &[OsString]) -> ExitCode {
     while folder().join(FILE).exists() {
         thread::sleep(POLL);
     }
-    let error = Command::new(program).args(args).exec();
-    eprintln!("tiphys: cannot run {}: {error}", program.display());
-    ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+    let (code, message) = command::not_started(program, &Command::new(program).args(args).exec());
+    eprintln!("tiphys: {message}");
+    code.into()
 }

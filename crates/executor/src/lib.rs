@@ -12,6 +12,7 @@ mod net;
 mod outage;
 mod outputs;
 mod pod;
+mod pool;
 mod progress;
 mod request;
 mod resource;
@@ -102,6 +103,13 @@ async fn perform(mode: Mode) -> Result<Exit> {
         Ok(pod) => pod?,
         Err(stopped) => return Ok(stopped),
     };
+    if let (Mode::Run { command, .. }, Some(task)) = (&mode, &pod.task.pool) {
+        // The orphans of probes and hooks go to process 1, and must not be taken for an item's.
+        if std::process::id() == 1 && !pod.is_local {
+            return handover::run_as_child(command, &mut signals).await;
+        }
+        return pool::serve(&pod, task, command.clone(), &mut signals).await;
+    }
     let outcome = match mode {
         Mode::Run { container, command } => run::run(&pod, &container, command, &mut signals).await,
         Mode::Step => step(&pod, &mut signals).await,
@@ -110,7 +118,7 @@ async fn perform(mode: Mode) -> Result<Exit> {
     // A pod that has ended shows no wait, so this is only tidy.
     _ = tokio::time::timeout(outage::LIMIT_WHEN_TERMINATED, pod.outages.withdrawn()).await;
     // From here on a SIGTERM is ignored: the grace period is for getting the result out.
-    Ok(pod.deliver(outcome?).await)
+    Ok(pod.deliver(outcome?, pod.message_limit()).await)
 }
 
 async fn init(pod: &Pod) -> Result<Exit> {
@@ -118,7 +126,7 @@ async fn init(pod: &Pod) -> Result<Exit> {
     for input in &pod.task.inputs {
         artifacts::fetch_input(pod, input).await?;
     }
-    if !pod.task.artifacts.is_empty() || pod.task.logs.is_some() {
+    if !pod.task.artifacts.is_empty() || pod.task.logs.is_some() || pod.task.pool.is_some() {
         pod.credentials.leave()?;
     }
     pod.outages.withdrawn().await;

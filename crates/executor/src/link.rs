@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
-use reqwest::{Client, Method};
+use reqwest::{ClientBuilder, Method};
 use tiphys_artifacts::Environment;
 use tiphys_model::exec::{self, Link};
 
@@ -48,20 +48,28 @@ impl Api {
     }
 
     async fn notify(&self, route: &str, text: String) -> Result<()> {
-        let (client, url) = self.connect(route, NOTICE_TIMEOUT)?;
-        client.put(url).bearer_auth(&self.link.token).body(text).send().await?.error_for_status()?;
+        let client = self.client()?.timeout(NOTICE_TIMEOUT).build()?;
+        client
+            .put(self.url(route))
+            .bearer_auth(&self.link.token)
+            .body(text)
+            .send()
+            .await?
+            .error_for_status()?;
         Ok(())
     }
 
-    fn connect(&self, route: &str, timeout: Duration) -> Result<(Client, String)> {
+    pub fn client(&self) -> Result<ClientBuilder> {
         // A proxy is for traffic that leaves the cluster, and should not see the token.
-        let client =
-            net::client(&self.environment, self.link.ca.as_deref())?.no_proxy().timeout(timeout).build()?;
-        Ok((client, format!("{}{route}", self.link.url.trim_end_matches('/'))))
+        Ok(net::client(&self.environment, self.link.ca.as_deref())?.no_proxy())
+    }
+
+    pub fn url(&self, route: &str) -> String {
+        format!("{}{route}", self.link.url.trim_end_matches('/'))
     }
 
     async fn exchange(&self, method: Method, route: &str, body: Bytes) -> Result<Vec<u8>> {
-        let (client, url) = self.connect(route, TRY_TIMEOUT)?;
+        let (client, url) = (self.client()?.timeout(TRY_TIMEOUT).build()?, self.url(route));
         let mut pauses = net::pauses();
         loop {
             let request =

@@ -1,6 +1,6 @@
 //! Gathers what the command left: its result, its parameters and its artifacts.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use tiphys_model::exec::{self, Output};
 use tiphys_model::{Parameter, Values};
 
-use crate::pod::Pod;
+use crate::pod::{Exit, Pod};
 use crate::{artifacts, logs};
 
 pub const RESULT_FILE: &str = "result";
@@ -36,6 +36,14 @@ pub async fn collect(pod: &Pod, values: &mut Values) -> Result<()> {
     }
     results.push(logs.map(|archived| values.artifacts.extend(archived)));
     results.into_iter().collect()
+}
+
+/// If the copies of the command's output are not whole, a half must not pass for the whole.
+pub fn check_copies(pod: &Pod, copied: io::Result<()>, exit: &mut Exit) {
+    if let Err(error) = copied.context("keeping the command's output") {
+        _ = [RESULT_FILE, logs::FILE].map(|name| fs::remove_file(pod.dir.join(name)));
+        exit.add_error(&error);
+    }
 }
 
 fn parameter(output: &Output, room: &mut usize) -> Result<String> {

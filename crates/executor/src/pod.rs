@@ -1,6 +1,6 @@
 //! The executor's surroundings: its directory, its task, its secrets, and the way its report leaves.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -21,7 +21,7 @@ use crate::outage::Outages;
 const LINK_FILE: &str = "link.json";
 const SCRIPT_FILE: &str = "script";
 /// A message and an error of this size fit together in the smallest share that a usual pod gets.
-const MAX_NOTE_BYTES: usize = 700;
+pub const MAX_NOTE_BYTES: usize = 700;
 /// For a server that has taken a request and says nothing. It is time for a part on a slow link.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 pub const NO_API: &str = "and the coordinator has no address for pods to reach its API";
@@ -32,7 +32,7 @@ pub struct Pod {
     pub is_local: bool,
     pub task: Task,
     pub api: Option<Api>,
-    pub credentials: Credentials,
+    pub credentials: Arc<Credentials>,
     pub outages: Arc<Outages>,
 }
 
@@ -59,7 +59,7 @@ impl Pod {
         };
         let task: Task = serde_json::from_slice(&task).context("reading the task")?;
         let outages = Arc::new(Outages::new(task.has_deadline, terminated, api.clone()));
-        Ok(Self { dir, is_local, task, api, credentials, outages })
+        Ok(Self { dir, is_local, task, api, credentials: credentials.into(), outages })
     }
 
     /// The value that a selector of a Secret's key names. `None` if there is no selector.
@@ -89,12 +89,28 @@ impl Pod {
         if let Some(Api { link, .. }) = &self.api {
             write(&self.dir.join(LINK_FILE), &serde_json::to_vec(link)?, 0o644)?;
         }
-        let Some(script) = &self.task.script else { return Ok(()) };
+        if self.task.script.is_none() {
+            return Ok(());
+        }
         let staging = self.dir.join(exec::STAGING);
         fs::create_dir_all(&staging).with_context(|| format!("making {}", staging.display()))?;
         // As Argo's volume, it is for any user to write in. One that the kubelet has made is so already.
         _ = fs::set_permissions(&staging, Permissions::from_mode(0o777));
-        write(&staging.join(SCRIPT_FILE), script.as_bytes(), 0o755)
+        self.write_script()
+    }
+
+    pub fn write_script(&self) -> Result<()> {
+        let Some(script) = &self.task.script else { return Ok(()) };
+        let path = self.dir.join(exec::STAGING).join(SCRIPT_FILE);
+        // In a pool there is one already, perhaps another user's.
+        _ = fs::remove_file(&path);
+        write(&path, script.as_bytes(), 0o755)
+    }
+
+    /// An empty file in the pod's directory, if it is `wanted`.
+    pub fn create(&self, name: &str, wanted: bool) -> Result<Option<File>> {
+        let create = || File::create(self.dir.join(name));
+        wanted.then(create).transpose().with_context(|| format!("making {}", self.dir.join(name).display()))
     }
 
     /// At Argo's path, if it is mounted there.
@@ -105,10 +121,13 @@ impl Pod {
         if identity(&own).is_some_and(|own| Some(own) == identity(&argos)) { argos } else { own }
     }
 
-    /// Uploads a report that is too long for a termination message, and leaves a pointer in its place.
-    pub async fn deliver(&self, mut outcome: Exit) -> Exit {
+    pub fn message_limit(&self) -> usize {
         let limit = env::var(exec::MESSAGE_LIMIT_VAR).ok().and_then(|limit| limit.parse().ok());
-        let limit = limit.unwrap_or(self.task.message_limit);
+        limit.unwrap_or(self.task.message_limit)
+    }
+
+    /// Uploads a report that is longer than `limit`, and leaves a pointer in its place.
+    pub async fn deliver(&self, mut outcome: Exit, limit: usize) -> Exit {
         let Some(report) = &mut outcome.report else { return outcome };
         clip_notes(report, MAX_NOTE_BYTES);
         if report.to_message().len() <= limit {
@@ -230,7 +249,7 @@ fn given(variable: &str, file: &Path) -> Result<Option<Vec<u8>>> {
     }
 }
 
-fn clip_notes(report: &mut Report, room: usize) {
+pub fn clip_notes(report: &mut Report, room: usize) {
     for note in
         [&mut report.message, &mut report.error].into_iter().flatten().filter(|note| note.len() > room)
     {

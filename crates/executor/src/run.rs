@@ -1,12 +1,12 @@
 //! A wrapped container, from its dependencies to its outputs.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use tiphys_model::exec::{self, Process, Report};
 
 use crate::command::{self, Copies, Finished};
@@ -80,13 +80,7 @@ async fn try_command(
     signals: &mut Signals,
 ) -> Result<Exit> {
     let is_main = container == exec::MAIN_CONTAINER;
-    let create = |name: &str, wanted: bool| {
-        let path = pod.dir.join(name);
-        (is_main && wanted)
-            .then(|| File::create(&path))
-            .transpose()
-            .with_context(|| format!("making {}", path.display()))
-    };
+    let create = |name: &str, wanted: bool| pod.create(name, is_main && wanted);
     let mut copies = Copies { result: None, logs: create(logs::FILE, pod.task.logs.is_some())? };
     let mut retries = process.retries;
     loop {
@@ -95,7 +89,7 @@ async fn try_command(
         if is_main && pod.task.progress {
             command.env("ARGO_PROGRESS_FILE", pod.dir.join(progress::FILE));
         }
-        let program = command.get_program().display().to_string();
+        let program = command.get_program().to_owned();
         let Finished { code, copied } =
             match command::supervise(command, &copies, pod.is_local, signals).await? {
                 Ok(finished) => finished,
@@ -112,21 +106,15 @@ async fn try_command(
         let report =
             Report { message: own_message(&pod::termination_log()), interrupted, ..Report::default() };
         let mut outcome = Exit { code, report: Some(report) };
-        if let Err(error) = copied.context("keeping the command's output") {
-            // A half must not pass for the whole.
-            _ = [outputs::RESULT_FILE, logs::FILE].map(|name| fs::remove_file(pod.dir.join(name)));
-            outcome.add_error(&error);
-        }
+        outputs::check_copies(pod, copied, &mut outcome);
         return Ok(outcome);
     }
 }
 
-/// With a shell's exit codes.
-fn not_started(program: &str, error: &io::Error, log: Option<&File>) -> Exit {
-    let message = format!("cannot run {program}: {error}");
+fn not_started(program: &OsStr, error: &io::Error, log: Option<&File>) -> Exit {
+    let (code, message) = command::not_started(program, error);
     eprintln!("tiphys: {message}");
     _ = log.map(|mut log| writeln!(log, "tiphys: {message}"));
-    let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     Exit { code, report: Some(Report { message: Some(message), ..Report::default() }) }
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 pub use tiphys_model::Parameter;
-use tiphys_model::{Artifact, Due, LabelSelector, OutputsRead, Phase, SiteId, TemplateId};
+use tiphys_model::{Artifact, Due, LabelSelector, OutputsRead, Phase, SiteId, TemplateId, pool};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -113,6 +113,7 @@ pub struct Template {
     pub timeout: Option<String>,
     pub pending_timeout: Option<String>,
     pub daemon: bool,
+    pub pool: Option<pool::Size>,
     pub metrics: Vec<Metric>,
     /// One of its metrics mentions `outputs.result`, so standard output is captured.
     pub metrics_read_result: bool,

@@ -1,10 +1,11 @@
-//! One attempt at a step's task, and what it comes to. Only its field `pod` depends on what runs it.
+//! One attempt at a step's task, and what it comes to. Only `pod` and `pooled` depend on what runs it.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::pod::PodState;
+use crate::pool::{Parting, Pooled};
 use crate::{Member, Phase, Time, Values, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +26,16 @@ pub struct Attempt {
     pub logs_to_keep: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub pod: PodState,
+    /// Set while it is in a pool, and once that has run it. Of `pod` it then has only the host.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pooled: Option<Pooled>,
+}
+
+impl Attempt {
+    /// The name of the pool's pod that has run it.
+    pub fn pool_pod(&self) -> Option<&str> {
+        self.pooled.as_ref()?.pod.as_deref()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,7 +43,7 @@ pub enum AttemptStage {
     /// It waits for its permits, and nothing can be running it.
     #[default]
     Queued,
-    /// It has its permits. From here on a gated pod may exist.
+    /// It has its permits. From here on a gated pod may exist, or a pool may have it.
     Ordered,
     /// It is being killed for its `timeout` or `pendingTimeout`.
     TimedOut,
@@ -48,6 +59,11 @@ pub enum AttemptStage {
     KeepingLogs {
         phase: Phase,
         message: String,
+    },
+    /// A pool's pod has ended, and its pool has yet to take that in. `is_lasting`: another would fare no better.
+    Over {
+        ending: Box<Ending>,
+        is_lasting: bool,
     },
     Ended,
 }
@@ -76,6 +92,8 @@ pub struct Ending {
     pub members: Vec<Member>,
     /// Those of the step's own containers that have started, and so have a log.
     pub started: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parting: Option<Box<Parting>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

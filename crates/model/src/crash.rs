@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use crate::mail::{Report, ToCoordinator, ToShard};
+use crate::pool::PoolOrder;
 use crate::{
     Fanout, Halt, Head, Node, Path, Phase, Role, RootStage, RunId, ShardId, Stage, State, Tally, Time,
 };
@@ -46,7 +47,8 @@ impl Wreck {
     /// The head that it seals with. `old` is the last one, as far as that can be read.
     pub fn head(&self, old: Head, now: Time) -> Head {
         let Head { top, generation, started_at, mut summary, .. } = old;
-        for tally in summary.steps.values_mut().chain([&mut summary.pods]) {
+        let pools = summary.pools.values_mut().flat_map(|pool| [&mut pool.pods, &mut pool.items]);
+        for tally in summary.steps.values_mut().chain([&mut summary.pods]).chain(pools) {
             tally.fail_active();
         }
         (summary.waits, summary.locks) = Default::default();
@@ -69,6 +71,11 @@ impl Wreck {
         }
         node.state.end();
         (node.stage, node.holds) = (Stage::Done, Default::default());
+    }
+
+    /// A root has the pools' pods, which are gone by now. It stays a wreck, so no generation gets others.
+    pub fn pool_order(&self) -> PoolOrder {
+        if self.parent.is_some() { PoolOrder::WithdrawAll } else { PoolOrder::Dismiss(u32::MAX) }
     }
 
     pub fn to_coordinator(&self) -> [ToCoordinator; 2] {

@@ -48,6 +48,9 @@ pub struct NodeData {
     /// Its Error is not that of a pod or a step, but of the call: see the engine's `is_call_error`.
     #[serde(skip_serializing_if = "is_default")]
     pub call_error: bool,
+    /// The end of the log of a pooled item that has failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub log_tail: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

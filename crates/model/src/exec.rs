@@ -6,6 +6,7 @@
 //! |---|---|
 //! | Needs nothing | The user's, untouched. |
 //! | Script, outputs, artifacts, containerSet | The init container [`INIT_CONTAINER`] runs `IMAGE_PROGRAM init`: it copies the executor and the [`Task`] to [`DIR`] and fetches input artifacts. Each main container runs `PROGRAM run NAME -- COMMAND...`. |
+//! | A pool's | As for a script, and its task has only [`Task::pool`]. `run` then claims [`Item`]s, and COMMAND is what comes before each item's words. |
 //! | `http`, `resource`, `data` | One container, `main`, runs `IMAGE_PROGRAM step`. |
 //!
 //! Nothing in the variables of `main` bears on its uploads, since its probes, its hooks and its image
@@ -29,6 +30,7 @@
 //! | `PUT` [`REPORT_ROUTE`], at most [`MAX_PARCEL_BYTES`] | 2xx once the upload parcel is committed. It may be repeated. |
 //! | `PUT` [`PROGRESS_ROUTE`], with `DONE/TOTAL` | 2xx once that is the pod's progress annotation. It is tried once. |
 //! | `PUT` [`WAITING_ROUTE`], with text or nothing | The same, for the annotation that says what the executor waits for. |
+//! | `POST` [`POOL_ROUTE`], with a `tiphys_pool::Request` | 200 with a `Reply`, once its claims are committed. |
 //!
 //! A bad token or an unknown run is 401. The executor gives up on 400, 401, 403, 404, 410 and 413, and
 //! tries anything else again for as long as it lives. So trouble with the database must be a 5xx.
@@ -57,6 +59,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::pod::PodId;
+use crate::pool::Parting;
 use crate::{Artifact, Parameter, Values, is_default};
 
 /// The executor in its own image.
@@ -80,6 +83,8 @@ pub const MAIN_CONTAINER: &str = "main";
 pub const TASK_VAR: &str = "TIPHYS_TASK";
 /// A [`Link`], as JSON.
 pub const LINK_VAR: &str = "TIPHYS_LINK";
+/// In a pool's pod: the name of its node.
+pub const HOST_VAR: &str = "TIPHYS_HOST";
 pub const DIR_VAR: &str = "TIPHYS_POD_DIR";
 pub const TERMINATION_LOG_VAR: &str = "TIPHYS_TERMINATION_LOG";
 pub const ARTIFACT_DIR_VAR: &str = "TIPHYS_ARTIFACT_DIR";
@@ -91,6 +96,7 @@ pub const TASK_ROUTE: &str = "/api/v1/executor/task";
 pub const REPORT_ROUTE: &str = "/api/v1/executor/report";
 pub const PROGRESS_ROUTE: &str = "/api/v1/executor/progress";
 pub const WAITING_ROUTE: &str = "/api/v1/executor/waiting";
+pub const POOL_ROUTE: &str = "/api/v1/executor/pool";
 
 /// The most that the executor may say of what it waits for.
 pub const MAX_WAITING_BYTES: usize = 512;
@@ -98,6 +104,9 @@ pub const MAX_WAITING_BYTES: usize = 512;
 pub const MAX_OUTPUT_BYTES: usize = 64 << 20;
 /// The most that a task or a report may take as JSON, which escapes some bytes.
 pub const MAX_PARCEL_BYTES: usize = 256 << 20;
+
+/// A pooled item's report that is longer than this is an upload parcel.
+pub const MAX_ITEM_REPORT_BYTES: usize = 16 << 10;
 
 /// The executor's exit code for trouble of its own. It is Argo's.
 pub const EXECUTOR_ERROR: u8 = 64;
@@ -173,6 +182,44 @@ pub struct Task {
     /// A time limit will end the pod, so the executor may wait out any outage.
     #[serde(skip_serializing_if = "is_default")]
     pub has_deadline: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pool: Option<PoolTask>,
+}
+
+/// What the executor in a pool's pod knows before it has an item.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolTask {
+    /// The pod's name.
+    pub pod: String,
+    pub concurrency: u32,
+    /// From an item's SIGTERM to its SIGKILL.
+    pub grace_seconds: u64,
+    /// Where `main` mounts volumes that outlive a pod. A pod of its own would find its predecessor's files
+    /// there too, so nothing is cleared.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lasting: Vec<String>,
+    /// The input and output paths that are the same for every item, for a runtime that shares its folders.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inputs: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub outputs: Vec<String>,
+}
+
+/// One attempt, for a pool's pod to run. Its command, arguments and variables are those of the process `main`.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Item {
+    pub node_id: String,
+    pub task: Task,
+    #[serde(skip_serializing_if = "is_default")]
+    pub directory: Option<String>,
+    /// Counted from its start.
+    #[serde(skip_serializing_if = "is_default")]
+    pub deadline_seconds: Option<u64>,
+    /// For its upload parcel, if it has outputs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub token: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -260,6 +307,9 @@ pub struct Report {
     /// A `data` step's expressions, which the engine applies to the `result` in turn.
     #[serde(skip_serializing_if = "is_default")]
     pub transformations: Vec<String>,
+    /// From a pool's pod.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parting: Option<Box<Parting>>,
 }
 
 /// An `http` step's `successCondition`, and its variables by flat name. `response.body` is the `result`.
@@ -277,6 +327,10 @@ impl Report {
         format!("{}{}", Self::MARK, json!(self))
     }
 
+    pub fn is_message(message: &str) -> bool {
+        message.starts_with(Self::MARK)
+    }
+
     /// `None` if this termination message is no report, and an error if it was cut short.
     pub fn from_message(message: &str) -> Option<Result<Self, serde_json::Error>> {
         message.strip_prefix(Self::MARK).map(serde_json::from_str)
@@ -284,6 +338,18 @@ impl Report {
 }
 
 impl Task {
+    /// The paths that it reads its outputs from.
+    pub fn output_paths(&self) -> impl Iterator<Item = &str> {
+        let artifacts = self.artifacts.iter().filter_map(|artifact| artifact.text("path"));
+        let fixed = self.pool.iter().flat_map(|pool| &pool.outputs).map(String::as_str);
+        artifacts.chain(self.parameters.iter().filter_map(|output| output.path.as_deref())).chain(fixed)
+    }
+
+    pub fn input_paths(&self) -> impl Iterator<Item = &str> {
+        let fixed = self.pool.iter().flat_map(|pool| &pool.inputs).map(String::as_str);
+        self.inputs.iter().filter_map(|input| input.artifact.text("path")).chain(fixed)
+    }
+
     /// The task in a pod's manifest. `None` if it has no executor, or its task is a parcel.
     pub fn of_pod(pod: &Value) -> Option<Self> {
         let containers = ["initContainers", "containers"].map(|list| pod["spec"][list].as_array());
@@ -325,6 +391,11 @@ pub fn local_repository() -> Value {
 /// `withParam` and an aggregation can both read.
 pub fn simulated_message(pod: &Value, download: Option<&[u8]>, scripted: &Values) -> Option<String> {
     let task = Task::of_pod(pod).or_else(|| serde_json::from_slice(download?).ok())?;
+    Some(simulated_report(task, scripted).to_message())
+}
+
+/// The same for a task that is at hand.
+pub fn simulated_report(task: Task, scripted: &Values) -> Report {
     let parameter = |output: Output| {
         let value = scripted.parameter(&output.name).and_then(|parameter| parameter.value.clone());
         Parameter::new(output.name, value.or(output.default.map(Into::into)).unwrap_or_default())
@@ -335,7 +406,7 @@ pub fn simulated_message(pod: &Value, download: Option<&[u8]>, scripted: &Values
         result: task.result.then(|| scripted.result.clone().unwrap_or_else(|| "[]".into())),
         exit_code: None,
     };
-    Some(Report { outputs, ..Report::default() }.to_message())
+    Report { outputs, ..Report::default() }
 }
 
 #[cfg(test)]

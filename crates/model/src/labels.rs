@@ -36,6 +36,9 @@ pub const DAEMON: &str = "tiphys.io/daemon";
 /// An annotation on a Steps or DAG template: how many items of each of its fan-outs may fail, as a
 /// count or a percentage.
 pub const FAILURE_BUDGET: &str = "tiphys.io/failure-budget";
+/// Annotations on a container or script template: the most pods of its pool, and the items at once in each.
+pub const POOL: &str = "tiphys.io/pool";
+pub const POOL_CONCURRENCY: &str = "tiphys.io/pool-concurrency";
 /// Annotations on a template, for the pods that `tiphys run` simulates: their standard output, their
 /// output parameters as a JSON object, and their exit code.
 pub const SIMULATED_RESULT: &str = "tiphys.io/simulated-result";

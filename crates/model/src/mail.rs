@@ -9,7 +9,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, Time, Var, is_default};
+use crate::pool::ItemEvent;
+use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, TemplateId, Time, Var, is_default};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LetterId(pub i64);
@@ -43,6 +44,12 @@ pub enum ToShard {
     Edit(Edit),
     /// A manual retry. Whoever writes this also marks the shard unsealed, in the same transaction.
     Reopen(Reopen),
+    /// What has become of items that the shard put in pools.
+    Items(Vec<(Path, ItemEvent)>),
+    /// To a root shard: so many items of this template's pool are now queued or claimed, in all shards.
+    Demand(TemplateId, u32),
+    /// To a root shard: this pod of a pool has had no item, and will get none.
+    Cancelled(Path),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +95,9 @@ pub struct Offer {
     pub started_at: Time,
     /// The limit that an item needs first, and its size.
     pub gate: (Key, u32),
+    /// The template of the items, if that is pooled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pool: Option<TemplateId>,
 }
 
 impl Offer {

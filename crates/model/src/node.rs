@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mail::{Reopen, Report};
 use crate::pod::PodState;
+use crate::pool::Pool;
 use crate::{Attempt, AttemptStage, NodeData, Path, Phase, SiteId, TemplateId, Time, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,6 +85,9 @@ pub enum Role {
     Hook,
     /// The exit handler of the workflow, a step or a task.
     Exit,
+    /// These two are rows only while they last, and no user sees them as nodes.
+    Pool,
+    PoolPod,
 }
 
 /// What a node inherits from its ancestors, which may be in another shard.
@@ -154,6 +158,7 @@ pub enum State {
     Suspend {
         until: Option<Time>,
     },
+    Pool(Box<Pool>),
 }
 
 impl State {

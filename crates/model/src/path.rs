@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::TemplateId;
+
 /// The child indices that lead from the root to a node.
 ///
 /// | Parent | Child `i` is |
 /// |---|---|
-/// | root (the empty path) | 0: the entrypoint |
+/// | root (the empty path) | 0: the entrypoint. Others: [`Path::pool`] |
+/// | pool | its `i`th pod |
 /// | Steps | its `i`th group |
 /// | group, DAG | its `i`th step or task, as declared |
 /// | fan-out | its `i`th item |
@@ -31,6 +34,20 @@ impl Path {
 
     pub fn child(&self, index: u32) -> Self {
         Self(self.0.iter().copied().chain([index]).collect())
+    }
+
+    /// The node of a template's pool.
+    pub fn pool(template: TemplateId) -> Self {
+        Self::root().child(template.0 + 1)
+    }
+
+    /// The template, if this is a pool or one of its pods.
+    pub fn pool_template(&self) -> Option<TemplateId> {
+        self.0.first().filter(|first| **first < FIRST_HOOK)?.checked_sub(1).map(TemplateId)
+    }
+
+    pub fn is_in_pool(&self) -> bool {
+        self.pool_template().is_some()
     }
 
     /// The node of the owner's `index`th lifecycle hook.

@@ -4,12 +4,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Path;
+use crate::{Path, TemplateId};
 
 /// One limit. All but `Locks` belong to a single run.
 ///
 /// A run's own limits are counted inside the shard where they begin, until that shard offers a
-/// fan-out under them. So a small run asks the ledger for nothing but locks.
+/// fan-out under them. So a small run asks the ledger for nothing but locks and pools.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Key {
     /// The `parallelism` of the Steps or DAG node at this path.
@@ -20,6 +20,8 @@ pub enum Key {
     Parallelism,
     /// The cap on the run's pods that no node has taken yet.
     Unscheduled,
+    /// The items that are queued or claimed in this template's pool. It takes the place of that cap.
+    Pool(TemplateId),
 }
 
 impl Key {
@@ -27,8 +29,13 @@ impl Key {
     pub fn demand(&self, items: u32, weight: u32) -> u32 {
         match self {
             Self::Template(_) | Self::Locks(_) => items,
-            Self::Parallelism | Self::Unscheduled => items.saturating_mul(weight),
+            Self::Parallelism | Self::Unscheduled | Self::Pool(_) => items.saturating_mul(weight),
         }
+    }
+
+    /// Whether only the ledger ever counts it. It sizes a pool by the permits that are held.
+    pub fn is_always_shared(&self) -> bool {
+        matches!(self, Self::Locks(_) | Self::Pool(_))
     }
 }
 

@@ -90,6 +90,17 @@ pub struct Settings {
     pub shared_caches: bool,
     /// Random, and of this run alone. The tokens of its attempts are derived from it.
     pub secret: String,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub simulates: Simulates,
+}
+
+/// Which pods `tiphys run` simulates. They run no executor, so their templates are not pooled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Simulates {
+    #[default]
+    Nothing,
+    Scripted,
+    All,
 }
 
 impl Default for Settings {
@@ -112,6 +123,7 @@ impl Default for Settings {
             controller_namespace: "default".into(),
             shared_caches: false,
             secret: String::new(),
+            simulates: Simulates::Nothing,
         }
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mail::{LetterId, Reopen, ToCoordinator, ToShard};
 use crate::pod::PodRef;
+use crate::pool::{Enqueued, PoolOrder};
 use crate::{Account, Key, Node, NodeData, Path, RunId, ShardId, Slot, Summary, Text, Time, is_default};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -75,7 +76,7 @@ pub struct Commit {
     /// The shard has pods, reads or timers, so a new owner of its slot must load it. A shard that is
     /// not busy is loaded only when it has mail.
     pub busy: bool,
-    /// Rows of this shard to delete, before `nodes` are written. Only a manual retry has any.
+    /// Rows of this shard to delete, before `nodes` are written. Only a manual retry and pools have any.
     pub removed: Vec<Path>,
     /// Delete every shard whose top is at or under one of these paths, with its nodes and mail.
     pub abandoned: Vec<Path>,
@@ -85,6 +86,8 @@ pub struct Commit {
     pub to_coordinator: Vec<ToCoordinator>,
     pub to_shards: Vec<(ShardId, ToShard)>,
     pub discards: Vec<Discard>,
+    pub enqueued: Vec<Enqueued>,
+    pub pool_orders: Vec<PoolOrder>,
     /// The large texts that its records refer to, and that the database may lack. They are written first.
     pub texts: Vec<Text>,
 }
@@ -95,7 +98,8 @@ impl Commit {
         let data = self.nodes.iter().filter_map(NodeWrite::changed_data).flat_map(|data| data.texts());
         let inline = data.map(Text::size).filter(|size| *size <= Text::INLINE_BYTES);
         let names = self.nodes.iter().map(|write| write.node.name.len() + write.node.message.len());
-        self.texts.iter().map(Text::size).chain(inline).chain(names).sum()
+        let items = self.enqueued.iter().map(|item| item.json.len());
+        self.texts.iter().map(Text::size).chain(inline).chain(names).chain(items).sum()
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{Lock, Path, Phase, SiteId, Tally, TemplateId, is_default};
 pub struct Summary {
     /// Rows in the store.
     pub nodes: u32,
-    /// Pod nodes, failed attempts included. `unstarted` estimates the pods of items not yet started.
+    /// Pod nodes, with failed attempts and pooled items. `unstarted` estimates the pods of items not yet started.
     pub pods: Tally,
     /// The calls made at each site. An item is a call, and a retried call counts once.
     ///
@@ -31,6 +31,15 @@ pub struct Summary {
     /// The first [`Summary::LOCK_USES`] holders and waiters.
     #[serde(skip_serializing_if = "is_default")]
     pub locks: Vec<LockUse>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pools: BTreeMap<TemplateId, PoolTally>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolTally {
+    pub pods: Tally,
+    /// `unstarted` counts those of the loops that call the template directly.
+    pub items: Tally,
 }
 
 impl Summary {
@@ -48,6 +57,7 @@ impl Summary {
             waits: self.waits.clone(),
             failures: self.failures.clone(),
             locks: self.locks.clone(),
+            pools: self.pools.clone(),
             ..*self
         }
     }
@@ -65,6 +75,11 @@ impl Summary {
         for (wait, theirs) in &other.waits {
             let mine = self.waits.entry(*wait).or_insert_with(|| Waiting { count: 0, ..theirs.clone() });
             mine.count = mine.count.saturating_add(theirs.count);
+        }
+        for (template, theirs) in &other.pools {
+            let mine = self.pools.entry(*template).or_default();
+            mine.pods.merge(&theirs.pods);
+            mine.items.merge(&theirs.items);
         }
         for group in &other.failures {
             self.add_failures(group);
@@ -121,10 +136,16 @@ pub enum Wait {
     Releasing,
     /// A fan-out waits for its child shards.
     Shards,
+    /// A pool has as many items queued as it takes.
+    PoolRoom,
+    /// The item is in its pool's queue, or about to start in one of its pods.
+    Pool,
+    /// The item runs in a pool's pod.
+    Item,
 }
 
 impl Wait {
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 24] = [
         Self::Paused,
         Self::Suspended,
         Self::Lock,
@@ -146,6 +167,9 @@ impl Wait {
         Self::Unreachable,
         Self::Releasing,
         Self::Shards,
+        Self::PoolRoom,
+        Self::Pool,
+        Self::Item,
     ];
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tiphys_model::{LabelSelector, LabelTerm, Run, RunId, Time};
 
+use crate::chores::PURGED;
 use crate::conditions::Conditions;
 use crate::runs::{RUN_COLUMNS, run};
 use crate::sql::sql;
@@ -113,7 +114,7 @@ impl Archive<'_> {
         }
         let mail = sql("DELETE FROM shard_mail WHERE shard IN (SELECT id FROM shards WHERE run = $1)");
         mail.bind(run.id).run(&mut tx).await?;
-        for table in ["nodes", "steps", "shards", "parcels", "run_labels", "samples", "commands", "chores"] {
+        for table in PURGED.into_iter().map(|(table, _)| table).chain(["run_labels", "chores"]) {
             let delete = sql(format!("DELETE FROM {table} WHERE run = $1")).timeout(DELETE_TIMEOUT);
             delete.bind(run.id).run(&mut tx).await?;
         }

@@ -15,11 +15,14 @@ const CLEANED_UP: &str =
 const ESTIMATE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The tables that grow with a run, each with its key. `shard_mail` is reached through `shards`.
-const PURGED: [(&str, &str); 7] = [
+pub(crate) const PURGED: [(&str, &str); 10] = [
     ("nodes", "run, depth, path"),
     ("steps", "run, site, shard"),
     ("parcels", "run, attempt, direction"),
     ("texts", "run, digest, part"),
+    ("pool_items", "run, template, id"),
+    ("pool_pods", "run, pod"),
+    ("pool_runs", "run"),
     ("shards", "id"),
     ("samples", "run, period"),
     ("commands", "id"),

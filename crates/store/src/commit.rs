@@ -7,7 +7,7 @@ use tiphys_model::{Commit, Due, Epoch, NodeWrite, Path, ShardId, Slot, State};
 use crate::mail;
 use crate::records::subtree;
 use crate::sql::{Value, json, sql};
-use crate::{Error, Result, Store, Tx, steps, values};
+use crate::{Error, Result, Store, Tx, pools, steps, values};
 
 /// A worker's claim to a slot. It holds until the slot's row has another epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,6 +77,8 @@ impl Commits<'_> {
         steps::write(&mut tx, accepted.iter().map(|(_, it)| (it.run, it.shard, &it.head)).collect()).await?;
         write_discards(&mut tx, &accepted).await?;
         let addressees = write_mail(&mut tx, &accepted).await?;
+        // Last, since it may take locks that pods wait for.
+        pools::write_commits(&mut tx, accepted.iter().map(|(_, commit)| commit).collect()).await?;
         tx.commit().await?;
         Ok(Landed { results, addressees })
     }
@@ -109,7 +111,7 @@ async fn raise_versions(
     update.each(heads).all(tx).await?.iter().map(|row| row.get(0)).collect()
 }
 
-/// What a manual retry takes away.
+/// What a manual retry takes away, and the rows of pools that have ended.
 async fn remove(tx: &mut Tx, commit: &Commit) -> Result<()> {
     let range = |path: &Path| {
         let (first, beyond) = subtree(path);
@@ -162,6 +164,8 @@ pub(crate) async fn write_nodes(tx: &mut Tx, commits: &[&(SlotLease, Commit)]) -
 fn node_row(commit: &Commit, write: &NodeWrite) -> Result<Vec<Value>> {
     let node = &write.node;
     let kind = match node.state {
+        State::Pool(_) => "Pool",
+        State::Attempt(_) if node.path.is_in_pool() => "Pool",
         State::Unresolved | State::PassedOver | State::Aborted => "Skipped",
         State::Attempt(_) => "Pod",
         State::Suspend { .. } => "Suspend",

@@ -166,6 +166,10 @@ impl Store {
         parcels::Parcels { store: self }
     }
 
+    pub fn pools(&self) -> crate::Pools<'_> {
+        crate::Pools { store: self }
+    }
+
     pub fn pictures(&self) -> picture::Pictures<'_> {
         picture::Pictures { store: self }
     }

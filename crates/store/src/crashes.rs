@@ -8,7 +8,7 @@ use tiphys_model::{Commit, Head, Node, NodeWrite, Path, ShardId, Slot, Time};
 use crate::commit::{lock_slots, write_mail, write_nodes};
 use crate::runs::optional;
 use crate::sql::{json, sql};
-use crate::{Error, Found, Result, SlotLease, Store, Tx, steps};
+use crate::{Error, Found, Result, SlotLease, Store, Tx, pools, steps};
 
 /// A wreck's longer records are not read, since one of them may be what killed the others.
 const SAFE_BYTES: usize = 256 << 10;
@@ -103,7 +103,9 @@ impl Crashes<'_> {
         let [(_, commit)] = &mut commits;
         (commit.to_coordinator, commit.to_shards) =
             (wreck.to_coordinator().into(), Vec::from_iter(wreck.to_parent()));
+        commit.pool_orders.push(wreck.pool_order());
         write_mail(&mut tx, &[&commits[0]]).await?;
+        pools::write_commits(&mut tx, vec![&commits[0].1]).await?;
         tx.commit().await
     }
 }
@@ -119,7 +121,7 @@ async fn end_some_nodes(tx: &mut Tx, wreck: &Wreck, now: Time) -> Result<Option<
     for row in &rows {
         let path: Path = row.get(2)?;
         match row.json::<Node>(0) {
-            Ok(mut node) if node.path == path => {
+            Ok(mut node) if node.path == path && !path.is_in_pool() => {
                 node.data = Arc::new(row.json(1).unwrap_or_default());
                 wreck.end(&mut node, now);
                 writes.push(NodeWrite { node, live: false, data_changed: true });

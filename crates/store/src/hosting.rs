@@ -203,7 +203,7 @@ impl Hosting<'_> {
         let mut tx = self.store.snapshot().await?;
         check_epoch(&mut tx, lease).await?;
         let live = sql("SELECT node, NULL FROM nodes
-             WHERE shard IN (SELECT id FROM shards WHERE busy AND slot = $1) AND live AND kind = 'Pod'");
+             WHERE shard IN (SELECT id FROM shards WHERE busy AND slot = $1) AND live AND kind IN ('Pod', 'Pool')");
         let rows = live.bind(lease.slot).all(&mut tx).await?;
         let nodes = rows.iter().map(records::node).collect::<Result<Vec<_>>>()?;
         Ok(nodes.iter().filter_map(|node| node.pod()?.uid.clone()).collect())

@@ -41,7 +41,8 @@ impl Pictures<'_> {
 
         add_shards(&mut tx, &mut picture, root).await?;
         picture.rows = if picture.summary.nodes as usize <= limit {
-            let all = sql(format!("SELECT {NODE_COLUMNS} FROM nodes WHERE run = $1")).bind(id);
+            let all =
+                sql(format!("SELECT {NODE_COLUMNS} FROM nodes WHERE run = $1 AND kind <> 'Pool'")).bind(id);
             nodes(&all.all(&mut tx).await?)?
         } else {
             excerpt(&mut tx, &picture, limit).await?
@@ -150,7 +151,7 @@ async fn trunk(tx: &mut Tx, run: RunId, limit: usize) -> Result<BTreeMap<Path, N
         let (start, end) = subtree(&parent);
         let query = sql(format!(
             "SELECT {NODE_COLUMNS} FROM nodes WHERE run = $1 AND depth = $2 AND path > $3 AND path < $4
-             ORDER BY path LIMIT $5"
+             AND kind <> 'Pool' ORDER BY path LIMIT $5"
         ));
         let query = query.bind(run).bind(parent.depth() + 1).bind(start).bind(end);
         for child in nodes(&query.bind(width.min(limit - rows.len())).all(&mut *tx).await?)? {

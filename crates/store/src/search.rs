@@ -64,7 +64,7 @@ impl NodeScan {
     }
 
     fn filters(&self) -> Conditions {
-        let mut only = Conditions::new("TRUE");
+        let mut only = Conditions::new("kind <> 'Pool'");
         only.given("depth <= ?", self.max_depth);
         only.given("kind = ?", self.kind.map(|kind| if kind == NodeKind::Pod { "Pod" } else { "Suspend" }));
         for part in &self.name_parts {

@@ -20,7 +20,7 @@
 //! | | |
 //! |---|---|
 //! | `{now}` | The database's clock, in milliseconds |
-//! | `{for share}`, `{for key share}` | A row lock. SQLite has one writer at a time, and needs none |
+//! | `{for update}`, `{for share}`, `{for key share}` | A row lock. SQLite has one writer at a time, and needs none |
 //! | `{in $1}` | Membership in a list that was bound with [`Sql::ids`] |
 //! | `{each a, b}` | A table named `item`, of the rows given to [`Sql::each`] |
 //!

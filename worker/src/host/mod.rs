@@ -11,6 +11,7 @@ mod suspects;
 #[cfg(test)]
 pub mod tests;
 mod turns;
+mod watchlist;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub use self::loader::{Load, Ticket};
 pub use self::resident::{Reservation, Resident, contain};
 use self::round::Lent;
 pub use self::round::Round;
+use self::watchlist::Watchlist;
 use crate::driver::{Driver, Output};
 use crate::metrics;
 
@@ -86,6 +88,7 @@ pub struct Host {
     residents: HashMap<ShardId, Box<Resident>>,
     /// Shards that may have mail that no read has been started for.
     has_mail: BTreeSet<ShardId>,
+    watchlist: Watchlist,
     /// The engines' timers.
     timers: BTreeSet<(Time, ShardId)>,
     effects: VecDeque<Effect>,
@@ -99,6 +102,7 @@ impl Host {
             batches: Batches::default(),
             residents: HashMap::new(),
             has_mail: BTreeSet::new(),
+            watchlist: Watchlist::default(),
             timers: BTreeSet::new(),
             effects: VecDeque::new(),
         }
@@ -189,6 +193,7 @@ impl Host {
     pub fn handle_time(&mut self, now: Now) {
         self.collect_outputs();
         self.loader.handle_time(now.time);
+        self.has_mail.extend(self.watchlist.poll(now.instant));
         self.batches.resume(now.instant, |run| self.driver.has_backlog(run));
         while self.timers.first().is_some_and(|(at, _)| *at <= now.time)
             && let Some((_, shard)) = self.timers.pop_first()
@@ -278,7 +283,10 @@ impl Host {
     pub fn next_wake(&self, now: Now) -> Option<Instant> {
         let timer = self.timers.first().map(|(at, _)| *at).into_iter().chain(self.loader.next_wake(now.time));
         let timer = timer.min().and_then(|at| now.instant.checked_add(at.since(now.time)));
-        [timer, self.batches.next_wake(), self.driver.next_wake()].into_iter().flatten().min()
+        [timer, self.watchlist.next_wake(now.instant), self.batches.next_wake(), self.driver.next_wake()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// How many shards are loaded, and how many wait after a failure.
@@ -311,6 +319,7 @@ impl Host {
         if let Some(at) = resident.timer {
             self.timers.remove(&(at, ticket.shard));
         }
+        self.watchlist.handle_turn(ticket.shard, engine.awaits_pool());
         resident.handle_turn(engine, &turn, time);
         // It had no fuel because of its run's manifests, so another turn at once would do nothing.
         if fuel.nodes == 0 && std::mem::take(&mut turn.more) {
@@ -378,6 +387,7 @@ impl Host {
     }
 
     fn drop_engine(&mut self, shard: ShardId) {
+        self.watchlist.remove(shard);
         if let Some(at) = self.residents.remove(&shard).and_then(|resident| resident.timer) {
             self.timers.remove(&(at, shard));
         }

@@ -129,8 +129,8 @@ async fn strays_are_swept_and_another_databases_pod_is_not() {
         ..own.clone()
     };
     let mut homeless = late("of-no-shard");
-    homeless.attempt.iter_mut().for_each(|attempt| (attempt.run, attempt.shard) = (RunId(9), ShardId(9)));
-    let stripped = PodView { attempt: None, ..late("of-no-attempt") };
+    homeless.id.iter_mut().for_each(|id| (id.run, id.shard) = (RunId(9), ShardId(9)));
+    let stripped = PodView { id: None, ..late("of-no-attempt") };
     for pod in [
         late("of-another-uid"),
         homeless,

@@ -112,7 +112,7 @@ impl Pods for FakePods {
             namespace: namespace.into(),
             name: name.into(),
             uid: format!("uid-{}", cluster.version),
-            pod_id: pod["metadata"]["annotations"][labels::ATTEMPT].as_str().unwrap().parse().ok(),
+            id: pod["metadata"]["annotations"][labels::ATTEMPT].as_str().unwrap().parse().ok(),
             slot: Some(slot),
             database: Some(database.into()),
             gated: true,
@@ -127,7 +127,7 @@ impl Pods for FakePods {
     }
 
     async fn start(&self, _: &str, pod: &PodRef) -> Result<()> {
-        let pod_id = self.cluster().pods[&pod.name].pod_id.clone().unwrap();
+        let pod_id = self.cluster().pods[&pod.name].id.clone().unwrap();
         if let Ok(nodes) = self.store.hosting().shard_nodes(pod_id.shard).await {
             let stored =
                 nodes.iter().find(|node| node.path == pod_id.path).and_then(|node| node.pod()?.uid.as_ref());

@@ -113,6 +113,7 @@ impl Bench {
         let top = Node { path: fanout(), state: State::Fanout(Box::default()), ..Node::default() };
         let data = NodeData::default();
         let offer = Offer {
+            pool: None,
             top,
             data,
             first: 0,

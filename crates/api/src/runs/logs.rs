@@ -11,13 +11,15 @@ use regex::{Regex, RegexBuilder};
 use serde_json::{Value, json};
 use tiphys_cluster::{Kind, LogOptions, Logs, Paging, Selection, found};
 use tiphys_engine::names;
+use tiphys_model::names::is_object_name;
+use tiphys_model::pool::log_mark;
 use tiphys_model::{Artifact, Node, NodeData, Phase, RunId, Values, exec, labels};
 use tiphys_store::{Among, NodeKind};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::archived_logs;
 use super::nodes::{Search, path};
+use super::{archived_logs, item_logs};
 use crate::call::Call;
 use crate::error::{Code, Result, invalid};
 use crate::limits::{POD_LOGS_A_CALLER, SMALL_BYTES, STREAMS_A_LOG};
@@ -32,6 +34,7 @@ const MAX_PODS: u32 = 200;
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 /// Of a log, at a time. Were it all line breaks, its frames would still be under 2 MiB.
 const PIECE_BYTES: usize = 4 << 10;
+const GONE: &str = "its pod is gone, and its log was not archived";
 const POLL: Duration = Duration::from_secs(1);
 /// Pages of a search for pods that may come back empty before we give up.
 const MAX_PAGES: usize = 50;
@@ -102,8 +105,9 @@ enum Source {
     },
 }
 
-/// A pod that has started.
+/// A pod that has started, or an item in one.
 struct Target {
+    /// For an item, its node's id.
     uid: String,
     pod: String,
     node: String,
@@ -111,6 +115,15 @@ struct Target {
     archived: Option<Artifact>,
     /// The run with whose rows a log is kept that could not be archived.
     run: Option<RunId>,
+    item: Option<PooledItem>,
+}
+
+/// An attempt that shares its pod's log.
+struct PooledItem {
+    mark: String,
+    has_ended: bool,
+    /// What its node has of the log.
+    tail: String,
 }
 
 struct Reader {
@@ -247,6 +260,7 @@ impl Reader {
                         node: name.into(),
                         archived: None,
                         run: None,
+                        item: None,
                     }
                 };
                 return Ok((page.items.iter().map(target).collect(), page.next.is_some() && name.is_none()));
@@ -274,9 +288,19 @@ impl Reader {
             nodes.extend(search.page(&api.store, self.most).await?.nodes);
         }
         let target = |node: &Node| {
+            let (uid, pod, item) = match node.attempt()?.pool_pod() {
+                None => (node.pod()?.uid.clone()?, names::pod_name(&planned.program, node)?, None),
+                Some(pod) => {
+                    let (id, tail) = (names::node_id(workflow, node), node.data.log_tail.clone());
+                    let item = PooledItem { mark: log_mark(&id), has_ended: node.phase.is_terminal(), tail };
+                    // The name is the pod's own word, and goes into a URL.
+                    (id, Some(pod).filter(|pod| is_object_name(pod))?.to_owned(), Some(item))
+                }
+            };
             Some(Target {
-                uid: node.pod()?.uid.clone()?,
-                pod: names::pod_name(&planned.program, node)?,
+                uid,
+                pod,
+                item,
                 node: names::display_name(node).into(),
                 archived: node.data.outputs.artifact(&format!("{}-logs", self.container())).cloned(),
                 run: Some(planned.program.run),
@@ -324,11 +348,31 @@ impl Reader {
         self.options.container.as_deref().unwrap_or(exec::MAIN_CONTAINER)
     }
 
+    /// The archive is whole, and needs no search.
+    async fn open_item(&self, target: &Target, item: &PooledItem) -> Result<Logs> {
+        if let Some(artifact) = &target.archived {
+            return archived_logs::open(&self.call, &self.workflow, artifact, self.options.tail_lines).await;
+        }
+        let options = LogOptions { follow: self.options.follow && !item.has_ended, ..self.options.clone() };
+        let whole = LogOptions { tail_lines: None, limit_bytes: None, ..options.clone() };
+        let log = match found(self.call.api.pods.logs(&self.call.namespace, &target.pod, whole).await)? {
+            Some(log) => log,
+            None if item.tail.is_empty() => return Err(Code::NotFound.because(GONE)),
+            None => futures::stream::empty().boxed(),
+        };
+        Ok(item_logs::select(log, item.mark.clone(), item.tail.clone(), &options))
+    }
+
     async fn open(&self, target: &Target) -> Result<Logs> {
+        if let Some(item) = target.item.as_ref()
+            && self.container() == exec::MAIN_CONTAINER
+        {
+            return self.open_item(target, item).await;
+        }
         let api = &self.call.api;
         let live = match found(api.pods.logs(&self.call.namespace, &target.pod, self.options.clone()).await) {
             Ok(Some(logs)) => return Ok(logs),
-            Ok(None) => Code::NotFound.because("its pod is gone, and its log was not archived"),
+            Ok(None) => Code::NotFound.because(GONE),
             Err(error) => error.into(),
         };
         if let Some(artifact) = &target.archived {
@@ -369,10 +413,12 @@ impl Reader {
 /// A node's artifacts say where its log was archived. Its values may be large, and say nothing.
 fn without_values(node: Node) -> Node {
     let outputs = Values { artifacts: node.data.outputs.artifacts.clone(), ..Values::default() };
-    let data = NodeData { outputs, display_name: node.data.display_name.clone(), ..NodeData::default() };
+    let (display_name, log_tail) = (node.data.display_name.clone(), node.data.log_tail.clone());
+    let data = NodeData { outputs, display_name, log_tail, ..NodeData::default() };
     Node { data: data.into(), ..node }
 }
 
 fn has_started(node: &Node) -> bool {
-    node.phase != Phase::Pending && node.pod().is_some_and(|pod| pod.uid.is_some())
+    node.phase != Phase::Pending
+        && node.attempt().is_some_and(|it| it.pod.uid.is_some() || it.pool_pod().is_some())
 }

@@ -2,6 +2,7 @@
 //! successful nodes reads all of a run's nodes.
 
 mod archived_logs;
+mod item_logs;
 pub mod logs;
 pub mod nodes;
 pub mod overview;

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tiphys_model::{FailureGroup, Phase, Time};
+use tiphys_model::{FailureGroup, Phase, PoolTally, TemplateId, Time};
 use tiphys_store::PodSample;
 
 use super::overview::{Overview, ShardView};
 use super::{steps, why};
 use crate::subject::timestamp;
-use crate::types::{Counts, Failure, NodeRef, RunBrief, RunSummary, Sample, Shard, ShardGroup, Shards};
+use crate::types::{Counts, Failure, NodeRef, Pool, RunBrief, RunSummary, Sample, Shard, ShardGroup, Shards};
 
 const MAX_SHARDS: usize = 1000;
 /// About one for every few pixels of a chart.
@@ -43,6 +43,19 @@ pub fn summarize(brief: RunBrief, overview: &Overview, now: Time) -> RunSummary 
         summary.failures.iter().filter(|group| group.count > 0).map(failure).collect();
     failures.sort_by_key(|failure| Reverse(failure.count));
 
+    let pool = |(template, tally): (&TemplateId, &PoolTally)| {
+        let template = &program.as_ref()?.plan[*template];
+        let size = template.pool?;
+        Some(Pool {
+            template: template.name.clone(),
+            size: size.pods,
+            concurrency: size.concurrency,
+            pods: Counts::from(&tally.pods),
+            items: Counts::from(&tally.items),
+            backlog: tally.items.unstarted.saturating_add(tally.items.get(Phase::Pending)),
+        })
+    };
+
     RunSummary {
         now: timestamp(now),
         retries: run.as_ref().map_or(0, |run| run.generation),
@@ -53,6 +66,7 @@ pub fn summarize(brief: RunBrief, overview: &Overview, now: Time) -> RunSummary 
             .filter(|rate| is_under_way && *rate > 0.0 && left > 0.0)
             .map(|rate| (left / rate).ceil() as u64),
         steps: program.as_ref().map(|program| steps::tree(&program.plan, &summary.steps)).unwrap_or_default(),
+        pools: summary.pools.iter().filter_map(pool).collect(),
         failures,
         shards: shards(&overview.shards),
         throughput: evenly_spaced(&history),

@@ -140,6 +140,7 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
     };
     let (pods_wait, pods_are) = (("pod waits", "pods wait"), ("pod is", "pods are"));
     let steps_wait = ("step waits", "steps wait");
+    let items_wait = ("item waits", "items wait");
     let program = overview.program.as_deref();
     let limit = |limit: Option<u32>| limit.map(|limit| format!(" of {limit}")).unwrap_or_default();
     let mut reason = match wait {
@@ -190,9 +191,12 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
         }
         Wait::Releasing => say(Cause::Releasing, ("ended pod is", "ended pods are"), "being released"),
         Wait::Outage => say(Cause::Outage, pods_wait, "for a service that is down"),
+        Wait::PoolRoom => say(Cause::Pool, items_wait, "for room in a pool's queue"),
+        Wait::Pool => say(Cause::Pool, items_wait, "in a pool's queue for one of its pods"),
+        Wait::Item => say(Cause::Running, ("item is", "items are"), "running in a pool"),
     };
     reason.count = waiting.count;
-    let is_node = waiting.path.depth() > 0 && !waiting.name.is_empty();
+    let is_node = waiting.path.depth() > 0 && !waiting.path.is_in_pool() && !waiting.name.is_empty();
     reason.example = is_node.then(|| NodeRef { name: waiting.name.clone(), path: waiting.path.to_string() });
     reason.details.extend(Some(waiting.message.clone()).filter(|message| !message.is_empty()));
     match wait {

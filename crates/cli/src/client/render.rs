@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use tiphys_api::types::{
-    Cause, Counts, NodeItem, Reason, RetryOutcome, RunBrief, RunSummary, ShardState, Shards, Step, Why,
+    Cause, Counts, NodeItem, Pool, Reason, RetryOutcome, RunBrief, RunSummary, ShardState, Shards, Step, Why,
 };
 
 use super::text::{Screen, Tone, counted, number, plain, span};
@@ -13,6 +13,7 @@ use super::text::{Screen, Tone, counted, number, plain, span};
 /// With these, a run of any size fits 40 rows.
 const STEPS: usize = 14;
 const FAILURES: usize = 5;
+const POOLS: usize = 3;
 const REASONS: usize = 3;
 const BAR: u32 = 16;
 
@@ -39,22 +40,33 @@ fn header(screen: &Screen, summary: &RunSummary) -> String {
     if summary.retries > 0 {
         state.push(format!("retried {}", counted(summary.retries, "time")));
     }
+    let unit = if summary.pools.is_empty() { "Pods" } else { "Items" };
     let speed = [
-        summary.rate.map(|rate| format!("{rate:.1} pods/s")),
+        summary.rate.map(|rate| format!("{rate:.1} {}/s", unit.to_lowercase())),
         summary.seconds_left.map(|left| format!("about {} left", span(left.try_into().unwrap_or(i64::MAX)))),
     ];
     let rows = [
         ("Name", format!("{} in {}", screen.paint(Tone::Strong, &run.name), plain(&run.namespace))),
         ("Status", state.join(", ")),
         ("Message", plain(&run.message)),
-        ("Pods", pods(screen, &summary.pods)),
+        (unit, pods(screen, &summary.pods)),
         ("Rate", speed.into_iter().flatten().collect::<Vec<_>>().join(", ")),
         ("Shards", shards(&summary.shards)),
     ];
     let row = |(label, text): (&str, String)| {
         format!("{}{text}\n", screen.paint(Tone::Faint, &format!("{label:9}")))
     };
-    rows.into_iter().filter(|(_, text)| !text.is_empty()).map(row).collect()
+    let pools = summary.pools.iter().take(POOLS).map(|it| ("Pool", pool(it)));
+    rows.into_iter().chain(pools).filter(|(_, text)| !text.is_empty()).map(row).collect()
+}
+
+fn pool(Pool { template, size, pods, items, backlog, .. }: &Pool) -> String {
+    let running = format!("{} of {} running", number(pods.running), counted(*size, "pod"));
+    let counts =
+        [(pods.pending, "pending"), (pods.failures(), "failed")].into_iter().filter(|(count, _)| *count > 0);
+    let pods: String = counts.map(|(count, word)| format!(", {} {word}", number(count))).collect();
+    let items = format!("{} ended, {} to start", counted(items.finished(), "item"), number(*backlog));
+    format!("{}: {running}{pods}; {items}", plain(template))
 }
 
 /// The phase, and what users have asked of the run.

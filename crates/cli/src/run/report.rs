@@ -111,8 +111,9 @@ impl Report<'_> {
             span(took.as_secs() as i64)
         };
         let phase = self.screen.paint(Tone::of_phase(run.phase.as_str()), run.phase.as_str());
+        let unit = if summary.pools.is_empty() { "pod" } else { "item" };
         let mut line =
-            format!("{} {phase} in {took}: {}", plain(&run.name), counted(summary.pods.started(), "pod"));
+            format!("{} {phase} in {took}: {}", plain(&run.name), counted(summary.pods.started(), unit));
         line.extend((*shards > 1).then(|| format!(" in {}", counted(*shards, "shard"))));
         line.extend(
             (summary.pods.failures() > 0).then(|| format!(", {} failed", number(summary.pods.failures()))),
@@ -121,10 +122,15 @@ impl Report<'_> {
         line
     }
 
-    /// The end of a pod's log, indented. `None` if it wrote nothing.
+    /// The end of a pod's or a pooled item's log, indented. `None` if it wrote nothing.
     fn log(&self, row: &Node) -> Option<String> {
-        let pod = names::pod_name(self.program?, row)?;
-        let tail = tiphys_local::log_tail(&self.folder.state, &self.picture.run.namespace, &pod, LOG_LINES)?;
+        let tail = if row.attempt()?.pooled.is_some() {
+            let lines = Vec::from_iter(row.data.log_tail.lines());
+            lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")
+        } else {
+            let pod = names::pod_name(self.program?, row)?;
+            tiphys_local::log_tail(&self.folder.state, &self.picture.run.namespace, &pod, LOG_LINES)?
+        };
         let margin = self.screen.paint(Tone::Faint, "|");
         (!tail.trim().is_empty())
             .then(|| tail.lines().map(|line| format!("  {margin} {}\n", verbatim(line))).collect())

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use tiphys_api::{Authentication, LocalToken};
 use tiphys_local::{Node, supervisor};
-use tiphys_model::{Settings, exec};
+use tiphys_model::{Settings, Simulates, exec};
 use tiphys_store::Store;
 use tokio::net::TcpListener;
 use tokio::process::Command;
@@ -69,6 +69,11 @@ impl Stack {
                 // A folder has one user.
                 shared_caches: true,
                 artifact_repository: Some(exec::local_repository()),
+                simulates: match flags.runtime {
+                    Runtime::Process => Simulates::Nothing,
+                    Runtime::Mixed => Simulates::Scripted,
+                    Runtime::Simulated => Simulates::All,
+                },
                 ..Settings::default()
             },
             ..Default::default()

@@ -4,6 +4,7 @@
 use tiphys_lang::plan::{Body, Template};
 use tiphys_model::exec::{self, Report};
 use tiphys_model::pod::{Condition, Container, ContainerState, PodPhase, PodView, Reach, Signs};
+use tiphys_model::pool::{Cut, ItemResult};
 use tiphys_model::{Collected, Ending, Member, Phase, Time, Wait};
 
 use super::{containers, usage};
@@ -23,6 +24,9 @@ const REFUSALS: [&str; 8] = [
 
 /// Disruptions of a node that has fallen silent. It may have started the pod and never said so.
 const NODE_LOSSES: [&str; 2] = ["DeletionByPodGC", "DeletionByTaintManager"];
+
+/// The kubelet's words.
+const PAST_DEADLINE: &str = "Pod was active on the node longer than the specified deadline";
 
 /// What a sighting of a pod means for its node.
 #[derive(Clone, Debug, PartialEq)]
@@ -108,13 +112,47 @@ impl<'a> Exit<'a> {
 
     /// Argo's wording, which retry expressions match on.
     fn describe(&self) -> String {
-        let detail = match self.report() {
-            Some(report) => {
-                [report.message, report.error].into_iter().flatten().collect::<Vec<_>>().join("; ")
-            }
-            None => self.message.trim().to_owned(),
-        };
-        join(&format!("{}: {} (exit code {})", self.name, self.reason, self.code), &detail)
+        let detail = self.report().map_or_else(|| self.message.trim().to_owned(), |report| notes(&report));
+        describe_exit(self.name, self.reason, self.code, &detail)
+    }
+}
+
+fn describe_exit(container: &str, reason: &str, code: i32, detail: &str) -> String {
+    join(&format!("{container}: {reason} (exit code {code})"), detail)
+}
+
+fn notes(report: &Report) -> String {
+    [&report.message, &report.error].into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join("; ")
+}
+
+fn collected(report: Report) -> Collected {
+    match report {
+        Report { uploaded: true, .. } => Collected::Uploaded,
+        Report { outputs, .. } if outputs.is_empty() => Collected::Nothing,
+        Report { outputs, .. } => Collected::Inline(outputs),
+    }
+}
+
+/// A pooled item's result, in the words that its own pod would have had.
+pub fn assess_item(ItemResult { code, report, cut, span, .. }: ItemResult) -> Ending {
+    let (phase, message) = match (cut, code, &report.error) {
+        (Some(Cut::Deadline), ..) => (Phase::Failed, PAST_DEADLINE.into()),
+        (Some(_), ..) => (Phase::Error, "pod deleted".into()),
+        (None, None | Some(exec::EXECUTOR_ERROR), Some(error)) => (Phase::Error, error.clone()),
+        (None, None, None) => (Phase::Error, "the item did not run, and gave no reason".into()),
+        (None, Some(0), _) => (Phase::Succeeded, String::new()),
+        (None, Some(code), _) => {
+            (Phase::Failed, describe_exit(exec::MAIN_CONTAINER, "Error", code.into(), &notes(&report)))
+        }
+    };
+    Ending {
+        phase,
+        message,
+        exit_code: if report.command_succeeded { Some(0) } else { code.map(i32::from) },
+        finished_at: span.map(|(_, end)| end),
+        interrupted: cut.is_some_and(|cut| cut != Cut::Deadline),
+        outputs: collected(report),
+        ..Ending::default()
     }
 }
 
@@ -312,11 +350,7 @@ impl<'a> Step<'a> {
             Some(report) if report.command_succeeded => Some(0),
             _ => main.map(|main| main.code),
         };
-        let outputs = match report {
-            Some(report) if report.uploaded => Collected::Uploaded,
-            Some(report) if !report.outputs.is_empty() => Collected::Inline(report.outputs),
-            _ => Collected::Nothing,
-        };
+        let parting = report.as_mut().and_then(|report| report.parting.take());
         let ends =
             pod.init_containers.iter().chain(&pod.containers).filter_map(|each| Exit::of(each)?.finished_at);
         let is_set = matches!(template.body, Body::ContainerSet);
@@ -327,7 +361,8 @@ impl<'a> Step<'a> {
             finished_at: ends.max().filter(|end| end.0 > 0),
             interrupted: disrupted
                 || past_deadline && !was_in_time && pod.deadline_seconds == Some(PodView::EXPIRED),
-            outputs,
+            outputs: report.map(collected).unwrap_or_default(),
+            parting,
             resources: usage::resources(pod, template),
             members: if is_set { self.own.iter().copied().map(member).collect() } else { Vec::new() },
             started: self.own.iter().filter(|own| own.may_have_run()).map(|own| own.name.clone()).collect(),

@@ -7,7 +7,7 @@ use tiphys_model::labels;
 
 use super::manifest::Manifest;
 use super::request::Request;
-use super::{containers, placement, wrap};
+use super::{containers, placement, pooled, wrap};
 use crate::Error;
 use crate::error::{InField, Result};
 use crate::json::{append, integer, into_list, into_text, is_set, list, take, take_list, text};
@@ -77,7 +77,9 @@ pub fn build(request: &Request, mut task: Task) -> Result<Manifest> {
     if task.step.is_some() {
         use_executor_account(request, &template, &mut spec)?;
     }
-    if let Some(seconds) = deadline_seconds(request, &template)? {
+    if task.pool.is_none()
+        && let Some(seconds) = deadline_seconds(request, &template)?
+    {
         spec["activeDeadlineSeconds"] = seconds.into();
     }
 
@@ -85,11 +87,10 @@ pub fn build(request: &Request, mut task: Task) -> Result<Manifest> {
     let volumes = volumes(request, &mut template)?;
     let shared: Vec<Value> = volumes[own_volumes..].iter().map(|volume| volume["name"].clone()).collect();
     spec["volumes"] = volumes.into();
-    let patches = [request.step.workflow_field("podSpecPatch")?, take(&mut template, "podSpecPatch")];
-    for (patch, owner) in patches.iter().zip(["workflow", "template"]) {
-        apply_patch(&mut spec, patch).in_field(format_args!("the {owner}'s podSpecPatch"))?;
+    apply_patches(request, take(&mut template, "podSpecPatch"), &mut spec)?;
+    if let Some(pool) = &mut task.pool {
+        pooled::leave_to_items(&mut spec, pool);
     }
-    check_shape(&spec)?;
 
     placement::constrain(&mut spec, request.avoid_hosts)?;
     let metadata = metadata(request, &mut template, &spec)?;
@@ -148,7 +149,7 @@ fn use_executor_account(request: &Request, template: &Value, spec: &mut Value) -
     Ok(())
 }
 
-fn deadline_seconds(request: &Request, template: &Value) -> Result<Option<i64>> {
+pub(super) fn deadline_seconds(request: &Request, template: &Value) -> Result<Option<i64>> {
     let own = integer(&template["activeDeadlineSeconds"], "activeDeadlineSeconds")?;
     if let Some(seconds) = own.filter(|seconds| *seconds <= 0) {
         return Err(Error::Invalid(format!("activeDeadlineSeconds: {seconds} is not positive")));
@@ -190,6 +191,14 @@ fn keep_mounted_volumes(spec: &mut Value, shared: &[Value]) -> Result<()> {
     volumes.retain(|volume| mounted.contains(&&volume["name"]) || !shared.contains(&volume["name"]));
     append(spec, "volumes", volumes);
     Ok(())
+}
+
+/// The workflow's, and then the template's `own`.
+pub(super) fn apply_patches(request: &Request, own: Value, spec: &mut Value) -> Result<()> {
+    for (patch, owner) in [(request.step.workflow_field("podSpecPatch")?, "workflow"), (own, "template")] {
+        apply_patch(spec, &patch).in_field(format_args!("the {owner}'s podSpecPatch"))?;
+    }
+    check_shape(spec)
 }
 
 fn apply_patch(spec: &mut Value, patch: &Value) -> Result<()> {

@@ -6,6 +6,7 @@ mod containers;
 mod executor;
 mod manifest;
 mod placement;
+mod pooled;
 mod request;
 mod secrets;
 #[cfg(test)]
@@ -13,7 +14,8 @@ mod tests;
 mod usage;
 mod wrap;
 
-pub use assess::{Verdict, assess};
+pub use assess::{Verdict, assess, assess_item};
 pub use build::build;
 pub use manifest::Manifest;
+pub use pooled::{item, pool_task};
 pub use request::Request;

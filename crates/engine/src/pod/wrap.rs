@@ -67,14 +67,12 @@ pub(super) fn install(request: &Request, mut task: Task, spec: &mut Value) -> Re
             executor::avoid_root(&mut init, spec);
             containers.iter_mut().for_each(|container| wrap(container, &task));
             let main = containers.iter_mut().find(|each| each["name"] == exec::MAIN_CONTAINER);
-            if (!task.artifacts.is_empty() || task.logs.is_some())
-                && let Some(main) = main
-            {
+            if let Some((main, needed)) = main.zip(secrets::needed_by_main(&request.step, &task)?) {
                 if request.step.run.settings.executor_version == 0 {
                     // A run keeps the executor's image that it was admitted with.
-                    append(main, "env", secrets::of_outputs(&task).into_values());
+                    append(main, "env", needed.into_values());
                 } else {
-                    secrets::hand_over(&task, &mut init, main, spec);
+                    secrets::hand_over(needed, &task, &mut init, main, spec);
                 }
             }
             // That is where Argo's users set a proxy or a region for their uploads.
@@ -94,18 +92,26 @@ fn variable(name: &str, value: &str) -> Value {
     json!({"name": name, "value": value})
 }
 
-fn argo_variables(request: &Request) -> [Value; 4] {
+/// Those of Argo's variables that differ between steps.
+pub(super) fn step_variables(request: &Request) -> [(&'static str, String); 2] {
     let deadline = request.deadline.and_then(|at| jiff::Timestamp::from_second(at.as_secs()).ok());
+    let deadline = deadline.map_or_else(|| "0001-01-01T00:00:00Z".into(), |at| at.to_string());
+    [("ARGO_NODE_ID", request.node_id.into()), ("ARGO_DEADLINE", deadline)]
+}
+
+fn argo_variables(request: &Request) -> [Value; 4] {
+    let [node, deadline] = step_variables(request).map(|(name, value)| variable(name, &value));
     [
         variable("ARGO_WORKFLOW_NAME", request.step.run.source.metadata("name")),
-        variable("ARGO_NODE_ID", request.node_id),
-        variable(
-            "ARGO_DEADLINE",
-            &deadline.map_or_else(|| "0001-01-01T00:00:00Z".into(), |at| at.to_string()),
-        ),
+        node,
+        deadline,
         // Writing to it must always work. An executor that watches progress names a real file.
         variable("ARGO_PROGRESS_FILE", "/dev/null"),
     ]
+}
+
+pub(super) fn has_outputs(task: &Task) -> bool {
+    task.result || !task.parameters.is_empty() || !task.artifacts.is_empty() || task.logs.is_some()
 }
 
 /// Moves what a pod cannot carry into the task.
@@ -156,11 +162,9 @@ fn deliver(request: &Request, task: &Task, download: &mut Option<Vec<u8>>) -> Re
         variables.push(inert(exec::TASK_VAR, &json));
     }
     let settings = &request.step.run.settings;
-    let reports =
-        task.result || !task.parameters.is_empty() || !task.artifacts.is_empty() || task.logs.is_some();
     let may_wait = !task.inputs.is_empty() || task.step.is_some();
     if let Some(url) = &settings.api_url
-        && (reports || may_wait || task.progress || download.is_some())
+        && (has_outputs(task) || may_wait || task.progress || task.pool.is_some() || download.is_some())
     {
         let link = Link {
             url: url.clone(),

@@ -8,13 +8,14 @@ use super::{fail_fast, locks};
 use crate::Turn;
 
 /// The waits that only mail can end.
-const IDLE: [Wait; 7] = [
+const IDLE: [Wait; 8] = [
     Wait::Paused,
     Wait::Suspended,
     Wait::Lock,
     Wait::Parallelism,
     Wait::TemplateParallelism,
     Wait::UnscheduledCap,
+    Wait::PoolRoom,
     Wait::Shards,
 ];
 
@@ -63,7 +64,7 @@ impl Committed {
         let went_idle = was_busy && !self.busy;
         let writes = cx.tree.take_writes();
         let has_rows = writes.top || !writes.nodes.is_empty() || !writes.steps.is_empty();
-        let commit = (has_rows || cx.outbox.has_mail() || went_idle || head != self.head).then(|| {
+        let commit = (has_rows || cx.outbox.has_writes() || went_idle || head != self.head).then(|| {
             self.head = head.clone();
             head.summary.steps.extend(writes.steps);
             let mut commit = Commit {

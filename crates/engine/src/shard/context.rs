@@ -187,7 +187,7 @@ impl Context {
         let Some(limit) = self.limits.lacked_by(&self.tree[path], hold) else { return Ok(()) };
         self.wait_for_room(&limit, path, path, 1, 1)?;
         self.limits.take(&mut self.tree, path, hold, &limit);
-        if hold == Hold::Locks {
+        if limit.key.is_always_shared() {
             self.agenda.shorten_backlog(path);
         }
         Ok(())

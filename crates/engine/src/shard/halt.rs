@@ -9,7 +9,8 @@ pub const FAIL_FAST: &str = "template has failed or errored children and failFas
 /// The part of a parent's halt that reaches a child with this role.
 pub fn inherited(halt: Option<Halt>, role: Role) -> Option<Halt> {
     halt.filter(|halt| match role {
-        Role::Exit => !halt.spares_exit_handlers(),
+        // An exit handler may need the pool.
+        Role::Exit | Role::Pool => !halt.spares_exit_handlers(),
         Role::Hook => *halt > Halt::Dismiss,
         _ => true,
     })

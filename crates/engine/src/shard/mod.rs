@@ -41,13 +41,13 @@ use std::sync::Arc;
 
 use tiphys_model::mail::ToShard;
 use tiphys_model::pod::{PodId, PodRef};
-use tiphys_model::{Halt, Head, Node, Path, ShardId, ShardRow, Time};
+use tiphys_model::{Halt, Head, Node, Path, ShardId, ShardRow, Time, Wait};
 
 use self::commit::Committed;
 use self::context::{Context, RunState};
 pub use self::kinds::pod::expects_pod;
 pub use self::kinds::root::root_head;
-use self::kinds::{fanout, pod, suspend};
+use self::kinds::{fanout, item, pod, pool, suspend};
 pub use self::offer::range_head;
 use self::parts::limits::Limits;
 use self::parts::outbox::Outbox;
@@ -150,6 +150,11 @@ impl Shard {
             ToShard::Fail(cause) => self.give_up(cause),
             ToShard::Report { fanout, report } => fanout::handle_report(cx, &fanout, report),
             ToShard::Edit(edit) => suspend::handle_edit(cx, edit),
+            ToShard::Items(events) => {
+                events.into_iter().for_each(|(path, it)| item::handle_event(cx, &path, it))
+            }
+            ToShard::Demand(template, items) => pool::handle_demand(cx, template, items),
+            ToShard::Cancelled(pod) => pool::handle_cancelled(cx, &pod),
         }
     }
 
@@ -183,6 +188,12 @@ impl Shard {
     /// can move it, so it need not stay in memory.
     pub fn is_busy(&self) -> bool {
         self.committed.is_busy()
+    }
+
+    /// Whether it has items in pools. The letters about those come with no hint.
+    pub fn awaits_pool(&self) -> bool {
+        let top = &self.cx.tree.top().path;
+        [Wait::Pool, Wait::Item].into_iter().any(|wait| self.cx.waits.paths_under(wait, top).next().is_some())
     }
 
     /// The pods whose UID is known, and whose end is not.

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use tiphys_lang::plan::Body;
 use tiphys_model::mail::{Offer, Reopen, ToCoordinator};
 use tiphys_model::{
-    Account, Fanout, Head, Key, Node, NodeData, Path, Role, Settings, Summary, Tally, Text, Var, Wait,
+    Account, Fanout, Head, Key, Node, NodeData, Path, PoolTally, Role, Settings, Summary, Tally, Text, Var,
+    Wait,
 };
 
 use super::context::{Context, Step, Stop};
@@ -50,6 +51,7 @@ pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
     let wish = offer.wish(&range);
     let wait = Limit { key: wish.key.clone(), size: wish.limit }.wait();
     let template = offer.template_limit.and(boundary_path(&top)).map(Key::Template);
+    let waiting_items = PoolTally { items: Tally::of_unstarted(count), ..PoolTally::default() };
     Head {
         generation: offer.generation,
         started_at: offer.started_at,
@@ -60,6 +62,7 @@ pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
             pods: Tally::of_unstarted(count.saturating_mul(offer.weight)),
             steps: top.site.map(|site| (site, Tally::of_unstarted(count))).into_iter().collect(),
             waits: BTreeMap::from([(wait, waiting(&top, count))]),
+            pools: offer.pool.map(|pool| (pool, waiting_items)).into_iter().collect(),
             ..Summary::default()
         },
         top,
@@ -143,6 +146,7 @@ fn offer_more(cx: &mut Context, path: &Path) {
         template_limit: cx.limits.on(node, Hold::Template).and_then(|limit| limit.size),
         generation: cx.run.generation,
         started_at: cx.run.started_at,
+        pool: node.template.filter(|template| program.plan[*template].pool.is_some()),
         gate: (gate.key, gate.size.unwrap_or_default()),
     };
     cx.limits.share(node);

@@ -5,7 +5,7 @@ use tiphys_lang::plan::{Target, Template};
 use tiphys_model::{Halt, Node, Path, Phase, Retry, Role, Stage, State, TemplateId};
 
 use super::context::{Context, Step, Stop};
-use super::kinds::{attempt, dag, fanout, pod, retry, root, steps, suspend};
+use super::kinds::{attempt, dag, fanout, item, pod, pool, retry, root, steps, suspend};
 use super::parts::limits::Hold;
 use super::{end, halt, hooks, inputs, locks, memoize, metrics, reopen, start};
 use crate::Error;
@@ -28,6 +28,7 @@ pub fn step(cx: &mut Context, path: &Path) {
         match step_once(cx, path) {
             Ok(()) => {}
             Err(Stop::Blocked) if cx.agenda.has_children() => {}
+            Err(Stop::Blocked) if path.is_in_pool() => return,
             Err(Stop::Blocked) => {
                 metrics::emit_realtime(cx, path);
                 hooks::fire(cx, path);
@@ -50,6 +51,13 @@ fn step_once(cx: &mut Context, path: &Path) -> Step {
     let node = &cx.tree[path];
     match (node.stage, &node.state) {
         (Stage::Done, _) => Err(Stop::Blocked),
+        (_, State::Pool(_)) => pool::step(cx, path),
+        _ if node.role == Role::PoolPod => pool::step(cx, path),
+        // Only an error brings the root here. Its pools go once its tree has drained.
+        (Stage::Hooks, State::Root(_)) if cx.tree.get(&path.child(0)).is_none_or(Node::is_fulfilled) => {
+            pool::drain(cx)?;
+            hooks::step(cx, path)
+        }
         (Stage::Hooks, _) if reopen::is_early(cx, node) => Err(Stop::Blocked),
         (Stage::Hooks, _) => hooks::step(cx, path),
         (Stage::Remember, _) => memoize::remember(cx, path),
@@ -59,6 +67,9 @@ fn step_once(cx: &mut Context, path: &Path) -> Step {
         (Stage::Body, State::Dag) => dag::step(cx, path),
         (Stage::Body, State::Fanout(_)) => fanout::step(cx, path),
         (Stage::Body, State::Retry(state)) => retry::step(cx, path, state.clone()),
+        (Stage::Body, State::Attempt(_)) if cx.program.template_of(node).pool.is_some() => {
+            item::step(cx, path)
+        }
         (Stage::Body, State::Attempt(_)) => pod::step(cx, path),
         (Stage::Body, &State::Suspend { until }) => suspend::step(cx, path, until),
         (Stage::Body, State::Unresolved | State::PassedOver | State::Aborted) => {

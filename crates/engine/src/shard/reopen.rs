@@ -5,7 +5,6 @@
 //! with its template, so it runs again if that is reopened, and what succeeded after it is kept.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -20,7 +19,7 @@ use super::kinds::pod;
 use super::{end, halt, inputs, lists, start};
 use crate::Error;
 use crate::program::{leaves, visit};
-use crate::rows::{as_loop, delegation, fanout_mut, merge};
+use crate::rows::{as_loop, coalesce, delegation, fanout_mut, merge};
 
 /// An order, with its paths ready for range queries.
 struct Redo {
@@ -323,7 +322,8 @@ fn reopen_fanout(cx: &mut Context, path: &Path, concerned: &[Path], redo: &Redo)
     cx.tree.update(path, |node| {
         let fanout = fanout_mut(node);
         fanout.done = Report { start: fanout.range.start, ..done };
-        fanout.todo = coalesce(removed.into_iter().chain(std::mem::take(&mut fanout.todo)).collect());
+        fanout.todo.extend(removed);
+        coalesce(&mut fanout.todo);
         if let Some(shards) = &mut fanout.delegation {
             (shards.forwarded, shards.reopen) = (None, Some(order));
         }
@@ -355,18 +355,6 @@ fn keep_what_is_needed(cx: &mut Context) {
             cx.tree.forget(&path);
         }
     }
-}
-
-fn coalesce(mut ranges: Vec<Range<u32>>) -> Vec<Range<u32>> {
-    ranges.sort_by_key(|range| range.start);
-    ranges.dedup_by(|next, range| {
-        let adjoins = next.start == range.end;
-        if adjoins {
-            range.end = next.end;
-        }
-        adjoins
-    });
-    ranges
 }
 
 #[cfg(test)]

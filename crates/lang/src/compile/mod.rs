@@ -9,7 +9,7 @@ pub(crate) mod parts;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tiphys_model::{SiteId, TemplateId, labels};
+use tiphys_model::{SiteId, TemplateId, labels, pool};
 
 use self::mentions::Mentions;
 use crate::calls::{self, Call, Callee, Definition, Graph};
@@ -73,9 +73,9 @@ pub(crate) fn plan(mut world: World<'_>) -> Plan {
     plan
 }
 
-/// The annotation that holds a template's failure budget. Argo has two places for annotations.
-pub(crate) fn failure_budget<'v>(template: &At<'v>) -> Option<At<'v>> {
-    let find = |holder: &At<'v>| holder.get("annotations").find(labels::FAILURE_BUDGET);
+/// Argo has two places for a template's annotations.
+pub(crate) fn annotation<'v>(template: &At<'v>, name: &'static str) -> Option<At<'v>> {
+    let find = |holder: &At<'v>| holder.get("annotations").find(name);
     find(template).or_else(|| find(&template.get("metadata")))
 }
 
@@ -133,8 +133,13 @@ impl<'w> Compiler<'w> {
         let mentions = Mentions::of(&raw);
         self.reads_failures |= mentions.touches(FAILURES);
         let outputs = || ["parameters", "artifacts"].into_iter().flat_map(|kind| list(&raw["outputs"][kind]));
-        let budget =
-            failure_budget(&At { value: &raw, field: at.field.clone() }).and_then(|at| scalar(at.value));
+        let annotation = |name| {
+            let text = scalar(annotation(&At { value: &raw, field: at.field.clone() }, name)?.value)?;
+            Some(self.graph.fill(&text))
+        };
+        let budget = annotation(labels::FAILURE_BUDGET).and_then(|text| parts::budget(&text));
+        let [pods, concurrency] =
+            [labels::POOL, labels::POOL_CONCURRENCY].map(|name| parts::count(&annotation(name)?));
         let retry = raw.get("retryStrategy").or(self.graph.world.spec.get("retryStrategy"));
         Template {
             name: name.to_owned(),
@@ -149,7 +154,8 @@ impl<'w> Compiler<'w> {
             body: self.body(at, &raw, Owner { id: Some(id), unit }, &mentions),
             parallelism: parts::limit(&raw["parallelism"]).filter(|limit| *limit > 0),
             fail_fast: raw["failFast"] == true,
-            budget: budget.and_then(|text| parts::budget(&self.graph.fill(&text))),
+            budget,
+            pool: pods.map(|pods| pool::Size { pods, concurrency: concurrency.unwrap_or(1) }),
             retry: retry.map(parts::retry),
             locks: parts::locks(&raw["synchronization"]),
             memoize: raw.get("memoize").map(parts::memoize),

@@ -179,6 +179,11 @@ pub(crate) fn budget(text: &str) -> Option<Budget> {
     }
 }
 
+/// Reads a pool's size or its concurrency.
+pub(crate) fn count(text: &str) -> Option<u32> {
+    text.trim().parse().ok().filter(|count| *count > 0)
+}
+
 /// The number of items in a loop, if the manifest spells it out. `fill` puts in the workflow's parameters.
 pub(crate) fn width(site: &Value, fill: impl Fn(&str) -> String) -> Option<u64> {
     if let Some(items) = site["withItems"].as_array() {

@@ -345,7 +345,7 @@ impl<'s> Renderer<'s> {
     }
 }
 
-fn is_under(name: &str, root: &str) -> bool {
+pub(crate) fn is_under(name: &str, root: &str) -> bool {
     name.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 

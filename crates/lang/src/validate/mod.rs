@@ -13,6 +13,7 @@ mod expressions;
 mod globals;
 mod leaf;
 mod policy;
+mod pool;
 mod scope;
 mod spec;
 mod steps;

@@ -7,6 +7,7 @@ use super::checker::Checker;
 use super::expressions::check_expression;
 use super::leaf::check_leaf;
 use super::policy::{check_artifact_gc, check_policies};
+use super::pool::{check_pool, check_pooled_callees};
 use super::scope::{TagScope, TemplateScope, is_pod};
 use super::steps::check_composite;
 use super::values::{Naming, at_most_one, check_names, literal, require, require_if_reachable};
@@ -45,9 +46,11 @@ pub(super) fn check_template<'w>(
     check_policies(checker, at);
     check_annotations(checker, at);
     check_failure_budget(checker, at, body);
+    check_pool(checker, at, body);
     require(checker, &at.get("archiveLocation").get("git"), &["repo"]);
     if matches!(body, "steps" | "dag") {
         check_composite(checker, definition, body, outer);
+        check_pooled_callees(checker, definition);
     } else {
         check_leaf(checker, at, body);
         let whole = TemplateScope::new(at, body, Vec::new(), outer);
@@ -154,7 +157,13 @@ fn check_artifact_path(checker: &mut Checker<'_>, artifact: &At<'_>, body: &str)
 fn check_annotations(checker: &mut Checker<'_>, template: &At<'_>) {
     let annotations = template.get("annotations").entries();
     for (name, at) in annotations.chain(template.get("metadata").get("annotations").entries()) {
-        let known = || labels::SIMULATED.into_iter().chain([labels::FAILURE_BUDGET]);
+        let known = || {
+            labels::SIMULATED.into_iter().chain([
+                labels::FAILURE_BUDGET,
+                labels::POOL,
+                labels::POOL_CONCURRENCY,
+            ])
+        };
         if name.starts_with("tiphys.io/") && known().all(|known| name != known) {
             checker.error(&at.field, format!("unknown annotation{}", checker.suggest(name, known())));
         }
@@ -162,7 +171,7 @@ fn check_annotations(checker: &mut Checker<'_>, template: &At<'_>) {
 }
 
 fn check_failure_budget(checker: &mut Checker<'_>, template: &At<'_>, body: &str) {
-    let Some(at) = compile::failure_budget(template) else { return };
+    let Some(at) = compile::annotation(template, labels::FAILURE_BUDGET) else { return };
     let text = checker.graph().fill(at.value.as_str().unwrap_or_default());
     let given_later = checker.purpose() != Purpose::Run && text.contains("{{workflow.parameters.");
     if !matches!(body, "steps" | "dag") {

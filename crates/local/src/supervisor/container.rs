@@ -194,8 +194,9 @@ pub fn task(pod: &Value, parcel: &Path) -> exec::Task {
 
 /// Where the executor will put the input artifacts that are on no volume.
 fn input_paths(pod: &Pod) -> Vec<PathBuf> {
-    let inputs = task(&pod.object, &pod.shared().join(exec::TASK_FILE)).inputs;
-    let paths = inputs.iter().filter(|input| !input.in_place).filter_map(|input| input.artifact.text("path"));
+    let mut task = task(&pod.object, &pod.shared().join(exec::TASK_FILE));
+    task.inputs.retain(|input| !input.in_place);
+    let paths = task.input_paths();
     paths.map(Path::new).filter(|path| path.is_absolute()).map(|path| path.components().collect()).collect()
 }
 

@@ -51,10 +51,8 @@ impl Paths {
         let working =
             containers().next().map(|main| Path::new(text(&main["workingDir"]))).filter(|it| it.is_dir());
 
-        let inputs = if sandboxed { &[] } else { &task.inputs[..] };
-        let inputs = inputs.iter().map(|input| &input.artifact);
-        let artifacts = inputs.chain(&task.artifacts).filter_map(|artifact| artifact.text("path"));
-        let paths = artifacts.chain(task.parameters.iter().filter_map(|output| output.path.as_deref()));
+        let inputs = if sandboxed { Vec::new() } else { task.input_paths().collect() };
+        let paths = inputs.into_iter().chain(task.output_paths());
         let paths =
             paths.map(|path| working.unwrap_or(Path::new("")).join(path).components().collect::<PathBuf>());
         let paths: BTreeSet<_> =

@@ -42,3 +42,25 @@ CREATE TABLE caches (
     namespace TEXT NOT NULL,
     name      TEXT NOT NULL
 );
+
+-- Whoever takes items off a run's queue, or changes its pods' claims, locks its row here first.
+CREATE TABLE pool_runs (
+    run              BIGINT PRIMARY KEY,
+    first_generation BIGINT NOT NULL DEFAULT 0 -- whose pods are served
+);
+-- Each row lives for a moment, and every claim reads past those that have not been vacuumed.
+CREATE TABLE pool_items (
+    run      BIGINT NOT NULL,
+    template BIGINT NOT NULL,
+    id       BIGINT GENERATED ALWAYS AS IDENTITY,
+    shard    BIGINT NOT NULL,
+    path     BYTEA NOT NULL,
+    task     BYTEA NOT NULL,
+    PRIMARY KEY (run, template, id)
+) WITH (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+CREATE TABLE pool_pods (
+    run    BIGINT NOT NULL,
+    pod    BYTEA NOT NULL, -- the path key of its node
+    record BYTEA,          -- NULL once it is served no more
+    PRIMARY KEY (run, pod)
+) WITH (fillfactor = 30, toast_tuple_target = 8000);

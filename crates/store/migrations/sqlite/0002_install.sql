@@ -40,3 +40,23 @@ CREATE TABLE caches (
     namespace TEXT NOT NULL,
     name      TEXT NOT NULL
 );
+
+CREATE TABLE pool_runs (
+    run              INTEGER PRIMARY KEY,
+    first_generation INTEGER NOT NULL DEFAULT 0 -- whose pods are served
+);
+CREATE TABLE pool_items (
+    id       INTEGER PRIMARY KEY,
+    run      INTEGER NOT NULL,
+    template INTEGER NOT NULL,
+    shard    INTEGER NOT NULL,
+    path     BLOB NOT NULL,
+    task     BLOB NOT NULL
+);
+CREATE INDEX pool_items_in_order ON pool_items (run, template, id);
+CREATE TABLE pool_pods (
+    run    INTEGER NOT NULL,
+    pod    BLOB NOT NULL, -- the path key of its node
+    record BLOB,          -- NULL once it is served no more
+    PRIMARY KEY (run, pod)
+);

@@ -3,15 +3,19 @@
 
 use tiphys_lang::Scope;
 use tiphys_lang::plan::Template;
+use tiphys_model::pod::PodId;
 use tiphys_model::{
-    Answer, Attempt, AttemptStage, Collected, Ending, Halt, Node, Path, Phase, Query, State, Time, Values,
+    Answer, Attempt, AttemptStage, Collected, Ending, Halt, Node, Path, Phase, Query, Role, State, Time,
+    Values,
 };
 
+use super::retry;
 use crate::error::Result;
 use crate::shard::context::{Context, Step, refusal};
 use crate::shard::parts::limits::Hold;
-use crate::shard::{halt, outputs};
-use crate::{Error, task};
+use crate::shard::vars::volumes;
+use crate::shard::{halt, hosts, outputs};
+use crate::{Error, names, pod, task};
 
 pub fn of<'a>(cx: &'a Context, path: &Path) -> &'a Attempt {
     cx.tree[path].attempt().expect("only a node that runs a task has an attempt")
@@ -41,6 +45,46 @@ pub fn task_request<'a>(cx: &'a Context, node: &'a Node, scope: &'a dyn Scope) -
         scope,
         capture_result: program.site_of(node).result_read || template.metrics_read_result,
     }
+}
+
+/// Of the pod that the node has, or would have if it were not pooled.
+pub fn pod_id(cx: &Context, node: &Node) -> PodId {
+    PodId {
+        run: cx.outbox.run(),
+        shard: cx.outbox.shard(),
+        generation: cx.run.generation,
+        incarnation: node.pod().map_or(0, |pod| pod.incarnation),
+        path: node.path.clone(),
+    }
+}
+
+/// Gives `build` all that such a pod is built from.
+pub fn with_pod_request<T>(
+    cx: &Context,
+    path: &Path,
+    build: impl FnOnce(&pod::Request) -> Result<T>,
+) -> Result<T> {
+    let (program, node, scope) = (&cx.program, &cx.tree[path], cx.vars(path));
+    let step = task_request(cx, node, &scope);
+    let timeout = scope.duration("timeout", &step.template.timeout)?;
+    let deadlines = [
+        if node.lineage.on_exit { None } else { program.deadline(cx.run.started_at) },
+        timeout.map(|timeout| node.started_at + timeout),
+        if node.role == Role::Attempt { path.parent().and_then(|up| retry::deadline(cx, &up)) } else { None },
+    ];
+    build(&pod::Request {
+        step,
+        boundary: program.site_of(node).owner.map(|owner| &program.plan[owner]),
+        workflow_volumes: &volumes::around(cx.facts(), node),
+        id: &pod_id(cx, node),
+        pod_name: &names::would_be_pod_name(program, node),
+        node_name: &node.name,
+        node_id: &names::node_id(program.name(), node),
+        on_exit: node.lineage.on_exit,
+        deadline: deadlines.into_iter().flatten().min(),
+        avoid_hosts: &[&node.data.avoid_hosts, hosts::avoided_by_caller(cx, node)].concat(),
+        now: cx.now,
+    })
 }
 
 /// When a node that is still Pending times out.
@@ -92,7 +136,9 @@ pub fn killed_as(cx: &Context, path: &Path) -> Option<(Phase, String)> {
     let attempt = of(cx, path);
     match cx.tree[path].halt {
         _ if attempt.stage == AttemptStage::TimedOut => Some((Phase::Failed, "timeout".to_owned())),
-        Some(halt) if halt.kills() => Some(halt::result(halt, attempt.pod.uid.is_some())),
+        Some(halt) if halt.kills() => {
+            Some(halt::result(halt, attempt.pod.uid.is_some() || attempt.pooled.is_some()))
+        }
         _ => None,
     }
 }

@@ -12,7 +12,7 @@ use crate::shard::context::{Context, Step, Stop};
 use crate::shard::vars::ALL_PARAMETERS;
 use crate::shard::{end, fail_fast, halt, hosts, offer, start};
 
-/// A loop starts no more items while this many of its own wait for locks or reads. Otherwise
+/// A loop starts no more items while this many of its own wait for locks, reads or a pool. Otherwise
 /// a semaphore around 150,000 items would make nodes of them all at once.
 const BACKLOG: usize = 64;
 
@@ -56,7 +56,9 @@ fn start_next_item(cx: &mut Context, path: &Path) -> Step {
     let (index, left, len) = (fanout.todo[0].start, remaining(fanout), fanout.len);
     let (limit, weight) = (cx.limits.first_on_items(node), cx.program.site_of(node).weight);
     cx.wait_to_start_child(path)?;
-    let waiting = [Wait::Lock, Wait::Read].into_iter().flat_map(|wait| cx.waits.paths_under(wait, path));
+    let waiting = [Wait::Lock, Wait::Read, Wait::PoolRoom]
+        .into_iter()
+        .flat_map(|wait| cx.waits.paths_under(wait, path));
     if waiting.take(BACKLOG).count() == BACKLOG {
         cx.agenda.wake_when_backlog_shortens(path);
         return Err(Stop::Blocked);

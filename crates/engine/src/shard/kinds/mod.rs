@@ -3,7 +3,9 @@
 pub mod attempt;
 pub mod dag;
 pub mod fanout;
+pub mod item;
 pub mod pod;
+pub mod pool;
 pub mod retry;
 pub mod root;
 pub mod steps;

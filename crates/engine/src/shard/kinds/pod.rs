@@ -8,18 +8,17 @@ use std::time::Duration;
 use tiphys_model::exec;
 use tiphys_model::pod::{PodId, PodRef, PodState, PodView};
 use tiphys_model::{
-    Answer, Attempt, AttemptStage, Discard, Due, Ending, Halt, Head, Node, OwedLog, Path, Phase, Query, Role,
+    Answer, Attempt, AttemptStage, Discard, Due, Ending, Halt, Head, Node, OwedLog, Path, Phase, Query,
     Stage, Wait,
 };
 
-use super::{attempt, retry};
+use super::attempt::{self, pod_id};
 use crate::error::Result;
 use crate::pod::{self, Manifest, Verdict};
 use crate::shard::context::{Context, Step, refusal};
+use crate::shard::end;
 use crate::shard::parts::limits::Hold;
 use crate::shard::parts::scratch::{PodNotes, Sent};
-use crate::shard::vars::volumes;
-use crate::shard::{end, hosts};
 use crate::{Action, Error, Note, PodEvent, Want, names, task};
 
 const ABANDONED: &str = "abandoned by terminate --force";
@@ -35,7 +34,8 @@ pub fn expects_pod(node: Option<&Node>, head: &Head, id: &PodId, uid: &str) -> b
 
 /// Whether the node has ordered a pod and not seen it end.
 fn has_order(node: &Node) -> bool {
-    node.stage == Stage::Body && node.attempt().is_some_and(|attempt| attempt.stage.is_under_way())
+    let has_pod = |attempt: &Attempt| attempt.stage.is_under_way() && attempt.pooled.is_none();
+    node.stage == Stage::Body && node.attempt().is_some_and(has_pod)
 }
 
 /// The pods whose UID is known, and whose end is not.
@@ -56,16 +56,6 @@ fn state<'a>(cx: &'a Context, path: &Path) -> &'a PodState {
     &attempt::of(cx, path).pod
 }
 
-fn pod_id(cx: &Context, node: &Node) -> PodId {
-    PodId {
-        run: cx.outbox.run(),
-        shard: cx.outbox.shard(),
-        generation: cx.run.generation,
-        incarnation: node.pod().map_or(0, |pod| pod.incarnation),
-        path: node.path.clone(),
-    }
-}
-
 fn pod_ref(cx: &Context, node: &Node) -> Option<PodRef> {
     Some(PodRef { uid: node.pod()?.uid.clone()?, name: names::would_be_pod_name(&cx.program, node) })
 }
@@ -75,13 +65,14 @@ fn pod_name(cx: &Context, path: &Path) -> String {
 }
 
 fn archives_logs(cx: &Context, path: &Path) -> bool {
-    task::archives_logs(&cx.program.spec, &cx.program.plan, cx.program.template_of(&cx.tree[path]))
+    !path.is_in_pool()
+        && task::archives_logs(&cx.program.spec, &cx.program.plan, cx.program.template_of(&cx.tree[path]))
 }
 
 pub fn step(cx: &mut Context, path: &Path) -> Step {
     match attempt::of(cx, path).stage.clone() {
         AttemptStage::Queued => order(cx, path),
-        AttemptStage::Ordered | AttemptStage::TimedOut | AttemptStage::Stopping(_) => follow(cx, path),
+        AttemptStage::Ordered | AttemptStage::TimedOut | AttemptStage::Stopping(_) => follow(cx, path, build),
         AttemptStage::Collecting { phase, message } => {
             let upload = Query::Upload(pod_id(cx, &cx.tree[path]));
             let (phase, message) = attempt::collect(cx, path, upload, phase, message)?;
@@ -89,7 +80,9 @@ pub fn step(cx: &mut Context, path: &Path) -> Step {
             Ok(())
         }
         AttemptStage::KeepingLogs { phase, message } => keep_logs(cx, path, phase, message),
-        AttemptStage::Ended => Err(Error::Internal("the attempt has ended, and its node has not").into()),
+        AttemptStage::Over { .. } | AttemptStage::Ended => {
+            Err(Error::Internal("the attempt has ended, and its node has not").into())
+        }
     }
 }
 
@@ -100,15 +93,19 @@ fn order(cx: &mut Context, path: &Path) -> Step {
         return Ok(());
     }
     attempt::pending_limit(cx, path, cx.program.template_of(node))?;
-    // The pod that this one replaces has its name until it is released.
-    if state(cx, path).incarnation > 0 && cx.unreleased.has_name(&pod_name(cx, path)) {
+    if awaits_its_name(cx, path) {
         return Err(cx.block(path, Wait::Releasing));
     }
     attempt::admit(cx, path)
 }
 
+/// The pod that this one replaces has its name until it is released.
+pub fn awaits_its_name(cx: &Context, path: &Path) -> bool {
+    state(cx, path).incarnation > 0 && cx.unreleased.has_name(&pod_name(cx, path))
+}
+
 /// Tells the worker what should become of the pod, if that has changed.
-fn follow(cx: &mut Context, path: &Path) -> Step {
+pub fn follow(cx: &mut Context, path: &Path, build: fn(&Context, &Path) -> Result<Manifest>) -> Step {
     attempt::watch_pending_limit(cx, path);
     let (node, notes) = (&cx.tree[path], cx.tree.scratch(path).pod);
     let (uid, has_result) = (state(cx, path).uid.clone(), result_before_end(cx, path).is_some());
@@ -158,28 +155,7 @@ fn send(cx: &mut Context, path: &Path, want: Want) {
 }
 
 fn build(cx: &Context, path: &Path) -> Result<Manifest> {
-    let (program, node, scope) = (&cx.program, &cx.tree[path], cx.vars(path));
-    let step = attempt::task_request(cx, node, &scope);
-    let timeout = scope.duration("timeout", &step.template.timeout)?;
-    let deadlines = [
-        if node.lineage.on_exit { None } else { program.deadline(cx.run.started_at) },
-        timeout.map(|timeout| node.started_at + timeout),
-        if node.role == Role::Attempt { path.parent().and_then(|up| retry::deadline(cx, &up)) } else { None },
-    ];
-    let request = pod::Request {
-        step,
-        boundary: program.site_of(node).owner.map(|owner| &program.plan[owner]),
-        workflow_volumes: &volumes::around(cx.facts(), node),
-        id: &pod_id(cx, node),
-        pod_name: &pod_name(cx, path),
-        node_name: &node.name,
-        node_id: &names::node_id(program.name(), node),
-        on_exit: node.lineage.on_exit,
-        deadline: deadlines.into_iter().flatten().min(),
-        avoid_hosts: &[&node.data.avoid_hosts, hosts::avoided_by_caller(cx, node)].concat(),
-        now: cx.now,
-    };
-    pod::build(&request, task::build(&step)?)
+    attempt::with_pod_request(cx, path, |request| pod::build(request, task::build(&request.step)?))
 }
 
 fn abandon(cx: &mut Context, path: &Path, uid: String) {
@@ -327,6 +303,10 @@ fn result_before_end<'a>(cx: &'a Context, path: &Path) -> Option<&'a Ending> {
 
 fn handle_ending(cx: &mut Context, path: &Path, mut ending: Ending) {
     release(cx, path);
+    if path.is_in_pool() {
+        apply_gc(cx, path, ending.phase);
+        return leave_to_pool(cx, path, ending);
+    }
     if archives_logs(cx, path) {
         attempt::update(cx, path, |attempt| attempt.logs_to_keep = std::mem::take(&mut ending.started));
     }
@@ -396,10 +376,24 @@ fn apply_gc(cx: &mut Context, path: &Path, phase: Phase) {
 }
 
 fn conclude(cx: &mut Context, path: &Path, phase: Phase, message: String) {
+    if path.is_in_pool() {
+        let interrupted = state(cx, path).uid.is_some();
+        return leave_to_pool(cx, path, Ending { phase, message, interrupted, ..Ending::default() });
+    }
+    note_end(cx, path, phase);
+    end::conclude(cx, path, phase, message);
+}
+
+fn leave_to_pool(cx: &mut Context, path: &Path, ending: Ending) {
+    note_end(cx, path, ending.phase);
+    let is_lasting = state(cx, path).uid.is_none() || attempt::of(cx, path).stage == AttemptStage::TimedOut;
+    attempt::set_stage(cx, path, AttemptStage::Over { ending: ending.into(), is_lasting });
+}
+
+fn note_end(cx: &mut Context, path: &Path, phase: Phase) {
     if state(cx, path).uid.is_some() {
         cx.outbox.act(Action::Note(Note::PodEnded(phase)));
     }
-    end::conclude(cx, path, phase, message);
 }
 
 /// Owes the pod its release, from the commit that has its result until the worker reports it done.

@@ -2,6 +2,7 @@
 
 use tiphys_model::{Halt, Head, Node, Path, Phase, Query, Role, RootStage, Stage, State, Time, Var};
 
+use super::pool;
 use crate::Program;
 use crate::shard::context::{Context, Step, Stop};
 use crate::shard::vars::{FAILURES, STATUS};
@@ -38,6 +39,7 @@ pub fn step(cx: &mut Context, stage: RootStage) -> Step {
         RootStage::Exit => {
             cx.wait_while_paused(root)?;
             hooks::run_to_end(cx, root)?;
+            pool::drain(cx)?;
             let (phase, message) = judge(cx, root);
             finish(cx, root, phase, message);
             return Ok(());

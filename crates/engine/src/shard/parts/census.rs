@@ -1,6 +1,6 @@
 //! Keeps a shard's `Summary` in step with its nodes, one change at a time.
 
-use tiphys_model::{FailureGroup, Node, Phase, Role, SiteId, State, Summary};
+use tiphys_model::{FailureGroup, Node, Phase, Role, SiteId, State, Summary, TemplateId};
 
 use crate::Program;
 use crate::rows::{is_cache_hit, progress, remaining};
@@ -17,15 +17,23 @@ pub struct Share {
     unstarted: Option<(SiteId, u32, u32)>,
     progress: (u32, u32),
     ended: bool,
+    /// The pool whose items `pod` and `unstarted` are.
+    pool: Option<TemplateId>,
+    pool_pod: Option<Phase>,
 }
 
 impl Share {
     pub fn of(program: &Program, node: &Node) -> Self {
+        let pool = node.template.filter(|template| program.plan[*template].pool.is_some());
+        if node.path.is_in_pool() {
+            let pool_pod = (node.role == Role::PoolPod).then_some(node.phase);
+            return Self { pool, pool_pod, ended: node.phase.is_terminal(), ..Self::default() };
+        }
         // Argo counts the members of a containerSet besides their pod.
         let ((done, total), members) = (progress(node), &node.data.members);
         let succeeded = members.iter().filter(|member| member.phase == Phase::Succeeded).count();
         let progress = (done.saturating_add(succeeded as u32), total.saturating_add(members.len() as u32));
-        let mut share = Self { ended: node.phase.is_terminal(), progress, ..Self::default() };
+        let mut share = Self { ended: node.phase.is_terminal(), progress, pool, ..Self::default() };
         match (&node.state, node.site) {
             (State::Fanout(fanout), Some(site)) => {
                 let items = remaining(fanout);
@@ -36,6 +44,10 @@ impl Share {
         }
         share.pod = (node.attempt().is_some() && !is_cache_hit(node)).then_some(node.phase);
         share
+    }
+
+    fn unstarted_items(self) -> u32 {
+        self.unstarted.map_or(0, |(_, items, _)| items)
     }
 
     pub fn add_to(self, summary: &mut Summary, node: &Node) {
@@ -69,6 +81,16 @@ impl Share {
             step.unstarted = step.unstarted.saturating_add(items);
             summary.pods.unstarted = summary.pods.unstarted.saturating_add(pods);
         }
+        if let Some(tally) = self.pool.map(|pool| summary.pools.entry(pool).or_default()) {
+            self.pod.into_iter().for_each(|phase| tally.items.remove(phase));
+            self.pool_pod.into_iter().for_each(|phase| tally.pods.remove(phase));
+            tally.items.unstarted = tally.items.unstarted.saturating_sub(self.unstarted_items());
+        }
+        if let Some(tally) = new.pool.map(|pool| summary.pools.entry(pool).or_default()) {
+            new.pod.into_iter().for_each(|phase| tally.items.add(phase));
+            new.pool_pod.into_iter().for_each(|phase| tally.pods.add(phase));
+            tally.items.unstarted = tally.items.unstarted.saturating_add(new.unstarted_items());
+        }
         let shift = |sum: u64, old: u32, new: u32| (sum + u64::from(new)).saturating_sub(old.into());
         summary.progress.0 = shift(summary.progress.0, self.progress.0, new.progress.0);
         summary.progress.1 = shift(summary.progress.1, self.progress.1, new.progress.1);
@@ -82,7 +104,7 @@ fn add_ending(summary: &mut Summary, node: &Node) {
     for (resource, seconds) in node.attempt().iter().flat_map(|attempt| &attempt.resources) {
         *summary.resources.entry(resource.clone()).or_default() += seconds;
     }
-    if node.phase.is_failure() && node.state.is_leaf() {
+    if node.phase.is_failure() && node.state.is_leaf() && !node.path.is_in_pool() {
         summary.add_failures(&FailureGroup {
             template: node.template,
             phase: node.phase,

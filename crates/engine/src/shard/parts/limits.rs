@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tiphys_model::{Head, Holds, Key, Node, Path, PermitChange};
+use tiphys_model::{Head, Holds, Key, Node, Path, PermitChange, TemplateId};
 
 use super::permits::{Limit, Permits};
 use super::tree::Tree;
@@ -20,11 +20,12 @@ pub enum Hold {
     Template,
     Locks,
     Parallelism,
+    /// For a pooled item, a place in its pool.
     Unscheduled,
 }
 
 impl Hold {
-    const ALL: [Self; 4] = [Self::Template, Self::Locks, Self::Parallelism, Self::Unscheduled];
+    pub const ALL: [Self; 4] = [Self::Template, Self::Locks, Self::Parallelism, Self::Unscheduled];
     /// The run's own limits, in the order in which an item meets them.
     const OF_ITEMS: [Self; 3] = [Self::Template, Self::Parallelism, Self::Unscheduled];
 
@@ -98,8 +99,15 @@ impl Limits {
             Hold::Locks if node.data.locks.is_empty() => None,
             Hold::Locks => Some(Limit { key: Key::Locks(node.data.locks.clone()), size: None }),
             Hold::Parallelism => self.of_run(Key::Parallelism),
-            Hold::Unscheduled => self.of_run(Key::Unscheduled),
+            Hold::Unscheduled => {
+                let pool = node.template.and_then(|template| self.of_pool(template));
+                pool.or_else(|| self.of_run(Key::Unscheduled))
+            }
         }
+    }
+
+    fn of_pool(&self, template: TemplateId) -> Option<Limit> {
+        Some(Limit { key: Key::Pool(template), size: Some(self.program.plan[template].pool?.window()) })
     }
 
     fn of_run(&self, key: Key) -> Option<Limit> {
@@ -184,10 +192,9 @@ impl Limits {
 
     /// Hands the ledger every limit that the items of a fan-out will need in other shards.
     pub fn share(&mut self, fanout: &Node) {
-        for hold in Hold::OF_ITEMS {
-            if let Some(limit) = self.on(fanout, hold) {
-                self.permits.share(&limit);
-            }
+        let of_run = [Key::Parallelism, Key::Unscheduled].map(|key| self.of_run(key));
+        for limit in of_run.into_iter().chain([self.on(fanout, Hold::Template)]).flatten() {
+            self.permits.share(&limit);
         }
     }
 
@@ -221,6 +228,7 @@ impl Limits {
                 None => self.inherited,
             },
             Key::Parallelism | Key::Unscheduled => self.of_run(key.clone())?.size,
+            Key::Pool(template) => self.of_pool(*template)?.size,
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a turn gives besides its rows: the rest of the next commit, and the actions that follow it.
 
 use tiphys_model::mail::{LetterId, Report, ToCoordinator, ToShard};
+use tiphys_model::pool::{Enqueued, PoolOrder};
 use tiphys_model::{Commit, Discard, Path, PermitChange, RunId, ShardId, ShardRow};
 
 use crate::Action;
@@ -57,6 +58,14 @@ impl Outbox {
         self.commit.discards.push(pod);
     }
 
+    pub fn enqueue(&mut self, item: Enqueued) {
+        self.commit.enqueued.push(item);
+    }
+
+    pub fn order_pools(&mut self, order: PoolOrder) {
+        self.commit.pool_orders.push(order);
+    }
+
     pub fn remove_row(&mut self, path: Path) {
         self.commit.removed.push(path);
     }
@@ -65,9 +74,9 @@ impl Outbox {
         self.commit.abandoned.push(fanout);
     }
 
-    pub fn has_mail(&self) -> bool {
-        let Commit { consumed, to_coordinator, to_shards, .. } = &self.commit;
-        !(consumed.is_empty() && to_coordinator.is_empty() && to_shards.is_empty())
+    pub fn has_writes(&self) -> bool {
+        let Commit { consumed, to_coordinator, to_shards, removed, .. } = &self.commit;
+        !(consumed.is_empty() && to_coordinator.is_empty() && to_shards.is_empty() && removed.is_empty())
     }
 
     /// The commit so far, which lacks its head and its rows. The next one follows it in version.

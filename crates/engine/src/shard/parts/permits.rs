@@ -18,6 +18,7 @@ impl Limit {
             Key::Locks(_) => Wait::Lock,
             Key::Parallelism => Wait::Parallelism,
             Key::Unscheduled => Wait::UnscheduledCap,
+            Key::Pool(_) => Wait::PoolRoom,
         }
     }
 }
@@ -40,7 +41,7 @@ struct Counter {
 #[derive(Debug)]
 pub struct Permits {
     counters: BTreeMap<Key, Counter>,
-    /// The run's own limits that the ledger counts. It always counts locks.
+    /// The run's own limits that the ledger counts. It always counts locks and pools.
     shared: BTreeSet<Key>,
     /// Limits that may have both a free permit and a waiter.
     to_serve: BTreeSet<Key>,
@@ -56,7 +57,7 @@ impl Permits {
     }
 
     fn is_shared(&self, key: &Key) -> bool {
-        matches!(key, Key::Locks(_)) || self.shared.contains(key)
+        key.is_always_shared() || self.shared.contains(key)
     }
 
     fn counter(&mut self, limit: &Limit) -> &mut Counter {
@@ -86,7 +87,7 @@ impl Permits {
 
     pub fn give_back(&mut self, limit: &Limit) {
         // A lock goes back to the ledger even if we want it again, since others may be ahead of us.
-        let keep = self.shared.contains(&limit.key);
+        let keep = self.is_shared(&limit.key) && !matches!(limit.key, Key::Locks(_));
         let counter = self.counter(limit);
         counter.used = counter.used.saturating_sub(1);
         counter.spare += u32::from(keep);
@@ -167,7 +168,7 @@ impl Permits {
     pub fn settle(&mut self) -> Vec<PermitChange> {
         let mut changes = Vec::new();
         for (key, counter) in &mut self.counters {
-            let shared = matches!(key, Key::Locks(_)) || self.shared.contains(key);
+            let shared = key.is_always_shared() || self.shared.contains(key);
             let now = if shared {
                 Account { wanted: counter.demand, held: counter.used.into() }
             } else {

@@ -151,7 +151,7 @@ impl Tree {
 
     pub fn insert(&mut self, node: Node) {
         let path = node.path.clone();
-        self.summary.nodes += 1;
+        self.summary.nodes += u32::from(!path.is_in_pool());
         Share::of(&self.program, &node).add_to(&mut self.summary, &node);
         self.count_unfulfilled(&path, 1);
         let data_changed = *node.data != NodeData::default();
@@ -205,6 +205,15 @@ impl Tree {
     pub fn forget(&mut self, path: &Path) -> Option<Node> {
         self.dirty.remove(path);
         self.entries.remove(path).map(|entry| entry.node)
+    }
+
+    /// Undoes [`Self::insert`], for an unfinished node that has no children. Its row is still to be removed.
+    pub fn unmake(&mut self, path: &Path) {
+        if let Some(node) = self.forget(path) {
+            Share::of(&self.program, &node).replace_in(&mut self.summary, Share::default(), &node);
+            self.summary.nodes -= 1;
+            self.count_unfulfilled(path, -1);
+        }
     }
 
     /// Counts the summary afresh, which is right only while every row is in memory.
