@@ -9,12 +9,15 @@ use tiphys_engine::view;
 use tiphys_model::control::{Batch, Inbound, OpenShard, Post, Snapshot, Standing, Unreadable};
 use tiphys_model::crash::{self, CONDEMNED, SUSPECT, Wreck};
 use tiphys_model::mail::{LetterId, ToCoordinator, ToShard};
+use tiphys_model::pod::PodId;
 use tiphys_model::{
     CacheEntry, Commit, Discard, Due, Head, HoldsTexts, Key, Node, NodeWrite, Path, Phase, Picture, Run,
     RunId, ShardId, ShardRow, SiteId, Slot, Stage, State, Summary, Tally, Text, TextRef, Time,
 };
+use tiphys_pool::{Reply, Request};
 use tiphys_store::{Error, Found, Loaded, Mailbox, Reading, SlotLease, SlotOwner};
 
+use crate::queues::Queues;
 use crate::runs::Runs;
 
 /// By which pods say which database they belong to.
@@ -82,6 +85,7 @@ struct NodeRow {
 #[derive(Default)]
 pub struct Database {
     pub runs: Runs,
+    pub queues: Queues,
     shards: BTreeMap<ShardId, ShardEntry>,
     nodes: BTreeMap<(RunId, Path), NodeRow>,
     /// The Suspend nodes that wait for a user.
@@ -244,9 +248,10 @@ impl Database {
         rows.map(|((_, path), row)| (path, row))
     }
 
-    /// With their large texts read.
+    /// Those that users see, with their large texts read.
     pub fn nodes(&self, run: RunId) -> Vec<Node> {
-        let mut nodes: Vec<_> = self.rows(run).map(|(_, row)| row.read()).collect();
+        let mut nodes: Vec<_> =
+            self.rows(run).filter(|(path, _)| !path.is_in_pool()).map(|(_, row)| row.read()).collect();
         self.read_texts(run, nodes.texts_mut());
         nodes
     }
@@ -351,17 +356,17 @@ impl Database {
             wreck.end(&mut node, now);
             NodeWrite { node, live: false, data_changed: false }
         };
+        let live = if wreck.sealed { Vec::new() } else { self.shard_nodes(wreck.shard, true) };
+        let (of_pools, live): (Vec<_>, Vec<_>) = live.into_iter().partition(|node| node.path.is_in_pool());
         let commit = Commit {
             run: wreck.run,
             shard: wreck.shard,
             version: entry.version,
             head: if wreck.sealed { entry.head() } else { wreck.head(entry.head(), now) },
             sealed: true,
-            nodes: if wreck.sealed {
-                Vec::new()
-            } else {
-                self.shard_nodes(wreck.shard, true).into_iter().map(end).collect()
-            },
+            nodes: live.into_iter().map(end).collect(),
+            removed: of_pools.into_iter().map(|node| node.path).collect(),
+            pool_orders: vec![wreck.pool_order()],
             consumed: entry.mail.keys().copied().collect(),
             to_coordinator: wreck.to_coordinator().into(),
             to_shards: Vec::from_iter(wreck.to_parent()),
@@ -434,12 +439,20 @@ impl Database {
             self.inbox.insert(LetterId(self.last_letter), letter);
         }
         commit.to_shards.iter().for_each(|(to, letter)| self.post(*to, letter));
+        self.queues.commit(commit).iter().for_each(|(to, letter)| self.post(*to, letter));
         for discard in &commit.discards {
             let due = (discard.due == Due::Now).then(|| now + discard.delay);
             let row = DiscardRow { run, slot: lease.slot, pod: discard.clone(), due };
             self.discards.insert(discard.uid.clone(), row);
         }
         Ok(())
+    }
+
+    /// Serves a request of a pool's pod. Unless the transaction `lands`, only the reply comes of it.
+    pub fn exchange(&mut self, pod: &PodId, request: Request, lands: bool) -> Reply {
+        let (reply, letters) = self.queues.exchange(pod, request, lands);
+        letters.iter().for_each(|(to, letter)| self.post(*to, letter));
+        reply
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -9,6 +9,7 @@ use tiphys_store::SlotLease;
 use tiphys_worker::decide::Request;
 
 use crate::objects::WorkflowWrite;
+use crate::pool_pods::ToPoolPod;
 use crate::worker::{Callback, Process};
 use crate::world::World;
 
@@ -20,6 +21,8 @@ pub enum Event {
     Message(String, ToWorker),
     /// Runs in that process once it is not paused, unless it has crashed.
     InWorker(Process, Callback),
+    /// For the executor in the pod with this UID.
+    InPoolPod(String, ToPoolPod),
     /// A worker's request or transaction reaches its server, whatever has become of the worker.
     AtServer(Box<dyn FnOnce(&mut World)>),
     /// A request reaches the API server after its sender has given up on it.

@@ -1,9 +1,11 @@
 //! A deterministic simulation: the real engine, worker and coordinator state machines on a simulated
 //! store, network, clock and Kubernetes. One seed replays a run.
 //!
-//! [`Sim`] holds the processes, which are the `leader` and each `worker`, and the `world` that they act on:
-//! the `clock`, the `network`, the `database` with its `runs`, the `cluster` of pods, and the Workflow `objects`
-//! that a `user` edits, with the `checker` looking on. It hands each `event` to the part that it is for.
+//! [`Sim`] holds the processes, which are the `leader`, each `worker` and the `pool_pods`, and the `world` that they
+//! act on: the `clock`, the `network`, the `database` with its `runs` and `queues`, the `cluster` of pods, and
+//! the Workflow `objects` that a `user` edits, with the `checker` looking on.
+//!
+//! It hands each `event` to the part that it is for.
 //! Processes reach each other only through events.
 //!
 //! The SQL, the gRPC stream and the async shells are not in it. The tests on real processes cover those.
@@ -20,6 +22,8 @@ mod network;
 mod objects;
 mod options;
 pub mod play;
+mod pool_pods;
+mod queues;
 mod rng;
 mod runs;
 pub mod scenario;

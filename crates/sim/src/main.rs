@@ -8,12 +8,16 @@ use std::sync::Mutex;
 
 use tiphys_sim::{Feature, play, scenario};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn play_seed(seed: u64) -> BTreeSet<Feature> {
     let trace = scenario::faults_change_nothing(seed, None);
     if seed.is_multiple_of(4) {
         scenario::damage_stays_in_its_run(seed);
     }
     scenario::users_break_no_promise(seed, None);
+    scenario::pools_change_nothing(seed, None);
     trace.features
 }
 

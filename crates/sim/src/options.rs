@@ -20,6 +20,8 @@ pub struct Options {
     pub reload_always: bool,
     /// For how long faults are injected.
     pub chaos: Duration,
+    /// The faults also end the pods of pools, which changes what a workflow comes to.
+    pub loses_pool_pods: bool,
     pub sabotage: Option<Sabotage>,
     /// A service mesh adds a container to every pod.
     pub mesh: bool,
@@ -42,6 +44,7 @@ impl Default for Options {
             parallelism: None,
             reload_always: false,
             chaos: Duration::ZERO,
+            loses_pool_pods: false,
             sabotage: None,
             mesh: false,
             generated: false,
@@ -62,4 +65,6 @@ pub enum Sabotage {
     Version,
     /// A deleted Workflow goes at once.
     Finalizer,
+    /// A pool's pod is given items whether or not its claims were committed.
+    ClaimCommit,
 }

@@ -9,6 +9,7 @@ use crate::database::Database;
 pub fn check(database: &Database, run: RunId) {
     assert!(database.run(run).phase.is_terminal(), "P1: run {run} passed the barrier without a final phase");
     assert!(!database.has_permits(run), "P1: run {run} has finished and holds permits");
+    assert!(database.queues.is_empty(run), "P1: run {run} has finished with items queued or claimed");
     assert!(database.shards().all(|shard| shard.open.run != run || shard.sealed), "P1: a shard is unsealed");
 
     let (nodes, summary) = (database.nodes(run), database.summary(run));

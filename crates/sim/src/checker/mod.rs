@@ -1,29 +1,32 @@
 //! Judges the runs as things happen. A violation panics.
 //!
 //! P1, P2 and P5 are judged from what Kubernetes sees, and hold for any workflow. `workflows` has the rules
-//! for the Workflow objects, and `features` those for generated workflows.
+//! for the Workflow objects, `items` those for pools, and `features` those for generated workflows without pools.
 
 mod barrier;
 mod features;
+mod items;
 mod workflows;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::control::Batch;
-use tiphys_model::pod::PodPhase;
+use tiphys_model::pod::{PodId, PodPhase};
 use tiphys_model::{Commit, Halt, Path, Phase, RunId, Time};
 
 pub use self::features::Feature;
 use self::features::FeatureChecker;
+use self::items::Items;
 use self::workflows::WorkflowChecker;
 pub use self::workflows::unfinished_work;
-use crate::cluster::PodWrite;
+use crate::cluster::{PodWrite, Script};
 use crate::database::Database;
 use crate::objects::{Objects, WorkflowWrite};
 
 #[derive(Default)]
 pub struct Checker {
-    /// The pods that could run now, by UID, with their run and the limits that they count against.
+    /// The pods that could run now, by UID, and the items that do, by `UID/NAME`,
+    /// with their run and the limits that they count against.
     live: BTreeMap<String, (RunId, Vec<String>)>,
     /// The UID of the pod that ran each node of each generation.
     ran: BTreeMap<(RunId, u32, String), String>,
@@ -37,6 +40,8 @@ pub struct Checker {
     /// How many runs may be under way.
     most_runs: Option<u32>,
     workflows: WorkflowChecker,
+    items: Items,
+    items_run: usize,
     checks_features: bool,
     features: BTreeMap<RunId, FeatureChecker>,
     /// Until then, faults may delay anything.
@@ -105,20 +110,20 @@ impl Checker {
         if !can_run {
             self.live.remove(&view.uid);
         } else if !self.live.contains_key(&view.uid) {
-            assert!(!self.finished.contains(&run), "P1: {name} can run after its workflow has finished");
             self.workflows.check_live(objects, database.run(run));
-            let whole = self.parallelism.get(&run).map(|size| (format!("parallelism of {run}"), *size));
-            let limits: Vec<_> = script.holds.iter().cloned().chain(whole).collect();
-            for (key, size) in &limits {
-                let others = self.live.values().filter(|(_, held)| held.contains(key)).count();
-                assert!(others < *size, "P5: {name} exceeds {key}, whose size is {size}");
-            }
-            self.live.insert(view.uid.clone(), (run, limits.into_iter().map(|(key, _)| key).collect()));
-            self.peak = self.peak.max(self.live.len());
+            let limits = match pod_id.path.pool_template() {
+                Some(id) => {
+                    let size = database.runs.program(run).plan[id].pool.expect("the template has a pool");
+                    vec![(format!("pool {id} of {run}"), size.pods as usize)]
+                }
+                None => self.limits(run, script),
+            };
+            self.admit(view.uid.clone(), run, name, limits);
         }
         if view.phase == PodPhase::Running {
             match self.ran.insert((run, pod_id.generation, name.clone()), view.uid.clone()) {
                 Some(earlier) => assert_eq!(earlier, view.uid, "P2: {name} has run in two pods"),
+                None if pod_id.path.is_in_pool() => {}
                 None => self.history.push((run, name.clone())),
             }
         }
@@ -127,7 +132,52 @@ impl Checker {
         }
     }
 
+    fn limits(&self, run: RunId, script: &Script) -> Vec<(String, usize)> {
+        let whole = self.parallelism.get(&run).map(|size| (format!("parallelism of {run}"), *size));
+        script.holds.iter().cloned().chain(whole).collect()
+    }
+
+    fn admit(&mut self, key: String, run: RunId, name: &str, limits: Vec<(String, usize)>) {
+        assert!(!self.finished.contains(&run), "P1: {name} can run after its workflow has finished");
+        for (limit, size) in &limits {
+            let others = self.live.values().filter(|(_, held)| held.contains(limit)).count();
+            assert!(others < *size, "P5: {name} exceeds {limit}, whose size is {size}");
+        }
+        self.live.insert(key, (run, limits.into_iter().map(|(limit, _)| limit).collect()));
+        self.peak = self.peak.max(self.live.len());
+    }
+
+    /// Kubernetes counts a pod that `is_lost` as ended, so only P2 holds of its items.
+    pub fn saw_item_start(&mut self, pod: &PodId, uid: &str, script: &Script, is_lost: bool) {
+        let name = &script.node_name;
+        self.items.saw_start(pod.run, pod.generation, name);
+        self.history.push((pod.run, name.clone()));
+        self.items_run += 1;
+        if !is_lost {
+            self.admit(format!("{uid}/{name}"), pod.run, name, self.limits(pod.run, script));
+        }
+    }
+
+    pub fn saw_item_end(&mut self, pod: &PodId, uid: &str, name: &str, has_succeeded: bool) {
+        self.live.remove(&format!("{uid}/{name}"));
+        if has_succeeded {
+            self.items.saw_success(pod.run, pod.generation, name);
+        }
+    }
+
+    /// The pod with this UID has ended, or has been given up.
+    pub fn saw_items_cut_off(&mut self, uid: &str) {
+        self.live.retain(|key, _| key.split_once('/').is_none_or(|(of, _)| of != uid));
+    }
+
+    pub fn items_run(&self) -> usize {
+        self.items_run
+    }
+
     pub fn saw_commit(&mut self, now: Time, database: &Database, commit: &Commit) {
+        if self.checks_features && database.is_intact() {
+            self.items.saw_commit(commit);
+        }
         if database.is_intact()
             && let Some(cause) = &commit.head.broken
         {
@@ -147,7 +197,10 @@ impl Checker {
             self.parallelism.extend(program.plan.parallelism.map(|size| (run, size as usize)));
             if let Some(features) = self.features.get_mut(&run) {
                 features.saw_retry();
-            } else if self.checks_features && program.spec.generation == 0 {
+            } else if self.checks_features
+                && program.spec.generation == 0
+                && program.plan.templates.iter().all(|it| it.pool.is_none())
+            {
                 self.features.insert(run, FeatureChecker::new(program.clone()));
             }
         }

@@ -144,7 +144,21 @@ pub fn has_succeeded(container: &Container) -> bool {
     matches!(container.state, ContainerState::Terminated { exit_code: 0, .. })
 }
 
-fn kill(pod: &mut PodView, now: Time) {
+pub fn has_exited(container: &Container) -> bool {
+    matches!(container.state, ContainerState::Terminated { .. })
+}
+
+/// Shows what the process in the first container has written, if it has ended.
+pub fn read_message(pod: &mut PodView, written: Option<String>) {
+    if let Some(ContainerState::Terminated { message, .. }) =
+        pod.containers.first_mut().map(|it| &mut it.state)
+        && written.is_some()
+    {
+        *message = written;
+    }
+}
+
+pub fn kill(pod: &mut PodView, now: Time) {
     for index in 0..pod.containers.len() {
         exit(pod, index, if pod.containers[index].name == PROXY { 1 } else { 143 }, None, now);
     }

@@ -15,7 +15,7 @@ use tiphys_model::{Slot, Time};
 use tiphys_worker::decide::{Call, Reply, Request};
 
 use self::kubelet::Transition;
-use self::script::Script;
+pub use self::script::Script;
 use crate::clock::Timers;
 use crate::options::{Options, Sabotage};
 use crate::rng::Rng;
@@ -30,6 +30,7 @@ pub struct Pod {
 }
 
 /// An entry of the log.
+#[derive(Clone)]
 pub struct PodWrite {
     pub pod: Pod,
     /// Whose watch had the pod.
@@ -40,6 +41,8 @@ pub struct PodWrite {
 pub struct Cluster {
     pods: BTreeMap<String, Pod>,
     log: Vec<PodWrite>,
+    /// By UID: the termination messages that processes have written so far.
+    messages: BTreeMap<String, String>,
     /// Values by name and key.
     config_maps: BTreeMap<(String, String), String>,
     transitions: Timers<(PodRef, Transition)>,
@@ -55,6 +58,7 @@ impl Cluster {
         Self {
             pods: BTreeMap::new(),
             log: Vec::new(),
+            messages: BTreeMap::new(),
             config_maps: BTreeMap::new(),
             transitions: Timers::default(),
             rng,
@@ -80,6 +84,10 @@ impl Cluster {
     /// How many writes workers have asked for.
     pub fn writes(&self) -> u64 {
         self.writes
+    }
+
+    pub fn created(&self) -> u64 {
+        self.created
     }
 
     pub fn config_map(&self, name: &str, key: &str) -> Option<String> {
@@ -151,9 +159,33 @@ impl Cluster {
             // Each pod has a host of its own, so that a host in an affinity names the pod that ran there.
             let (script, manifest, host) =
                 (script.clone(), manifest.clone(), format!("node-{}", self.log.len()));
-            let mut next = Vec::new();
-            self.change(&name, |pod| next = kubelet::apply(transition, pod, &script, &manifest, host, now));
+            let (mut next, message) = (Vec::new(), self.messages.get(&uid).cloned());
+            self.change(&name, |pod| {
+                next = kubelet::apply(transition, pod, &script, &manifest, host, now);
+                kubelet::read_message(pod, message);
+            });
             next.into_iter().for_each(|(delay, transition)| self.plan(&name, now + delay, transition));
+        }
+    }
+
+    pub fn leave_message(&mut self, pod: &PodRef, message: String) {
+        self.messages.insert(pod.uid.clone(), message);
+    }
+
+    /// The process in the pod's first container exits.
+    pub fn end_main(&mut self, pod: &PodRef, code: i32, now: Time) {
+        self.transitions.add(now + self.rng.millis(50), (pod.clone(), Transition::Exit(0, code)));
+    }
+
+    /// Ends a pod at once, for one of the kubelet's reasons. Its message may be lost with its node.
+    pub fn kill(&mut self, pod: &PodRef, reason: &str, keeps_message: bool, now: Time) {
+        let message = if keeps_message { self.messages.remove(&pod.uid) } else { None };
+        if self.pod(&pod.name).is_some_and(|it| it.view.uid == pod.uid && !it.view.has_ended()) {
+            self.change(&pod.name, |pod| {
+                kubelet::kill(pod, now);
+                kubelet::read_message(pod, message);
+                pod.reason = Some(reason.into());
+            });
         }
     }
 

@@ -1,4 +1,4 @@
-//! What a pod does: its annotation `do` says so, in commands split by `;`.
+//! What a pod does: its annotation `do` or its variable `DO` says so, in commands split by `;`.
 //!
 //! | Command | Effect |
 //! |---|---|
@@ -52,12 +52,21 @@ pub struct Script {
 impl Script {
     pub fn of(manifest: &Value, pod_id: &PodId) -> Self {
         let annotation = |name: &str| manifest["metadata"]["annotations"][name].as_str().unwrap_or_default();
-        let mut script = Self {
-            node_name: annotation(labels::NODE_NAME).into(),
-            containers: own_containers(manifest),
-            ..Self::default()
+        let variable = list(&manifest["spec"]["containers"][0]["env"]).iter().find(|it| it["name"] == "DO");
+        let node_name = annotation(labels::NODE_NAME);
+        let script = match variable.and_then(|variable| variable["value"].as_str()) {
+            // There the variable is for the items.
+            _ if pod_id.path.is_in_pool() => {
+                Self::parse(&format!("serve; {}", annotation("do")), node_name, pod_id)
+            }
+            text => Self::parse(text.unwrap_or(annotation("do")), node_name, pod_id),
         };
-        for command in annotation("do").split(';').map(str::trim).filter(|command| !command.is_empty()) {
+        Self { containers: own_containers(manifest), ..script }
+    }
+
+    pub fn parse(text: &str, node_name: &str, pod_id: &PodId) -> Self {
+        let mut script = Self { node_name: node_name.into(), ..Self::default() };
+        for command in text.split(';').map(str::trim).filter(|command| !command.is_empty()) {
             let (verb, rest) = command.split_once(' ').unwrap_or((command, ""));
             let number = || rest.parse::<u32>().unwrap_or_else(|_| panic!("'{command}' needs a number"));
             let first_try = pod_id.generation == 0;

@@ -50,6 +50,7 @@ impl Leader {
             window,
             max_nodes,
             artifact_repository,
+            api_url: Some("https://api.invalid".into()),
             ..Settings::default()
         };
         let controller =

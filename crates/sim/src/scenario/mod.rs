@@ -1,6 +1,7 @@
 //! What one seed stands for.
 
 mod lifecycle;
+mod pools;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use tiphys_model::{Halt, Phase, RunId};
 
 pub use self::lifecycle::users_break_no_promise;
+pub use self::pools::pools_change_nothing;
 pub use crate::generate::Workflow;
 use crate::generate::{self, SEMAPHORE};
 use crate::rng::Rng;

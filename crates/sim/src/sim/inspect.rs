@@ -77,6 +77,16 @@ impl Sim {
         self.world.checker.ran(run).collect()
     }
 
+    /// How many attempts have run in pools.
+    pub fn items_run(&self) -> usize {
+        self.world.checker.items_run()
+    }
+
+    /// How many pods have been made.
+    pub fn pods_made(&self) -> u64 {
+        self.world.cluster.created()
+    }
+
     pub fn pod_names(&self) -> Vec<&str> {
         self.world.cluster.pods().map(|pod| pod.view.name.as_str()).collect()
     }

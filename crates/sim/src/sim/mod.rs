@@ -12,7 +12,7 @@ use tiphys_model::{Command, Halt, Outcome, Phase, RunId, Time};
 pub use self::inspect::Tree;
 use crate::checker::{Checker, unfinished_work};
 use crate::clock::{Clock, Timers};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, PodWrite};
 use crate::database::{Damage, Database};
 use crate::event::{Event, ToLeader};
 use crate::faults::{Fault, Faults, WorkerFault};
@@ -20,6 +20,7 @@ use crate::leader::Leader;
 use crate::network::Network;
 use crate::objects::Objects;
 use crate::options::{Options, Sabotage};
+use crate::pool_pods::PoolPods;
 use crate::rng::Rng;
 use crate::user;
 use crate::worker::Worker;
@@ -37,6 +38,7 @@ pub struct Sim {
     faults: Faults,
     leader: Leader,
     workers: Vec<Worker>,
+    pool_pods: PoolPods,
     /// How much of the API server's log the checker and the workers have been told of.
     announced: usize,
     /// The names of the Workflows that a test knows by their runs.
@@ -78,6 +80,7 @@ impl Sim {
             faults,
             leader,
             workers,
+            pool_pods: PoolPods::new(&options, faults_end),
             announced: 0,
             submitted: BTreeMap::new(),
             collects_garbage: false,
@@ -114,6 +117,7 @@ impl Sim {
             Event::InWorker(process, callback) => {
                 workers[process.worker].handle_callback(world, process, callback)
             }
+            Event::InPoolPod(uid, event) => self.pool_pods.handle(world, &uid, event),
             Event::AtServer(effect) => effect(world),
             Event::LateRequest(request) => _ = world.cluster.serve(world.clock.now(), &request),
             Event::Fault => {
@@ -158,6 +162,11 @@ impl Sim {
         let news = &cluster.log()[std::mem::replace(&mut self.announced, cluster.log().len())..];
         news.iter().for_each(|write| checker.saw_pod(database, objects, write));
         if !news.is_empty() {
+            let is_of_pool =
+                |write: &&PodWrite| write.pod.view.id.as_ref().is_some_and(|id| id.path.is_in_pool());
+            for write in Vec::from_iter(news.iter().filter(is_of_pool).cloned()) {
+                self.pool_pods.handle_pod_write(&mut self.world, &write);
+            }
             self.workers.iter_mut().for_each(|worker| worker.handle_pod_writes(&mut self.world));
         }
         let world = &mut self.world;

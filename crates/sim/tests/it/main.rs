@@ -10,6 +10,7 @@ mod limits;
 mod loops;
 mod manual_retry;
 mod pods;
+mod pools;
 mod promises;
 mod retries;
 mod values;

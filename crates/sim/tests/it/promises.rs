@@ -56,6 +56,26 @@ fn a_loop_that_runs_one_item_at_a_time_keeps_its_order_through_a_pause() {
 }
 
 #[test]
+fn pools_give_the_same_tree_and_run_no_item_twice() {
+    let items: Vec<_> =
+        (0..80).map(|seed| catch_unwind(|| scenario::pools_change_nothing(seed, None)).ok()).collect();
+    let failed: Vec<_> = (0..items.len()).filter(|&seed| items[seed].is_none()).collect();
+    assert!(failed.is_empty(), "seeds {failed:?} failed");
+    assert!(items.into_iter().flatten().sum::<usize>() > 300, "next to nothing ran in a pool");
+}
+
+#[test]
+fn an_item_runs_twice_if_its_claim_is_not_committed() {
+    let breaks_p2 = |seed| {
+        let panic = catch_unwind(|| scenario::pools_change_nothing(seed, Some(Sabotage::ClaimCommit))).err();
+        panic.is_some_and(|panic| {
+            panic.downcast_ref::<String>().is_some_and(|text| text.contains("has run twice"))
+        })
+    };
+    assert!((0..300).any(breaks_p2));
+}
+
+#[test]
 fn a_seed_replays_its_run() {
     each_seed(0..8, |seed| {
         assert_eq!(scenario::faults_change_nothing(seed, None), scenario::faults_change_nothing(seed, None))

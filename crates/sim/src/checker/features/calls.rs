@@ -37,7 +37,7 @@ pub fn check_end(record: &Record, change: &NodeChange, seen: &mut Seen) {
         !has_succeeded || is_cut_short || *phase == Phase::Succeeded,
         "P3: {name}'s pod succeeded: {message}"
     );
-    if ran.script.containers.len() > 1 && !is_cut_short && pod.host.is_some() {
+    if ran.script.containers.len() > 1 && !is_cut_short && node.pod().is_some_and(|pod| pod.host.is_some()) {
         assert_eq!(node.data.members.len(), ran.script.containers.len(), "{name} has lost members");
         seen.insert(Feature::ContainerSet);
         if ran.script.unstartable.is_some() && message.contains("StartError") {
@@ -53,7 +53,9 @@ pub fn check_memo(database: &Database, change: &NodeChange, seen: &mut Seen) {
     if !change.became(|node| node.phase == Phase::Succeeded && node.stage >= Stage::Hooks) {
         return;
     }
-    let is_same = |saved: &Values| saved.parameters == node.data.outputs.parameters;
+    let values =
+        |of: &Values| Vec::from_iter(of.parameters.iter().map(|it| (it.name.clone(), it.value.clone())));
+    let is_same = |saved: &Values| values(saved) == values(&node.data.outputs);
     let is_saved = database.cached(&memo.cache_name, &memo.key).iter().any(|entry| is_same(&entry.outputs));
     assert!(is_saved, "the outputs of {} were never in the cache: {memo:?}", node.name);
     assert!(

@@ -51,13 +51,15 @@ impl FailFast {
 
             // Other shards may use the permits that they have, but never get the failed step's.
             let is_child = |it: &&Node| record.boundary(it).is_some_and(|boundary| boundary.path == *scope);
-            if change.became(|node| node.holds.slot)
+            if change.became(|node| node.holds.template)
                 && is_child(&node)
                 && !halted.known_in.is_empty()
                 && let Some(size) = record.owner(node).and_then(|owner| owner.parallelism)
             {
-                let holders =
-                    record.under(scope).filter(is_child).filter(|it| it.holds.slot && !it.phase.is_failure());
+                let holders = record
+                    .under(scope)
+                    .filter(is_child)
+                    .filter(|it| it.holds.template && !it.phase.is_failure());
                 assert!(holders.count() < size as usize, "{} has the permit that a failure freed", node.name);
             }
         }
