@@ -137,6 +137,11 @@ pub struct ContainerRun {
 }
 
 impl Pod {
+    pub fn is_of_pool(&self) -> bool {
+        let mut variables = self.spec.init_containers.iter().flat_map(|container| &container.env);
+        variables.any(|variable| variable.name == "TIPHYS_TASK" && variable.value.contains(r#""pool":{"#))
+    }
+
     pub fn name(&self) -> &str {
         &self.metadata.name
     }

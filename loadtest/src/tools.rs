@@ -99,6 +99,14 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Writes a certificate for 127.0.0.1 that signs itself, and its key.
+pub fn write_certificate(certificate: &str, key: &str) -> Result<()> {
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=test \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    let mut openssl = Command::new(locate("openssl")?);
+    output(openssl.args(request.split_whitespace()).args(["-out", certificate, "-keyout", key])).map(drop)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 pub use self::figures::{Cost, Drain, Figures};
-pub(crate) use self::meter::cpu_seconds;
+pub(crate) use self::meter::{Meter, cpu_seconds};
 pub use self::options::{Contender, Options};
 pub use self::report::Report;
 pub use self::rival::RIVAL;

@@ -2,6 +2,7 @@
 
 mod clients;
 mod fairness;
+mod pool;
 mod recovery;
 mod scaling;
 
@@ -31,6 +32,8 @@ pub enum Experiment {
     Fairness(fairness::Options),
     /// The time that each client takes on a large run against a small one, and what a retry touches.
     Clients(clients::Options),
+    /// A loop in a pool, with real processes: against `xargs`, or through faults with a ledger.
+    Pool(pool::Options),
 }
 
 impl Experiment {
@@ -40,6 +43,7 @@ impl Experiment {
             Self::Recovery(options) => recovery::run(options)?,
             Self::Scaling(options) => scaling::run(options)?,
             Self::Fairness(options) => fairness::run(options)?,
+            Self::Pool(options) => pool::run(options)?,
             Self::Clients(options) => return clients::run(options),
         };
         stack.health()?;

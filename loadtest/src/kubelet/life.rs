@@ -1,5 +1,6 @@
 //! Plays one pod's script against the API server.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,10 +10,12 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::executor::Executor;
 use super::script::{Lasts, Script};
 use super::{NODE, Shared, Sighting, status};
 use crate::api::{RETRY_PAUSE, pods_path};
 use crate::objects::{Object, Pod};
+use crate::process::Signal;
 
 /// Why a script ends early: the pod is gone or has ended, or a write was refused.
 struct Over;
@@ -62,6 +65,9 @@ impl Life {
                 self.shared.complain(format!("POST {collection}: {failure}"));
             }
         }
+        if let Some(tiphys) = self.script.executor.take() {
+            return Box::pin(self.execute(&tiphys)).await;
+        }
         if self.script.is_instant() {
             return self.end_at_once().await;
         }
@@ -105,6 +111,31 @@ impl Life {
             }
             stopped => self.die(stopped, Some(started)).await?,
         };
+        self.end(end).await
+    }
+
+    async fn execute(&mut self, tiphys: &Path) -> Result<(), Over> {
+        self.bind().await?;
+        let manifest = serde_json::from_str(&self.write(Method::PATCH, "/status", &json!({})).await?);
+        let started = status::now();
+        let mut executor = match Executor::start(tiphys, &manifest.unwrap_or_default()).await {
+            Ok(executor) => executor,
+            Err(error) => {
+                self.shared.complain(format!("{}: {error:#}", self.path));
+                return Err(Over);
+            }
+        };
+        let running = status::running(&self.pod(), started);
+        self.write_status(running).await?;
+        tokio::select! {
+            _ = executor.exit_code() => {}
+            end = self.wait(Lasts::UntilTold, true) => {
+                executor.signal(if matches!(end?, StageEnd::Elapsed) { Signal::SIGKILL } else { Signal::SIGTERM });
+            }
+        }
+        let code = executor.exit_code().await;
+        let end =
+            status::exited(&self.pod(), started, status::now(), code, executor.message().ok().as_deref());
         self.end(end).await
     }
 

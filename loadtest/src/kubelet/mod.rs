@@ -1,8 +1,10 @@
-//! A scripted scheduler and kubelet for one namespace. It writes statuses and runs nothing.
+//! A scripted scheduler and kubelet for one namespace. It writes statuses, and runs nothing but the
+//! executors of pools.
 //!
 //! It never touches a gated pod. An instant pod costs one status write and gets no node. Any other is
 //! bound, made Running and ended: three writes.
 
+mod executor;
 mod life;
 mod script;
 mod status;

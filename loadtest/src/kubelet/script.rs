@@ -1,5 +1,6 @@
 //! What a scripted pod does, and how its annotations say so.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -55,6 +56,8 @@ pub struct Script {
     pub recording: Option<Value>,
     /// A collection's path, and an object that is created there before the pod runs.
     pub creates: Option<(String, Value)>,
+    /// A `tiphys` that really runs as the pod's executor, and decides its end. A release kills it.
+    pub executor: Option<PathBuf>,
 }
 
 impl Default for Script {
@@ -68,6 +71,7 @@ impl Default for Script {
             message: None,
             recording: None,
             creates: None,
+            executor: None,
         }
     }
 }

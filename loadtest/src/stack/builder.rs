@@ -55,6 +55,7 @@ pub(super) struct Settings {
     pub tiphys: PathBuf,
     pub lease: Duration,
     pub proxies: bool,
+    pub pools: bool,
     pub all_namespaces: bool,
     pub cap_mebibytes: Option<u64>,
     pub coordinator_flags: Vec<String>,
@@ -78,6 +79,7 @@ impl Builder {
             tiphys,
             lease: Duration::from_secs(10),
             proxies: false,
+            pools: false,
             all_namespaces: false,
             cap_mebibytes: None,
             coordinator_flags: Vec::new(),
@@ -132,6 +134,16 @@ impl Builder {
     pub fn proxies(mut self) -> Self {
         self.settings.proxies = true;
         self
+    }
+
+    /// Runs the executors of pools as processes, which reach the first coordinator. Other pods succeed at once.
+    pub fn pools(mut self) -> Self {
+        self.settings.pools = true;
+        let tiphys = self.settings.tiphys.clone();
+        self.script(move |pod| Script {
+            executor: pod.is_of_pool().then(|| tiphys.clone()),
+            ..Script::default()
+        })
     }
 
     /// As Kubernetes would, kills a coordinator or worker that passes this many MiB, and starts again one

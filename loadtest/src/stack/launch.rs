@@ -34,6 +34,9 @@ pub(super) fn coordinator(stack: &Stack, index: usize) -> Result<Server> {
     if let Cluster::RealNode { .. } = stack.cluster {
         server.flag("--executor-image", "tiphys-executor:local");
         server.flag("--api-url", format!("https://{http_address}"));
+    } else if stack.settings.pools {
+        let first = stack.coordinators.first().and_then(Server::http_address);
+        server.flag("--api-url", format!("http://{}", first.unwrap_or(http_address)));
     }
     server.arguments.extend(stack.settings.coordinator_flags.iter().map(Into::into));
     (server.http, server.ports) = (Some(http_address), vec![grpc, http]);

@@ -80,6 +80,7 @@ fn ours(bench: &Bench, example: &str, arguments: &str) -> Finished {
 fn the_loops_run_as_many_pods_as_they_are_asked_to() {
     for (example, arguments, pods) in [
         ("fan-out.yaml", "-p count=30 --shard-size 10", "31 pods in"),
+        ("pool.yaml", "-p count=600", "600 items in"),
         ("flat-150k.yaml", "--runtime simulated -p count=1500", "1,500 pods in"),
         ("nested-150k.yaml", "--runtime simulated -p regions=3 -p sites=4", "720 pods in"),
     ] {

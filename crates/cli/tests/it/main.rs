@@ -14,6 +14,7 @@ mod large;
 mod local;
 mod neighbours;
 mod node;
+mod pools;
 mod reports;
 mod rig;
 mod run;

@@ -3,6 +3,7 @@
 mod artifacts;
 mod deploy;
 mod pods;
+mod pools;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener};

@@ -1,12 +1,9 @@
 //! What the tests on a real API server share: a stack, manifests and waits.
 
-use std::process::Command;
-
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 use tiphys_loadtest::objects::{Node, Workflow};
 use tiphys_loadtest::stack::{Builder, Mode, Server, Stack};
-use tiphys_loadtest::tools;
 
 use crate::local::TIPHYS;
 
@@ -87,13 +84,4 @@ pub fn leads(server: &Server) -> bool {
 
 pub fn leader(stack: &Stack) -> Result<&Server> {
     stack.wait_for("one leads", || Ok(stack.coordinators().iter().find(|it| it.is_up() && leads(it))))
-}
-
-/// Writes a certificate for 127.0.0.1 that signs itself, and its key.
-pub fn write_certificate(certificate: &str, key: &str) -> Result<()> {
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=test \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    let mut openssl = Command::new(tools::locate("openssl")?);
-    tools::output(openssl.args(request.split_whitespace()).args(["-out", certificate, "-keyout", key]))
-        .map(drop)
 }

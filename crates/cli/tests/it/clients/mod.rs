@@ -17,7 +17,8 @@ use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::objects::Pod;
 use tiphys_loadtest::stack::{Builder, Ran, Stack};
 
-use crate::rig::{self, workflow, write_certificate};
+use crate::rig::{self, workflow};
+use tiphys_loadtest::tools::write_certificate;
 
 fn builder() -> Builder {
     rig::builder().workers(1).shard_size(100)

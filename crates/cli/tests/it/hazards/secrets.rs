@@ -11,7 +11,8 @@ use tiphys_loadtest::tools;
 use tiphys_model::exec::{LINK_VAR, Link};
 
 use super::{ends_tidy, storm_of_errors, wait_for_metric};
-use crate::rig::{builder, fan_out, wait_for_running_pods, why, workflow, write_certificate};
+use crate::rig::{builder, fan_out, wait_for_running_pods, why, workflow};
+use tiphys_loadtest::tools::write_certificate;
 
 #[test]
 fn the_grpc_stream_runs_over_tls_and_only_to_a_certificate_that_the_worker_trusts() -> Result<()> {

@@ -23,7 +23,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 
 use crate::local::TIPHYS;
-use crate::rig::write_certificate;
+use tiphys_loadtest::tools::write_certificate;
 
 const INJECTED: &str = "mesh-proxy";
 const PODS: &str = "/api/v1/namespaces/tiphys/pods";
