@@ -7,7 +7,7 @@ use tiphys_model::labels;
 
 use super::manifest::Manifest;
 use super::request::Request;
-use super::{containers, placement, pooled, wrap};
+use super::{containers, placement, pool, wrap};
 use crate::Error;
 use crate::error::{InField, Result};
 use crate::json::{append, integer, into_list, into_text, is_set, list, take, take_list, text};
@@ -89,7 +89,7 @@ pub fn build(request: &Request, mut task: Task) -> Result<Manifest> {
     spec["volumes"] = volumes.into();
     apply_patches(request, take(&mut template, "podSpecPatch"), &mut spec)?;
     if let Some(pool) = &mut task.pool {
-        pooled::leave_to_items(&mut spec, pool);
+        pool::leave_to_items(&mut spec, pool);
     }
 
     placement::constrain(&mut spec, request.avoid_hosts)?;

@@ -4,9 +4,10 @@ mod assess;
 mod build;
 mod containers;
 mod executor;
+mod item;
 mod manifest;
 mod placement;
-mod pooled;
+mod pool;
 mod request;
 mod secrets;
 #[cfg(test)]
@@ -16,6 +17,7 @@ mod wrap;
 
 pub use assess::{Verdict, assess, assess_item};
 pub use build::build;
+pub use item::item;
 pub use manifest::Manifest;
-pub use pooled::{item, pool_task};
+pub use pool::pool_task;
 pub use request::Request;
