@@ -325,7 +325,7 @@ impl<'a> Step<'a> {
         let was_signalled = report.as_ref().is_some_and(|report| report.interrupted);
         let deleted = signs.interrupted
             || pod.deletion.is_some()
-                && (was_signalled || failed && culprit.as_ref().is_none_or(Exit::is_by_signal));
+                && (was_signalled || failed && culprit.as_ref().is_none_or(|exit| self.may_be_killed(exit)));
         let disrupted = deleted || disruption(pod).is_some();
         let status = pod.message.as_deref().or(pod.reason.as_deref()).map(str::trim);
         let (phase, message) = if let Some(status) =
@@ -367,6 +367,13 @@ impl<'a> Step<'a> {
             members: if is_set { self.own.iter().copied().map(member).collect() } else { Vec::new() },
             started: self.own.iter().filter(|own| own.may_have_run()).map(|own| own.name.clone()).collect(),
         }
+    }
+
+    /// Whether the deletion of its pod would explain this exit. A mesh's proxy may exit 1 when it is told to stop.
+    fn may_be_killed(&self, exit: &Exit) -> bool {
+        let came_first =
+            |own| Exit::of(own).is_some_and(|own| own.code == 0 && own.finished_at <= exit.finished_at);
+        exit.is_by_signal() || !self.own.is_empty() && self.own.iter().copied().all(came_first)
     }
 
     fn is_own(&self, exit: &Exit) -> bool {

@@ -75,6 +75,12 @@ fn an_item_runs_twice_if_its_claim_is_not_committed() {
     assert!((0..300).any(breaks_p2));
 }
 
+/// In this seed a pod is deleted for its `pendingTimeout` just after its step has succeeded.
+#[test]
+fn a_proxy_that_exits_1_as_its_pod_is_deleted_is_not_blamed() {
+    assert!(scenario::faults_change_nothing(3841, None).features.contains(&Feature::PendingTimeoutPassed));
+}
+
 #[test]
 fn a_seed_replays_its_run() {
     each_seed(0..8, |seed| {
