@@ -31,7 +31,10 @@ pub fn step(cx: &mut Context, path: &Path) {
             Err(Stop::Blocked) if path.is_in_pool() => return,
             Err(Stop::Blocked) => {
                 metrics::emit_realtime(cx, path);
-                hooks::fire(cx, path);
+                // After a manual retry, the nodes above it may not have their locks yet.
+                if !cx.tree.get(path).is_some_and(|node| reopen::is_early(cx, node)) {
+                    hooks::fire(cx, path);
+                }
                 if !cx.agenda.has_children() {
                     return;
                 }

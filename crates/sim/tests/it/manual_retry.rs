@@ -229,3 +229,22 @@ fn a_random_input_of_a_template_that_goes_on_keeps_its_value() {
         assert_eq!(script(sim, run, "b"), format!("flaky; {}", script(sim, run, "a")));
     });
 }
+
+#[test]
+fn the_hooks_of_a_retried_run_wait_for_its_lock() {
+    let locked = |body: &str| format!("\nsynchronization: {{mutexes: [{{name: m}}]}}\ntemplates:\n{body}");
+    let hooked = locked(
+        "- name: main
+  steps: [[{name: a, template: inner, hooks: {running: {expression: steps.a.status == 'Running', template: pod}}}]]
+- {name: inner, steps: [[{name: b, <<sleep 2; flaky>>}]]}",
+    );
+    check(&hooked, |sim, run| {
+        assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Failed, 2));
+        sim.submit(&crate::spec(&locked("- {name: main, steps: [[{name: holder, <<sleep 100>>}]]}")));
+        sim.pass(crate::seconds(5));
+        sim.retry(run, true, &[], &[]);
+        sim.pass(crate::seconds(30));
+        assert_eq!(sim.ran(run).len(), 2);
+        assert_eq!((sim.finish(run), sim.ran(run).len()), (Phase::Succeeded, 4));
+    });
+}
