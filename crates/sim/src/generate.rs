@@ -207,7 +207,8 @@ impl Generator<'_> {
         template["containerSet"] =
             json!({"containers": [member("a", &[]), member("b", &["a"]), member("main", &["b"])]});
         match self.rng.below(5) {
-            0 => "; unstartable a",
+            // Such a pod runs until Tiphys stops it, so through an outage the kubelet's deadline may come first.
+            0 if self.is_racy || template["activeDeadlineSeconds"].is_null() => "; unstartable a",
             // The first member races with the stopping of the pod.
             1 if self.is_racy => "; unstartable b",
             _ => "",

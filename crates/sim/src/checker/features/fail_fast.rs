@@ -17,7 +17,8 @@ pub struct FailFast {
 }
 
 struct Halted {
-    since: Time,
+    /// `None` while the only failed items wait for their hooks, since a shard reports an item once those have ended.
+    since: Option<Time>,
     /// The shards that have committed the cause themselves. The others hear of it by mail.
     known_in: Vec<ShardId>,
 }
@@ -42,7 +43,8 @@ impl FailFast {
     pub fn check_start(&self, record: &Record, change: &NodeChange, moment: Moment) {
         let node = change.node;
         for (scope, halted) in self.halted.iter().filter(|(scope, _)| reaches(scope, &node.path)) {
-            let knows = halted.known_in.contains(&moment.shard) || moment.is_long_after(halted.since);
+            let knows = halted.known_in.contains(&moment.shard)
+                || halted.since.is_some_and(|since| moment.is_long_after(since));
             assert!(
                 !(knows && change.has_ordered_pod()),
                 "{} starts after a failure has halted it",
@@ -73,6 +75,12 @@ impl FailFast {
         let fanout = if record.is_item(node) { record.parent(node) } else { None };
         let is_known_here = match fanout.and_then(|fanout| Some((fanout, tolerated(record, fanout)?))) {
             None if change.became(|node| node.phase.is_failure()) => true,
+            None if change.became(Node::is_fulfilled)
+                && node.phase.is_failure()
+                && record.is_sharded_item(node) =>
+            {
+                true
+            }
             // An item counts once its hooks have ended. A daemon that was ready has counted as a success.
             Some((fanout, tolerated))
                 if change.became(Node::is_fulfilled) && node.phase.is_failure() && !node.daemoned =>
@@ -83,7 +91,7 @@ impl FailFast {
                     return;
                 }
                 let is_known_here = failed.iter().filter(|shard| **shard == moment.shard).count() > tolerated;
-                self.halt(&fanout.path, moment, is_known_here);
+                self.halt(&fanout.path, moment, is_known_here, true);
                 is_known_here
             }
             _ => return,
@@ -91,16 +99,17 @@ impl FailFast {
         if record.owner(node).is_some_and(|owner| owner.fail_fast)
             && let Some(template) = record.boundary(node)
         {
-            self.halt(&template.path, moment, is_known_here);
+            let is_reported = node.is_fulfilled() || !record.is_sharded_item(node);
+            self.halt(&template.path, moment, is_known_here, is_reported);
             if record.is_sharded_item(node) && node.halt.is_none_or(|halt| !halt.kills()) {
                 seen.insert(Feature::FailFastInShards);
             }
         }
     }
 
-    fn halt(&mut self, scope: &Path, moment: Moment, is_known_here: bool) {
-        let halted =
-            self.halted.entry(scope.clone()).or_insert(Halted { since: moment.now, known_in: Vec::new() });
+    fn halt(&mut self, scope: &Path, moment: Moment, is_known_here: bool, is_reported: bool) {
+        let halted = self.halted.entry(scope.clone()).or_insert(Halted { since: None, known_in: Vec::new() });
+        halted.since = halted.since.or(is_reported.then_some(moment.now));
         halted.known_in.extend(is_known_here.then_some(moment.shard));
     }
 }
