@@ -197,9 +197,13 @@ fn why_hook_is_missed(sides: &Sides, hook: &str, task: &str) -> Option<Reason> {
     let followers: Vec<_> =
         tasks.iter().filter(needs_it).map(|it| format!("pod {dag}.{}", text(&it["name"]))).collect();
     let has_pod = |task: &str| sides.argo.subjects().any(|it| is_within(it, task));
-    let is_single_pod = sides.argo.get(&node, "type") == "Pod";
-    (!is_single_pod && !followers.is_empty() && !followers.iter().any(|it| has_pod(it)))
-        .then_some(MISSED_HOOK)
+    let is_missed = match text(sides.argo.get(&node, "type")) {
+        "Pod" => false,
+        // It ends in the pass that starts its followers, and a quick one has ended by the next.
+        "Retry" => true,
+        _ => !followers.iter().any(|it| has_pod(it)),
+    };
+    (is_missed && !followers.is_empty()).then_some(MISSED_HOOK)
 }
 
 fn is_within(name: &str, outer: &str) -> bool {
