@@ -9,7 +9,8 @@ use std::path::Path;
 use super::table::{RECORDS, words};
 
 const COMPILER: &str = "crates/lang/src/compile crates/lang/src/calls.rs crates/lang/src/world.rs";
-const PODS: &str = "crates/engine/src/pod";
+const PLAN: &str = "crates/lang/src/plan.rs";
+const PODS: &str = "crates/engine/src/pod crates/engine/src/task";
 const ARTIFACTS: &str = "crates/artifacts/src crates/executor/src crates/model/src";
 const RUNS: &str = "crates/engine/src coordinator/src";
 
@@ -17,7 +18,7 @@ const RUNS: &str = "crates/engine/src coordinator/src";
 const READERS: &[(&str, &[&str])] = &[
     ("Object Workflow CronWorkflow CronSpec", &["coordinator/src"]),
     ("Shared Spec Template Executor RepositoryRef Metadata", &[COMPILER, RUNS]),
-    ("PodGC TTL VolumeClaimGC ArtifactGC WorkflowArtifactGC LabelSelector", &[RUNS]),
+    ("PodGC TTL VolumeClaimGC ArtifactGC WorkflowArtifactGC LabelSelector", &[COMPILER, PLAN, RUNS]),
     (
         "WorkflowMetadata WorkflowTemplateRef Expression Suspend Memoize Cache Arguments Parameter",
         &[COMPILER],
@@ -26,7 +27,7 @@ const READERS: &[(&str, &[&str])] = &[
     ("Synchronization Mutex Semaphore DatabaseRef Metrics Metric Counter Gauge Histogram Pair", &[COMPILER]),
     ("Script UserContainer ContainerSet Member MemberRetry", &[PODS]),
     ("Resource ManifestFrom Data DataSource HTTP HTTPHeader HeaderSource BodySource", &[PODS, ARTIFACTS]),
-    ("Outputs ValueFrom KeyRef Optional Named Artifact Location Archive Tar", &[RUNS, ARTIFACTS]),
+    ("Outputs ValueFrom KeyRef Optional Named Artifact Location Archive Tar", &[COMPILER, RUNS, ARTIFACTS]),
     ("S3 S3Bucket S3Encryption GCS Azure Git HTTPArtifact Header Raw Empty", &[ARTIFACTS]),
     ("Auth BasicAuth ClientCert OAuth2", &[ARTIFACTS]),
     ("ObjectMeta Container Env EnvSource EnvFrom Port Resources VolumeMount Probe Lifecycle", &[]),

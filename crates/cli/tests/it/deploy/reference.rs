@@ -62,8 +62,8 @@ fn the_annotations_are_those_of_the_code() -> Result<()> {
 #[test]
 fn the_metrics_are_those_of_the_code() -> Result<()> {
     let files = [
-        "coordinator/src/metrics.rs",
-        "coordinator/src/chores/metrics.rs",
+        "coordinator/src/metrics/background.rs",
+        "coordinator/src/metrics/runs.rs",
         "crates/api/src/metrics.rs",
         "crates/cli/src/server/health.rs",
         "crates/cluster/src/metrics.rs",
@@ -78,10 +78,10 @@ fn the_limits_are_those_of_the_code() -> Result<()> {
     let page = read("docs/reference.md")?;
     for (what, file, constant) in [
         ("Slots, and so workers that have work", "crates/store/src/connect.rs", "SLOTS"),
-        ("Templates that call each other, in depth", "crates/engine/src/shard/call.rs", "MAX_NESTING"),
+        ("Templates that call each other, in depth", "crates/engine/src/shard/pipeline.rs", "MAX_NESTING"),
         ("The result and parameters of one step", "crates/model/src/exec.rs", "MAX_OUTPUT_BYTES"),
         ("The inputs of one step", "crates/model/src/exec.rs", "MAX_PARCEL_BYTES"),
-        ("The gathered outputs of one loop", "crates/engine/src/shard/gather.rs", "MAX_BYTES"),
+        ("The gathered outputs of one loop", "crates/engine/src/shard/parts/gather.rs", "MAX_BYTES"),
         (
             "Nodes, outputs and templates in a Workflow's status",
             "crates/engine/src/view/status.rs",
@@ -96,7 +96,7 @@ fn the_limits_are_those_of_the_code() -> Result<()> {
         ),
         ("The outputs of a memoized step", "worker/src/memos.rs", "MAX_ENTRY_BYTES"),
         ("The entries in a cache's ConfigMap", "worker/src/memos.rs", "FULL_BYTES"),
-        ("How often one step may pass that depth", "crates/engine/src/shard/call.rs", "MAX_TOO_DEEP"),
+        ("How often one step may pass that depth", "crates/engine/src/shard/pipeline.rs", "MAX_TOO_DEEP"),
         ("The body of a request to the REST API", "crates/api/src/dispatch.rs", "MAX_BODY_BYTES"),
         ("Nodes in a page of the REST API", "crates/api/src/runs/nodes.rs", "MAX_PAGE"),
         ("Pods in one request for logs", "crates/api/src/runs/logs.rs", "MAX_PODS"),
@@ -105,10 +105,10 @@ fn the_limits_are_those_of_the_code() -> Result<()> {
             "crates/cluster/src/images/registry.rs",
             "MAX_ANSWER_BYTES",
         ),
-        ("Runs in `tiphys_large_run_pods`", "coordinator/src/census.rs", "LARGE_RUNS"),
+        ("Runs in `tiphys_large_run_pods`", "coordinator/src/gauges.rs", "LARGE_RUNS"),
         (
             "Series of a metric labelled by worker, namespace, lock or cron",
-            "coordinator/src/metrics.rs",
+            "coordinator/src/metrics/series.rs",
             "MOST_SERIES",
         ),
         (
