@@ -384,9 +384,15 @@ fn conclude(cx: &mut Context, path: &Path, phase: Phase, message: String) {
     end::conclude(cx, path, phase, message);
 }
 
-fn leave_to_pool(cx: &mut Context, path: &Path, ending: Ending) {
+fn leave_to_pool(cx: &mut Context, path: &Path, mut ending: Ending) {
     note_end(cx, path, ending.phase);
-    let is_lasting = state(cx, path).uid.is_none() || attempt::of(cx, path).stage == AttemptStage::TimedOut;
+    let has_timed_out = attempt::of(cx, path).stage == AttemptStage::TimedOut;
+    // That is why the waiting items will fail, whatever else has ended the pod meanwhile.
+    if has_timed_out && ending.phase.is_failure() && !ending.parting.as_ref().is_some_and(|it| it.has_worked)
+    {
+        ending.message = "timeout".into();
+    }
+    let is_lasting = state(cx, path).uid.is_none() || has_timed_out;
     attempt::set_stage(cx, path, AttemptStage::Over { ending: ending.into(), is_lasting });
 }
 
