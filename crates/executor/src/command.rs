@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -14,16 +14,16 @@ use nix::sys::signal::{kill, killpg};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 use tiphys_model::exec;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::signals::{self, Signals};
 
 /// How long output is awaited from background processes that outlive the command.
-pub const LINGER: Duration = Duration::from_millis(500);
+const LINGER: Duration = Duration::from_millis(500);
 /// The most that a pipe can hold without privileges.
-pub const MAX_PIPE_BYTES: usize = 1 << 20;
+const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// Where output is copied, besides the container's log. Files, so it does not count as memory.
 #[derive(Default)]
@@ -112,38 +112,51 @@ async fn tee(
     mut log: impl AsyncWrite + Unpin,
     result: Option<&File>,
     archive: Option<&File>,
-    mut has_ended: watch::Receiver<bool>,
+    has_ended: watch::Receiver<bool>,
 ) -> io::Result<()> {
     let Some(source) = source else { return Ok(()) };
-    let mut source = pipe::Receiver::from_owned_fd(source)?;
-    let mut lingered = Box::pin(async {
+    let mut copied = Ok(());
+    let copy = async |chunk: &[u8], result: Option<&File>| {
+        // The command must not block or fail because a copy does, so reading goes on regardless.
+        _ = log.write_all(chunk).await;
+        if copied.is_ok() {
+            copied = result.into_iter().chain(archive).try_for_each(|mut file| file.write_all(chunk));
+        }
+    };
+    drain(pipe::Receiver::from_owned_fd(source)?, result, has_ended, copy).await?;
+    _ = log.flush().await;
+    copied
+}
+
+/// Reads a command's stream to its end, or until a little after the command's. `take` gets each chunk, with
+/// `result` for as long as that has room.
+pub async fn drain(
+    mut source: impl AsyncRead + AsFd + Unpin,
+    result: Option<&File>,
+    mut has_ended: watch::Receiver<bool>,
+    mut take: impl AsyncFnMut(&[u8], Option<&File>),
+) -> io::Result<()> {
+    let mut lingered = std::pin::pin!(async {
         _ = has_ended.wait_for(|ended| *ended).await;
         tokio::time::sleep(LINGER).await;
     });
-    let mut buffer = vec![0; 64 << 10];
-    let (mut total, mut copied, mut last) = (0, Ok(()), false);
-    while !last {
-        let count = tokio::select! {
+    let (mut chunk, mut total, mut is_last) = (Vec::with_capacity(64 << 10), 0, false);
+    while !is_last {
+        chunk.clear();
+        tokio::select! {
             biased;
             () = &mut lingered => {
                 // All that the command wrote is in the pipe by now, however slow the log has been.
-                buffer.resize(MAX_PIPE_BYTES, 0);
-                last = true;
-                nix::unistd::read(&source, &mut buffer).unwrap_or(0)
+                chunk.resize(MAX_PIPE_BYTES, 0);
+                let count = nix::unistd::read(&source, &mut chunk).unwrap_or(0);
+                chunk.truncate(count);
+                is_last = true;
             }
-            count = source.read(&mut buffer) => count?,
-        };
-        last |= count == 0;
-        let chunk = &buffer[..count];
-        // The command must not block or fail because a copy does, so reading goes on regardless.
-        _ = log.write_all(chunk).await;
-        // Enough past the limit to show that it was passed, even without a trailing newline.
-        let result = if total <= exec::MAX_OUTPUT_BYTES + 1 { result } else { None };
-        for mut file in result.into_iter().chain(archive) {
-            copied = copied.and_then(|()| file.write_all(chunk));
+            count = source.read_buf(&mut chunk) => is_last = count? == 0,
         }
-        total += count;
+        // Enough past the limit to show that it was passed, even without a trailing newline.
+        take(&chunk, if total <= exec::MAX_OUTPUT_BYTES + 1 { result } else { None }).await;
+        total += chunk.len();
     }
-    _ = log.flush().await;
-    copied
+    Ok(())
 }

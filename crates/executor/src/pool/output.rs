@@ -6,12 +6,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 
-use tiphys_model::exec;
 use tiphys_model::pool::{LOG_TAIL_BYTES, log_mark};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::AsyncRead;
 use tokio::sync::watch;
 
-use crate::command::{Copies, LINGER, MAX_PIPE_BYTES};
+use crate::command::{self, Copies};
 
 /// A longer line is broken, so that the lines of items that run at once stay apart.
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -52,37 +51,22 @@ impl Output {
 
     async fn copy(
         &self,
-        mut source: impl AsyncRead + AsFd + Unpin,
+        source: impl AsyncRead + AsFd + Unpin,
         mut log: impl Write,
         result: Option<&File>,
-        mut has_ended: watch::Receiver<bool>,
+        has_ended: watch::Receiver<bool>,
     ) -> io::Result<()> {
-        let mut lingered = std::pin::pin!(async {
-            _ = has_ended.wait_for(|ended| *ended).await;
-            tokio::time::sleep(LINGER).await;
-        });
-        let (mut chunk, mut unprinted) = (Vec::with_capacity(MAX_LINE_BYTES), Vec::new());
-        let (mut total, mut copied, mut is_last) = (0, Ok(()), false);
-        while !is_last {
-            chunk.clear();
-            tokio::select! {
-                biased;
-                () = &mut lingered => {
-                    // All that the command wrote is in the pipe by now, however slow the log has been.
-                    chunk.resize(MAX_PIPE_BYTES, 0);
-                    let count = nix::unistd::read(&source, &mut chunk).unwrap_or(0);
-                    chunk.truncate(count);
-                    is_last = true;
-                }
-                count = source.read_buf(&mut chunk) => is_last = count? == 0,
+        let (mut unprinted, mut copied) = (Vec::new(), Ok(()));
+        let copy = async |chunk: &[u8], result: Option<&File>| {
+            let kept = self.keep(chunk, result);
+            if copied.is_ok() {
+                copied = kept;
             }
-            // Enough past the limit to show that it was passed, even without a trailing newline.
-            let result = if total <= exec::MAX_OUTPUT_BYTES + 1 { result } else { None };
-            copied = copied.and(self.keep(&chunk, result));
-            total += chunk.len();
-            unprinted.extend_from_slice(&chunk);
-            self.print(&mut unprinted, is_last, &mut log);
-        }
+            unprinted.extend_from_slice(chunk);
+            self.print(&mut unprinted, false, &mut log);
+        };
+        command::drain(source, result, has_ended, copy).await?;
+        self.print(&mut unprinted, true, &mut log);
         copied
     }
 

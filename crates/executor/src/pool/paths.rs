@@ -118,7 +118,7 @@ pub fn empty(folder: &Path) -> Result<()> {
     emptied.with_context(|| format!("emptying {}", folder.display()))
 }
 
-pub fn remove(path: &Path) -> io::Result<()> {
+fn remove(path: &Path) -> io::Result<()> {
     match path.symlink_metadata() {
         Err(_) => Ok(()),
         Ok(file) if !file.is_dir() => fs::remove_file(path),
