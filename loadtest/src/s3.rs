@@ -1,6 +1,6 @@
 //! SeaweedFS, as an artifact repository that the real node's pods can reach.
 
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::process::Command;
 
@@ -27,17 +27,17 @@ pub struct S3 {
 impl S3 {
     /// Only the S3 port listens on `address`. The bucket holds one log, for an example that lists them.
     pub fn start(address: IpAddr) -> Result<Self> {
-        Self::start_with(address, &[])
+        Self::start_with(address, "http", &[])
     }
 
     /// Speaks only TLS, with these PEM files.
     pub fn start_with_tls(address: IpAddr, certificate: &Path, key: &Path) -> Result<Self> {
         let flags =
             [format!("-s3.cert.file={}", certificate.display()), format!("-s3.key.file={}", key.display())];
-        Self::start_with(address, &flags)
+        Self::start_with(address, "https", &flags)
     }
 
-    fn start_with(address: IpAddr, flags: &[String]) -> Result<Self> {
+    fn start_with(address: IpAddr, scheme: &str, flags: &[String]) -> Result<Self> {
         let (scratch, key) = (Scratch::on_disk("s3")?, uuid::Uuid::new_v4().simple().to_string());
         let credentials = json!([{"accessKey": "examples", "secretKey": key}]);
         // A test writes with no signature, as another user of the bucket. Tiphys always signs.
@@ -67,15 +67,14 @@ impl S3 {
             ports.push(port);
         }
         let mut server = Process::spawn(&mut command, &scratch.path().join("log"))?;
-        let file = format!("http://{}/buckets/{BUCKET}/earlier/main.log", ports[1].address());
-        let client = reqwest::Client::builder().no_proxy().build()?;
-        // It listens before its volumes have joined, so only a write shows that it is ready.
-        server.wait_until_ready(|| {
-            block_on(async { client.put(&file).body("hello\n").send().await })?.error_for_status()?;
-            Ok(())
-        })?;
         let endpoint = SocketAddr::new(address, ports[0].number());
-        server.wait_until_ready(|| Ok(TcpStream::connect(endpoint).map(drop)?))?;
+        let client = reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true).build()?;
+        // Each part listens before it has found the others. It holds the writes of that time, and then applies
+        // them in any order. The filer's write makes the bucket.
+        for base in [format!("http://{}/buckets", ports[1].address()), format!("{scheme}://{endpoint}")] {
+            let put = || client.put(format!("{base}/{BUCKET}/earlier/main.log")).body("hello\n").send();
+            server.wait_until_ready(|| Ok(block_on(async { put().await })?.error_for_status().map(drop)?))?;
+        }
         Ok(Self { _server: server, endpoint, key, ports, _scratch: scratch })
     }
 

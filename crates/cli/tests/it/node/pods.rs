@@ -141,7 +141,7 @@ fn the_log_of_a_killed_step_outlasts_its_pod() -> Result<()> {
         let log = stack.tiphys(&["logs", &name, "--step", step])?;
         let numbers = log.lines().filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok());
         assert!(numbers.eq(1..=200_000), "{step}: {} lines", log.lines().count());
-        assert!(log.ends_with("last words\n"), "{step}");
+        assert!(log.ends_with("last words\n"), "{step} ends with {:?}", log.lines().next_back());
     }
     assert!(
         stack.tiphys(&["logs", &name, "--step", "set", "--container", "member"])?.contains("of a member")
