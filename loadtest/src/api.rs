@@ -86,6 +86,7 @@ struct Written {
 pub struct Api {
     client: kube::Client,
     written: Arc<Written>,
+    accept: &'static str,
 }
 
 impl fmt::Debug for Api {
@@ -98,7 +99,12 @@ impl Api {
     pub fn connect(kubeconfig: &Path) -> Result<Self> {
         let client =
             block_on(connect(kubeconfig)).with_context(|| format!("reading {}", kubeconfig.display()))?;
-        Ok(Self { client, written: Arc::default() })
+        Ok(Self { client, written: Arc::default(), accept: "*/*" })
+    }
+
+    /// For requests about one object, of which the answers then have only the metadata.
+    pub(crate) fn answered_with_metadata(self) -> Self {
+        Self { accept: "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1", ..self }
     }
 
     pub fn get(&self, path: &str) -> Result<Value> {
@@ -146,7 +152,8 @@ impl Api {
         path: &str,
         body: Option<&Value>,
     ) -> Result<String, Failure> {
-        let request = build(method, path, body)?;
+        let mut request = build(method, path, body)?;
+        request.headers_mut().insert(http::header::ACCEPT, http::HeaderValue::from_static(self.accept));
         let reply = match tokio::time::timeout(TIMEOUT, self.client.request_text(request)).await {
             Ok(reply) => reply.map_err(Failure::from),
             Err(_) => Err(Failure { code: None, message: format!("no answer in {TIMEOUT:?}") }),

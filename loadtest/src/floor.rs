@@ -1,6 +1,7 @@
 //! The floor: a bare client that makes the design's three writes a pod, and keeps no records.
 //!
-//! It is the least that a controller with these promises can ask of the API server. Given a [`Flaw`], it
+//! Its pod has the fields of Tiphys' own, so it is the least that a controller with these promises and Argo's
+//! labels and variables can ask of the API server. Given a [`Flaw`], it
 //! breaks a promise on purpose, to show that the checker notices.
 
 use std::collections::HashMap;
@@ -14,10 +15,13 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{Api, Failure, pods_path, workflows_path};
-use crate::objects::{COMPLETED_LABEL, FINALIZER, GATE, NODE_NAME_ANNOTATION, Object, Pod, WORKFLOW_LABEL};
+use crate::objects::{COMPLETED_LABEL, FINALIZER, GATE, Metadata, NODE_NAME_ANNOTATION, Object, Pod, WORKFLOW_LABEL};
 use crate::runtime::{Task, lock};
 use crate::watch::{Event, Source, follow};
 
+const SLOT_LABEL: &str = "tiphys.io/slot";
+/// It spares the API server a second decoding.
+const UNCHECKED: &str = "?fieldValidation=Ignore";
 const WRITES_IN_FLIGHT: usize = 64;
 /// As Tiphys' default cap on a run's unscheduled pods.
 pub(crate) const DEFAULT_PARALLELISM: usize = 5000;
@@ -83,6 +87,7 @@ impl Floor {
         let (creates, updates) =
             (Semaphore::new(WRITES_IN_FLIGHT / 4), Semaphore::new(WRITES_IN_FLIGHT * 3 / 4));
         let (namespace, terminated) = (namespace.to_owned(), CancellationToken::new());
+        let api = api.answered_with_metadata();
         let client =
             Client { api, namespace, plan, creates, updates, waiting, terminated: terminated.clone() };
         let work = Task::spawn({
@@ -118,31 +123,33 @@ impl Client {
             Some(limit) if *flaw != Some(Flaw::IgnoreParallelism) => *limit,
             _ => DEFAULT_PARALLELISM,
         };
-        self.set_phase(&workflow, "Running").await?;
+        let workflow = self.set_phase(&workflow, "Running").await?.metadata;
         for (stage, &pods) in stages.iter().enumerate() {
             if *flaw == Some(Flaw::FinishEarly) && stage + 1 == stages.len() {
-                self.set_phase(&workflow, "Succeeded").await?;
+                self.set_phase(&workflow.name, "Succeeded").await?;
             }
-            let run = |item| self.run_pod(&workflow, format!("{workflow}-{stage}-{item}"), stage, item);
+            let run = |item| self.run_pod(&workflow, format!("{}-{stage}-{item}", workflow.name), stage, item);
             stream::iter(0..pods).map(Ok).try_for_each_concurrent(limit, run).await?;
         }
         if *flaw == Some(Flaw::RunTwice) {
-            self.run_pod(&workflow, format!("{workflow}-again"), 0, 0).await?;
+            self.run_pod(&workflow, format!("{}-again", workflow.name), 0, 0).await?;
         }
-        self.set_phase(&workflow, if self.terminated.is_cancelled() { "Failed" } else { "Succeeded" }).await
+        let phase = if self.terminated.is_cancelled() { "Failed" } else { "Succeeded" };
+        self.set_phase(&workflow.name, phase).await.map(drop)
     }
 
-    async fn set_phase(&self, workflow: &str, phase: &str) -> Result<()> {
+    async fn set_phase(&self, workflow: &str, phase: &str) -> Result<Object> {
         let path = format!("{}/{workflow}", workflows_path(&self.namespace));
         let patch = json!({"status": {"phase": phase}});
-        self.update(Method::PATCH, &path, &patch).await.with_context(|| format!("patching {workflow}"))
+        let reply = self.update(Method::PATCH, &path, &patch).await;
+        Ok(serde_json::from_str(&reply.with_context(|| format!("patching {workflow}"))?)?)
     }
 
-    async fn run_pod(&self, workflow: &str, name: String, stage: usize, item: usize) -> Result<()> {
+    async fn run_pod(&self, workflow: &Metadata, name: String, stage: usize, item: usize) -> Result<()> {
         let (waiter, mut ended) = oneshot::channel();
         lock(&self.waiting).insert(name.clone(), waiter);
         let path = format!("{}/{name}", pods_path(&self.namespace));
-        let step = format!("{workflow}[{stage}].item({item}:{item})");
+        let step = format!("{}[{stage}].item({item}:{item})", workflow.name);
         let made = self.create(workflow, &name, &step).await.with_context(|| format!("creating {name}"))?;
         let Some(uid) = made else { return Ok(()) };
 
@@ -161,7 +168,7 @@ impl Client {
             }
         }
         let release =
-            json!({"metadata": {"uid": uid, "finalizers": null, "labels": {COMPLETED_LABEL: "true"}}});
+            json!({"metadata": {"uid": uid, "finalizers": null, "labels": {COMPLETED_LABEL: "true", SLOT_LABEL: null}}});
         self.update(Method::PATCH, &path, &release).await.with_context(|| format!("releasing {name}"))?;
         if self.plan.delete_pods { self.delete(&path, &uid).await } else { Ok(()) }
     }
@@ -174,26 +181,14 @@ impl Client {
     }
 
     /// Returns the pod's UID, unless the run was terminated before its turn came.
-    async fn create(&self, workflow: &str, name: &str, step: &str) -> Result<Option<String>> {
+    async fn create(&self, workflow: &Metadata, name: &str, step: &str) -> Result<Option<String>> {
         let _permit = self.creates.acquire().await?;
         if self.terminated.is_cancelled() {
             return Ok(None);
         }
-        let pod = json!({
-            "metadata": {
-                "name": name,
-                "labels": {WORKFLOW_LABEL: workflow, COMPLETED_LABEL: "false"},
-                "annotations": {NODE_NAME_ANNOTATION: step},
-                "finalizers": [FINALIZER],
-            },
-            "spec": {
-                "restartPolicy": "Never",
-                "schedulingGates": [{"name": GATE}],
-                "containers": [{"name": "main", "image": "busybox", "command": ["true"]}],
-            },
-        });
+        let pod = pod(&workflow.name, &workflow.uid, name, step);
         let pods = pods_path(&self.namespace);
-        let reply = match self.api.insist(&Method::POST, &pods, Some(&pod)).await {
+        let reply = match self.api.insist(&Method::POST, &format!("{pods}{UNCHECKED}"), Some(&pod)).await {
             // An earlier try got through, and its answer did not.
             Err(Failure { code: Some(409), .. }) => {
                 self.api.insist(&Method::GET, &format!("{pods}/{name}"), None).await
@@ -203,8 +198,52 @@ impl Client {
         Ok(Some(serde_json::from_str::<Object>(&reply?)?.metadata.uid))
     }
 
-    async fn update(&self, method: Method, path: &str, body: &Value) -> Result<(), Failure> {
+    async fn update(&self, method: Method, path: &str, body: &Value) -> Result<String, Failure> {
         let _permit = self.updates.acquire().await;
-        self.api.insist(&method, path, Some(body)).await.map(drop)
+        let query = if method == Method::PATCH { UNCHECKED } else { "" };
+        self.api.insist(&method, &format!("{path}{query}"), Some(body)).await
     }
+}
+
+/// What Tiphys makes for a step that only runs `true`.
+pub fn pod(workflow: &str, workflow_uid: &str, name: &str, step: &str) -> Value {
+    let variables = [
+        ("ARGO_WORKFLOW_NAME", workflow),
+        ("ARGO_NODE_ID", name),
+        ("ARGO_DEADLINE", "0001-01-01T00:00:00Z"),
+        ("ARGO_PROGRESS_FILE", "/dev/null"),
+        ("ARGO_CONTAINER_NAME", "main"),
+    ];
+    let env = variables.map(|(name, value)| json!({"name": name, "value": value}));
+    json!({
+        "metadata": {
+            "name": name,
+            "labels": {
+                WORKFLOW_LABEL: workflow,
+                COMPLETED_LABEL: "false",
+                SLOT_LABEL: "0",
+                "tiphys.io/database": workflow_uid,
+            },
+            "annotations": {
+                NODE_NAME_ANNOTATION: step,
+                "workflows.argoproj.io/node-id": name,
+                "kubectl.kubernetes.io/default-container": "main",
+                "tiphys.io/attempt": name,
+            },
+            "ownerReferences": [{
+                "apiVersion": "argoproj.io/v1alpha1",
+                "kind": "Workflow",
+                "name": workflow,
+                "uid": workflow_uid,
+                "controller": true,
+                "blockOwnerDeletion": true,
+            }],
+            "finalizers": [FINALIZER],
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "schedulingGates": [{"name": GATE}],
+            "containers": [{"name": "main", "image": "busybox", "command": ["true"], "env": env}],
+        },
+    })
 }

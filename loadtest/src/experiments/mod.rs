@@ -32,7 +32,7 @@ pub enum Experiment {
     Fairness(fairness::Options),
     /// The time that each client takes on a large run against a small one, and what a retry touches.
     Clients(clients::Options),
-    /// A loop in a pool, with real processes: against `xargs`, or through faults with a ledger.
+    /// Loops in a pool: against their targets, or through faults with a ledger.
     Pool(pool::Options),
 }
 
@@ -43,15 +43,21 @@ impl Experiment {
             Self::Recovery(options) => recovery::run(options)?,
             Self::Scaling(options) => scaling::run(options)?,
             Self::Fairness(options) => fairness::run(options)?,
-            Self::Pool(options) => pool::run(options)?,
+            Self::Pool(options) => return pool::run(options),
             Self::Clients(options) => return clients::run(options),
         };
-        stack.health()?;
-        let verdict = stack.checker().verdict()?;
-        let passed = met && verdict.violations.is_empty();
-        println!("\n{verdict}\n{}", if passed { "PASSED" } else { "FAILED" });
+        let passed = kept_promises(&stack)? && met;
+        println!("{}", if passed { "PASSED" } else { "FAILED" });
         Ok(passed)
     }
+}
+
+/// Prints the checker's verdict.
+fn kept_promises(stack: &Stack) -> Result<bool> {
+    stack.health()?;
+    let verdict = stack.checker().verdict()?;
+    println!("\n{verdict}");
+    Ok(verdict.violations.is_empty())
 }
 
 #[derive(Clone, Debug, clap::Args)]

@@ -11,11 +11,13 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::executor::Executor;
-use super::script::{Lasts, Script};
+use super::script::{Lasts, PoolPod, Script};
+use super::simulated::Simulated;
 use super::{NODE, Shared, Sighting, status};
 use crate::api::{RETRY_PAUSE, pods_path};
 use crate::objects::{Object, Pod};
 use crate::process::Signal;
+use crate::runtime::lock;
 
 /// Why a script ends early: the pod is gone or has ended, or a write was refused.
 struct Over;
@@ -65,8 +67,8 @@ impl Life {
                 self.shared.complain(format!("POST {collection}: {failure}"));
             }
         }
-        if let Some(tiphys) = self.script.executor.take() {
-            return Box::pin(self.execute(&tiphys)).await;
+        if let Some(pool) = self.script.pool.take() {
+            return Box::pin(self.serve_pool(pool)).await;
         }
         if self.script.is_instant() {
             return self.end_at_once().await;
@@ -114,29 +116,44 @@ impl Life {
         self.end(end).await
     }
 
-    async fn execute(&mut self, tiphys: &Path) -> Result<(), Over> {
+    async fn serve_pool(&mut self, pool: PoolPod) -> Result<(), Over> {
         self.bind().await?;
-        let manifest = serde_json::from_str(&self.write(Method::PATCH, "/status", &json!({})).await?);
         let started = status::now();
-        let mut executor = match Executor::start(tiphys, &manifest.unwrap_or_default()).await {
-            Ok(executor) => executor,
-            Err(error) => {
-                self.shared.complain(format!("{}: {error:#}", self.path));
-                return Err(Over);
-            }
-        };
         let running = status::running(&self.pod(), started);
-        self.write_status(running).await?;
+        let manifest = serde_json::from_str(&self.write_status(running).await?).unwrap_or_default();
+        let (code, message) = match pool {
+            PoolPod::Real(tiphys) => self.execute(&tiphys, &manifest).await?,
+            PoolPod::Simulated => self.simulate(&manifest).await?,
+        };
+        let end = status::exited(&self.pod(), started, status::now(), code, message.as_deref());
+        self.end(end).await
+    }
+
+    async fn execute(&mut self, tiphys: &Path, manifest: &Value) -> Result<(i32, Option<String>), Over> {
+        let mut executor = Executor::start(tiphys, manifest).await.map_err(|error| self.give_up(&error))?;
         tokio::select! {
             _ = executor.exit_code() => {}
             end = self.wait(Lasts::UntilTold, true) => {
                 executor.signal(if matches!(end?, StageEnd::Elapsed) { Signal::SIGKILL } else { Signal::SIGTERM });
             }
         }
-        let code = executor.exit_code().await;
-        let end =
-            status::exited(&self.pod(), started, status::now(), code, executor.message().ok().as_deref());
-        self.end(end).await
+        Ok((executor.exit_code().await, executor.message().ok()))
+    }
+
+    async fn simulate(&mut self, manifest: &Value) -> Result<(i32, Option<String>), Over> {
+        let mut pod = Simulated::new(manifest).map_err(|error| self.give_up(&error))?;
+        let code = tokio::select! {
+            served = pod.serve() => served.map(|()| 0).map_err(|error| self.give_up(&error))?,
+            end = self.wait(Lasts::UntilTold, true) => end.map(|_| 137)?,
+        };
+        let (message, tally) = pod.end();
+        *lock(&self.shared.tally) += tally;
+        Ok((code, Some(message)))
+    }
+
+    fn give_up(&self, error: &anyhow::Error) -> Over {
+        self.shared.complain(format!("{}: {error:#}", self.path));
+        Over
     }
 
     async fn replay(&mut self, recording: &Value) -> Result<(), Over> {

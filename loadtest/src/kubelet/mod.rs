@@ -7,6 +7,7 @@
 mod executor;
 mod life;
 mod script;
+mod simulated;
 mod status;
 
 use std::collections::{HashMap, HashSet};
@@ -16,7 +17,8 @@ use anyhow::{Context, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use self::life::Life;
-pub use self::script::{Lasts, PREFIX, Script};
+pub use self::script::{Lasts, PREFIX, PoolPod, Script};
+pub use self::simulated::Tally;
 use crate::api::{Api, pods_path};
 use crate::objects::Pod;
 use crate::runtime::{Task, block_on, lock};
@@ -52,6 +54,7 @@ struct Shared {
     api: Api,
     writes: Arc<Semaphore>,
     problems: Mutex<Vec<String>>,
+    tally: Mutex<Tally>,
 }
 
 /// What a pod's [`Life`] knows of the world.
@@ -76,7 +79,7 @@ struct Pods {
 impl Kubelet {
     pub fn start(api: Api, namespace: &str, playwright: impl FnMut(&Pod) -> Script + Send + 'static) -> Self {
         let writes = Arc::new(Semaphore::new(WRITES_IN_FLIGHT as usize));
-        let shared = Arc::new(Shared { api: api.clone(), writes, problems: Mutex::default() });
+        let shared = Arc::new(Shared { api: api.clone(), writes, problems: Mutex::default(), tally: Mutex::default() });
         let pods = Arc::new(Mutex::new(Pods {
             playwright: Box::new(playwright),
             live: HashMap::new(),
@@ -128,6 +131,11 @@ impl Kubelet {
     pub fn pause(&self) -> Paused {
         let permits = block_on(Arc::clone(&self.shared.writes).acquire_many_owned(WRITES_IN_FLIGHT));
         Paused { _permits: permits.expect("only dropping the kubelet closes its semaphore") }
+    }
+
+    /// Of the [`PoolPod::Simulated`] that have ended since the last call.
+    pub fn take_tally(&self) -> Tally {
+        std::mem::take(&mut lock(&self.shared.tally))
     }
 
     /// Bad annotations and refused writes. Each leaves a pod stuck, so a test should fail on any.

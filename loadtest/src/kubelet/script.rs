@@ -56,8 +56,16 @@ pub struct Script {
     pub recording: Option<Value>,
     /// A collection's path, and an object that is created there before the pod runs.
     pub creates: Option<(String, Value)>,
-    /// A `tiphys` that really runs as the pod's executor, and decides its end. A release kills it.
-    pub executor: Option<PathBuf>,
+    /// What claims items for the pod, and decides its end. A release kills it.
+    pub pool: Option<PoolPod>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PoolPod {
+    /// This `tiphys`, as the executor.
+    Real(PathBuf),
+    /// It starts no process.
+    Simulated,
 }
 
 impl Default for Script {
@@ -71,7 +79,7 @@ impl Default for Script {
             message: None,
             recording: None,
             creates: None,
-            executor: None,
+            pool: None,
         }
     }
 }

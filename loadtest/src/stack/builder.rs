@@ -15,7 +15,7 @@ use crate::accounts;
 use crate::api::Api;
 use crate::checker::Checker;
 use crate::control_plane::{ADMIN, ControlPlane, install_crds};
-use crate::kubelet::{Kubelet, Playwright, Script};
+use crate::kubelet::{Kubelet, Playwright, PoolPod, Script};
 use crate::objects::Pod;
 use crate::postgres::Postgres;
 use crate::process::{self, Scratch};
@@ -137,13 +137,19 @@ impl Builder {
     }
 
     /// Runs the executors of pools as processes, which reach the first coordinator. Other pods succeed at once.
-    pub fn pools(mut self) -> Self {
-        self.settings.pools = true;
+    pub fn pools(self) -> Self {
         let tiphys = self.settings.tiphys.clone();
-        self.script(move |pod| Script {
-            executor: pod.is_of_pool().then(|| tiphys.clone()),
-            ..Script::default()
-        })
+        self.pools_of(PoolPod::Real(tiphys))
+    }
+
+    /// The same, with pods that start no process.
+    pub fn simulated_pools(self) -> Self {
+        self.pools_of(PoolPod::Simulated)
+    }
+
+    fn pools_of(mut self, kind: PoolPod) -> Self {
+        self.settings.pools = true;
+        self.script(move |pod| Script { pool: pod.is_of_pool().then(|| kind.clone()), ..Script::default() })
     }
 
     /// As Kubernetes would, kills a coordinator or worker that passes this many MiB, and starts again one

@@ -193,6 +193,10 @@ impl Server {
         self.get("/readyz").is_ok()
     }
 
+    pub fn leads(&self) -> bool {
+        self.metrics().is_ok_and(|metrics| metrics.sum("tiphys_leader", &[]) == Some(1.0))
+    }
+
     pub fn metrics(&self) -> Result<Metrics> {
         Ok(Metrics { text: self.get("/metrics")? })
     }

@@ -12,6 +12,7 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 
+pub(crate) use self::targets::Bound;
 use self::trials::{Results, Trial};
 use crate::bench::{Figures, RIVAL};
 use crate::process::Scratch;

@@ -12,6 +12,15 @@ pub enum Bound {
     AtLeast(f64),
 }
 
+impl Bound {
+    pub fn admits(self, value: f64) -> bool {
+        match self {
+            Self::AtMost(most) => value <= most,
+            Self::AtLeast(least) => value >= least,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Target {
     pub measure: String,
@@ -23,10 +32,7 @@ pub struct Target {
 
 impl Target {
     pub fn is_met(&self) -> Option<bool> {
-        self.value.map(|value| match self.bound {
-            Bound::AtMost(most) => value <= most,
-            Bound::AtLeast(least) => value >= least,
-        })
+        self.value.map(|value| self.bound.admits(value))
     }
 }
 
@@ -65,9 +71,10 @@ pub fn judge(results: &Results) -> Vec<Target> {
 
     let mut targets = Vec::from([middle, large].map(|pods| {
         let measure = format!("Time for {} pods, against the floor", grouped(pods));
-        ratio(&measure, TIME, ours(pods), fan_out("floor", pods), AtMost(1.15))
+        ratio(&measure, TIME, ours(pods), fan_out("floor", pods), AtMost(1.05))
     }));
     targets.extend([
+        ratio("Time for 20,000 pods, against the Job controller", TIME, ours(middle), job, AtMost(1.0)),
         ratio("Time for 20,000 pods, against tuned Argo", TIME, ours(middle), argo, AtMost(0.333)),
         ratio(
             "CPU a pod without PostgreSQL's, against the Job controller",

@@ -78,10 +78,6 @@ pub fn pods_started(stack: &Stack, step: &str) -> Result<usize> {
         .history(|it| it.pods().filter(|pod| pod.started.is_some() && pod.step.contains(step)).count())
 }
 
-pub fn leads(server: &Server) -> bool {
-    server.metrics().is_ok_and(|metrics| metrics.sum("tiphys_leader", &[]) == Some(1.0))
-}
-
 pub fn leader(stack: &Stack) -> Result<&Server> {
-    stack.wait_for("one leads", || Ok(stack.coordinators().iter().find(|it| it.is_up() && leads(it))))
+    stack.wait_for("one leads", || Ok(stack.coordinators().iter().find(|it| it.is_up() && it.leads())))
 }

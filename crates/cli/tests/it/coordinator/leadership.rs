@@ -4,7 +4,7 @@ use anyhow::Result;
 use tiphys_loadtest::kubelet::Script;
 
 use super::fan_out;
-use crate::rig::{builder, leader, leads, wait_for_running_pods, wait_for_started_pods};
+use crate::rig::{builder, leader, wait_for_running_pods, wait_for_started_pods};
 
 #[test]
 fn a_limit_holds_through_a_paused_leader_a_dead_one_a_dead_worker_and_an_outage() -> Result<()> {
@@ -25,7 +25,7 @@ fn a_limit_holds_through_a_paused_leader_a_dead_one_a_dead_worker_and_an_outage(
     release();
     next_four(8)?;
     paused.resume();
-    stack.wait_until("the old leader steps down", || !leads(paused))?;
+    stack.wait_until("the old leader steps down", || !paused.leads())?;
 
     leader(&stack)?.kill();
     release();

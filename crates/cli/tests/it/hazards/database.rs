@@ -7,7 +7,7 @@ use tiphys_loadtest::kubelet::Script;
 use tiphys_loadtest::stack::{Server, Stack};
 
 use super::{ends_tidy, wait_for_metric};
-use crate::rig::{builder, fan_out, leader, leads, wait_for_running_pods, why};
+use crate::rig::{builder, fan_out, leader, wait_for_running_pods, why};
 
 const REFUSING: &str = "tiphys_database_refusing_writes";
 
@@ -43,7 +43,7 @@ fn a_read_only_database_is_named_by_every_server_and_only_delays_the_run() -> Re
         wait_for_gauge(&stack, server, "tiphys_database_reachable", 0.0)?;
         wait_for_log(&stack, server, "the database is read-only")?;
     }
-    stack.wait_until("nobody claims to lead", || !stack.coordinators().iter().any(leads))?;
+    stack.wait_until("nobody claims to lead", || !stack.coordinators().iter().any(|it| it.leads()))?;
 
     // One that starts now must get far enough to say so, and stay in its Service.
     stack.coordinator(0).restart()?;
