@@ -131,6 +131,12 @@ fn count_runs(gauges: &mut Gauges, mut runs: Vec<RunStat>) {
         let pods = runs.iter().map(|run| f64::from(run.pods.get(phase))).sum();
         gauges.add(metrics::ARGO_PODS, &[("phase", phase.as_str())], pods);
     }
+    for pool in runs.iter().flat_map(|run| &run.pools) {
+        gauges.add(metrics::POOL_BACKLOG, &[], pool.backlog().into());
+        for phase in [Phase::Pending, Phase::Running] {
+            gauges.add(metrics::POOL_PODS, &[("phase", phase.as_str())], pool.pods.get(phase).into());
+        }
+    }
     for (status, has_pods) in [("True", true), ("False", false)] {
         let count = runs.iter().filter(|run| (run.pods.get(Phase::Running) > 0) == has_pods).count();
         gauges.add(metrics::ARGO_CONDITION, &[("type", "PodRunning"), ("status", status)], count as f64);
@@ -169,7 +175,14 @@ mod tests {
         let mut stalled = |second, unstarted, wait| {
             let (namespace, name, mut pods) = ("n".into(), "w".into(), Tally::default());
             pods.unstarted = unstarted;
-            let run = RunStat { namespace, name, pods, waits: vec![(wait, 1)], halted_since: None };
+            let run = RunStat {
+                namespace,
+                name,
+                pods,
+                pools: Vec::new(),
+                waits: vec![(wait, 1)],
+                halted_since: None,
+            };
             stalls.longest(&[run], start + Duration::from_secs(second)).as_secs()
         };
         assert_eq!([stalled(0, 9, Wait::Quota), stalled(60, 9, Wait::Scheduler)], [0, 60]);

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use dashmap::DashMap;
-use tiphys_model::{Picture, Run, RunId, Tally, Wait};
+use tiphys_model::{Picture, PoolTally, Run, RunId, Tally, Wait};
 
 use crate::metrics;
 
@@ -15,6 +15,7 @@ pub(crate) struct RunStat {
     pub namespace: String,
     pub name: String,
     pub pods: Tally,
+    pub pools: Vec<PoolTally>,
     pub waits: Vec<(Wait, u32)>,
     pub halted_since: Option<Instant>,
 }
@@ -28,6 +29,7 @@ impl RunStats {
             namespace: run.namespace.clone(),
             name: run.name.clone(),
             pods: summary.pods,
+            pools: summary.pools.values().copied().collect(),
             waits: summary.waits.iter().map(|(wait, waiting)| (*wait, waiting.count)).collect(),
             halted_since: is_halted.then(|| halted_since.unwrap_or_else(Instant::now)),
         };

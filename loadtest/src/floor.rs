@@ -15,7 +15,9 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{Api, Failure, pods_path, workflows_path};
-use crate::objects::{COMPLETED_LABEL, FINALIZER, GATE, Metadata, NODE_NAME_ANNOTATION, Object, Pod, WORKFLOW_LABEL};
+use crate::objects::{
+    COMPLETED_LABEL, FINALIZER, GATE, Metadata, NODE_NAME_ANNOTATION, Object, Pod, WORKFLOW_LABEL,
+};
 use crate::runtime::{Task, lock};
 use crate::watch::{Event, Source, follow};
 
@@ -128,7 +130,8 @@ impl Client {
             if *flaw == Some(Flaw::FinishEarly) && stage + 1 == stages.len() {
                 self.set_phase(&workflow.name, "Succeeded").await?;
             }
-            let run = |item| self.run_pod(&workflow, format!("{}-{stage}-{item}", workflow.name), stage, item);
+            let run =
+                |item| self.run_pod(&workflow, format!("{}-{stage}-{item}", workflow.name), stage, item);
             stream::iter(0..pods).map(Ok).try_for_each_concurrent(limit, run).await?;
         }
         if *flaw == Some(Flaw::RunTwice) {
@@ -167,8 +170,7 @@ impl Client {
                 ended.await?;
             }
         }
-        let release =
-            json!({"metadata": {"uid": uid, "finalizers": null, "labels": {COMPLETED_LABEL: "true", SLOT_LABEL: null}}});
+        let release = json!({"metadata": {"uid": uid, "finalizers": null, "labels": {COMPLETED_LABEL: "true", SLOT_LABEL: null}}});
         self.update(Method::PATCH, &path, &release).await.with_context(|| format!("releasing {name}"))?;
         if self.plan.delete_pods { self.delete(&path, &uid).await } else { Ok(()) }
     }

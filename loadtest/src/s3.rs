@@ -73,7 +73,8 @@ impl S3 {
         // them in any order. The filer's write makes the bucket.
         for base in [format!("http://{}/buckets", ports[1].address()), format!("{scheme}://{endpoint}")] {
             let put = || client.put(format!("{base}/{BUCKET}/earlier/main.log")).body("hello\n").send();
-            server.wait_until_ready(|| Ok(block_on(async { put().await })?.error_for_status().map(drop)?))?;
+            server
+                .wait_until_ready(|| Ok(block_on(async { put().await })?.error_for_status().map(drop)?))?;
         }
         Ok(Self { _server: server, endpoint, key, ports, _scratch: scratch })
     }

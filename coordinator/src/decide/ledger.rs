@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tiphys_model::control::Standing;
-use tiphys_model::{Account, Key, Path, RunId, ShardId, Slot, TemplateId};
+use tiphys_model::{Account, Key, RunId, ShardId, Slot, TemplateId};
 
 use super::locks::Locks;
 use super::placement::Layout;
@@ -67,7 +67,7 @@ impl Ledger {
             return;
         };
         let (known_size, before) = accounts.remove(key).unwrap_or_default();
-        let size = size.or(known_size);
+        let (size, is_behind) = (size.or(known_size), accounts.contains_key(&Key::Override));
         let after = Account { wanted: before.wanted + delta.wanted, held: before.held + delta.held };
         if after != Account::default() {
             accounts.insert(key.clone(), (size, after));
@@ -80,14 +80,36 @@ impl Ledger {
             *self.pool_changes.entry((precedence.run, *template)).or_default() += delta.held;
         }
         let limit = self.limits.entry((precedence.run, key.clone())).or_default();
-        limit.size = size.unwrap_or(limit.size);
+        if !is_behind {
+            limit.size = size.unwrap_or(limit.size);
+        }
         *limit.held.entry(*slot).or_default() += delta.held;
         let waiting = limit.waiting.entry(*slot).or_default();
         match after.wanted {
             1.. => waiting.insert(precedence.clone()),
             _ => waiting.remove(precedence),
         };
-        self.to_serve.insert((precedence.run, key.clone()));
+        let run = precedence.run;
+        self.to_serve.insert((run, key.clone()));
+        if *key == Key::Override {
+            self.to_serve.extend(self.limits_of(run));
+        }
+    }
+
+    /// Moves a shard to its place under a new priority.
+    pub fn reorder(&mut self, claimant: Claimant) {
+        let shard = claimant.precedence.shard;
+        let accounts = self.books.get(&shard).map(|book| book.accounts.clone()).unwrap_or_default();
+        self.void(shard);
+        self.open(claimant);
+        for (key, (size, account)) in accounts {
+            self.adjust(shard, &key, size, account);
+        }
+    }
+
+    fn limits_of(&self, run: RunId) -> Vec<(RunId, Key)> {
+        let own = self.limits.range((run, Key::Override)..).take_while(|((of, _), _)| *of == run);
+        own.map(|(id, _)| id.clone()).collect()
     }
 
     /// Grants no more of a limit until its run ends. Returns whether it was open.
@@ -98,7 +120,8 @@ impl Ledger {
     /// Frees all that a shard holds, grants under way included, and forgets it.
     pub fn void(&mut self, shard: ShardId) {
         let accounts = self.books.get(&shard).map(|book| book.accounts.clone()).unwrap_or_default();
-        for (key, (_, account)) in accounts {
+        // Its debt goes last, so that no size from before an override comes back.
+        for (key, (_, account)) in accounts.into_iter().rev() {
             self.adjust(shard, &key, None, Account { wanted: -account.wanted, held: -account.held });
         }
         self.books.remove(&shard);
@@ -106,9 +129,7 @@ impl Ledger {
 
     /// For a run whose shards are all void.
     pub fn forget(&mut self, run: RunId) {
-        let own =
-            self.limits.range((run, Key::Template(Path::root()))..).take_while(|((of, _), _)| *of == run);
-        for id in own.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+        for id in self.limits_of(run) {
             self.limits.remove(&id);
         }
     }
@@ -125,7 +146,8 @@ impl Ledger {
         }
         while let Some(id) = self.to_serve.pop_first() {
             let Some(limit) = self.limits.get(&id) else { continue };
-            match self.next_grant(&id.1, limit, layout) {
+            let is_changing = self.limits.get(&(id.0, Key::Override)).is_some_and(|debt| !debt.is_unused());
+            match if is_changing { None } else { self.next_grant(&id.1, limit, layout) } {
                 Some((shard, count)) => give(self, shard, id.1, count),
                 None if limit.is_unused() => drop(self.limits.remove(&id)),
                 None => {}

@@ -10,7 +10,7 @@ use tiphys_model::control::{Batch, Inbound, OpenRun, OpenShard, Post, Snapshot, 
 use tiphys_model::crash::UNREADABLE_PATIENCE;
 use tiphys_model::mail::{Edit, Offer, Reopen, Report, ToCoordinator, ToShard};
 use tiphys_model::{
-    Account, CommandId, Halt, Head, Key, Lock, Path, PermitChange, RunId, ShardId, Slot, Time,
+    Account, CommandId, Halt, Head, Key, Lock, Overrides, Path, PermitChange, RunId, ShardId, Slot, Time,
 };
 
 use super::ledger::{Claimant, Grant, Ledger};
@@ -51,6 +51,12 @@ pub enum Instruction {
     Pause {
         run: RunId,
         paused: bool,
+    },
+    /// The run's priority and limits, as its object has them now.
+    Override {
+        run: RunId,
+        priority: i32,
+        overrides: Option<Overrides>,
     },
     Edit {
         shard: ShardId,
@@ -208,6 +214,9 @@ impl Mailbox {
                 self.batch.steered.push((run, tree.run.halt, paused));
                 self.batch.letters.extend(tree.open.iter().map(|shard| (*shard, ToShard::Pause(paused))));
             }
+            Instruction::Override { run, priority, overrides } => {
+                self.set_overrides(run, priority, overrides)
+            }
             Instruction::Edit { shard, edit, command } => {
                 self.batch.done.extend(command);
                 if self.shards.contains_key(&shard) {
@@ -231,6 +240,7 @@ impl Mailbox {
         if run.paused {
             self.batch.steered.push((id, None, true));
         }
+        self.batch.overridden.push((id, run.priority, run.overrides.clone()));
         self.add_run(OpenRun { root: root.id, halt: None, ..run });
         self.wake(root, Some(first));
         if let Some(halt) = halt {
@@ -246,6 +256,26 @@ impl Mailbox {
             self.batch.letters.push((tree.run.root, ToShard::Halt(halt)));
         } else {
             self.batch.letters.extend(tree.open.iter().map(|shard| (*shard, ToShard::Halt(halt))));
+        }
+    }
+
+    fn set_overrides(&mut self, run: RunId, priority: i32, overrides: Option<Overrides>) {
+        let Some(Tree { run: open, open: shards }) = self.runs.get_mut(&run) else { return };
+        self.batch.overridden.push((run, priority, overrides.clone()));
+        if std::mem::replace(&mut open.priority, priority) != priority {
+            let shards = shards.iter().filter_map(|shard| self.shards.get(shard));
+            shards.for_each(|shard| self.ledger.reorder(claimant(open, shard)));
+        }
+        if open.overrides != overrides {
+            open.overrides = overrides;
+            shards.clone().into_iter().for_each(|shard| self.send_overrides(run, shard));
+        }
+    }
+
+    fn send_overrides(&mut self, run: RunId, shard: ShardId) {
+        if let Some(overrides) = self.runs.get(&run).and_then(|tree| tree.run.overrides.clone()) {
+            self.batch.letters.push((shard, ToShard::Override(overrides)));
+            self.ledger.adjust(shard, &Key::Override, None, Account { wanted: 0, held: 1 });
         }
     }
 
@@ -354,7 +384,10 @@ impl Mailbox {
             self.batch.letters.push((shard.id, ToShard::Pause(tree.run.paused)));
         }
         self.batch.letters.extend(first.map(|letter| (shard.id, letter)));
+        let (run, id) = (shard.run, shard.id);
         self.open(shard);
+        // Last, since a sealed shard answers none.
+        self.send_overrides(run, id);
     }
 
     fn add_run(&mut self, run: OpenRun) {

@@ -22,6 +22,8 @@ pub(crate) const QUEUED: &str = "tiphys_workflows_queued";
 const FINISHED: &str = "tiphys_workflows_finished_total";
 const LEFT_ALONE: &str = "tiphys_workflows_left_alone_total";
 pub(crate) const WAITING: &str = "tiphys_waiting";
+pub(crate) const POOL_PODS: &str = "tiphys_pool_pods";
+pub(crate) const POOL_BACKLOG: &str = "tiphys_pool_backlog";
 const RUN_PODS: &str = "tiphys_large_run_pods";
 pub(crate) const DRAINING: &str = "tiphys_draining_longest_seconds";
 pub(crate) const STALLED: &str = "tiphys_stalled_longest_seconds";
@@ -62,6 +64,7 @@ pub(super) fn describe() {
         (QUEUED, "Workflows that wait under the controller's or their namespace's parallelism."),
         (DRAINING, "For how long the oldest halted run has held its barrier."),
         (STALLED, "The longest that a run has stood still, with no running pod, lock, pause or backoff."),
+        (POOL_BACKLOG, "Pooled items that have yet to start."),
         (LOCKS_HELD, "Holds on mutexes and semaphores."),
         (LOCKS_WANTED, "Holds on mutexes and semaphores that are waited for."),
         (DUE, "Workflows that wait for the leader to look at them."),
@@ -73,6 +76,7 @@ pub(super) fn describe() {
         (SHARDS, "Unsealed shards by worker. A busy one has pods, reads or timers."),
         (WORKFLOWS, "Runs whose Workflow object exists, by phase."),
         (WAITING, "Nodes and items that have not ended, by what they wait for."),
+        (POOL_PODS, "The pods of pools, by phase."),
         (ARGO_GAUGE, "Workflows by phase."),
         (ARGO_COUNT, "Workflows by phase."),
         (ARGO_PODS, "Pods of runs under way, by phase."),
@@ -105,6 +109,9 @@ pub(super) fn describe() {
     }
     for state in ["busy", "waiting"] {
         gauge!(SHARDS, "state" => state, "worker" => "none").increment(0);
+    }
+    for phase in [Phase::Pending, Phase::Running] {
+        gauge!(POOL_PODS, "phase" => phase.as_str()).increment(0);
     }
     for wait in Wait::ALL {
         gauge!(WAITING, "reason" => format!("{wait:?}")).increment(0);
@@ -180,6 +187,7 @@ pub(crate) fn batch_landed(batch: &Batch, took: Duration) {
         let (limit, locks) = match key {
             Key::Template(_) => ("template", &[][..]),
             Key::Locks(locks) => ("locks", locks.as_slice()),
+            Key::Override => continue,
             Key::Parallelism => ("parallelism", &[][..]),
             Key::Pool(_) => ("pool", &[][..]),
             Key::Unscheduled => ("unscheduled", &[][..]),

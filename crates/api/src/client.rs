@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 use crate::stream::LineBuffer;
 use crate::types::{
-    LogFrame, LogQuery, NodePage, NodeQuery, Problem, RetryOutcome, RetryRequest, RunBrief, RunList,
-    RunQuery, RunSummary, TerminateRequest, Why,
+    ItemPage, ItemQuery, LimitsRequest, LogFrame, LogQuery, NodePage, NodeQuery, Problem, RetryOutcome,
+    RetryRequest, RunBrief, RunList, RunQuery, RunSummary, TerminateRequest, Why,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -123,8 +123,16 @@ impl Client {
         self.json(self.own(Method::GET, &[namespace, name, "nodes"]).query(query)).await
     }
 
+    pub async fn items(&self, namespace: &str, name: &str, query: &ItemQuery) -> Result<ItemPage> {
+        self.json(self.own(Method::GET, &[namespace, name, "items"]).query(query)).await
+    }
+
     pub async fn retry(&self, namespace: &str, name: &str, request: &RetryRequest) -> Result<RetryOutcome> {
         self.json(self.own(Method::POST, &[namespace, name, "retry"]).json(request)).await
+    }
+
+    pub async fn set_limits(&self, namespace: &str, name: &str, request: &LimitsRequest) -> Result<RunBrief> {
+        self.json(self.own(Method::POST, &[namespace, name, "limits"]).json(request)).await
     }
 
     pub async fn terminate(&self, namespace: &str, name: &str, force: bool) -> Result<RunBrief> {

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::routes::{Action, ROUTES, Route};
 use crate::types::{
-    LogFrame, LogQuery, NodePage, NodeQuery, Problem, RetryOutcome, RetryRequest, RunBrief, RunList,
-    RunQuery, RunSummary, TerminateRequest, Why,
+    ItemPage, ItemQuery, LimitsRequest, LogFrame, LogQuery, NodePage, NodeQuery, Problem, RetryOutcome,
+    RetryRequest, RunBrief, RunList, RunQuery, RunSummary, TerminateRequest, Why,
 };
 
 const RUNS: &str = "/tiphys/v1/runs";
@@ -61,6 +61,9 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Option<Value> {
         "nodes" => {
             ("listNodes", "Page through a run's nodes", query::<NodeQuery>(), body::<NodePage>(schemas))
         }
+        "items" => {
+            ("listItems", "Page through a loop's items", query::<ItemQuery>(), body::<ItemPage>(schemas))
+        }
         "logs" => {
             ("getLogs", "Stream logs, one JSON object a line", query::<LogQuery>(), body::<LogFrame>(schemas))
         }
@@ -69,6 +72,12 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Option<Value> {
             "Retry a finished run",
             request::<RetryRequest>(schemas),
             body::<RetryOutcome>(schemas),
+        ),
+        "limits" => (
+            "setRunLimits",
+            "Change the limits of a run under way",
+            request::<LimitsRequest>(schemas),
+            body::<RunBrief>(schemas),
         ),
         "terminate" => (
             "terminateRun",

@@ -123,8 +123,10 @@ pub static ROUTES: &[Route] = &[
     route!(GET  "/tiphys/v1/runs/{namespace}/{name}",           Path [may("get", Workflow)] => runs::summary),
     route!(GET  "/tiphys/v1/runs/{namespace}/{name}/why",       Path [may("get", Workflow)] => runs::why),
     route!(GET  "/tiphys/v1/runs/{namespace}/{name}/nodes",     Path [may("get", Workflow)] => runs::nodes::page),
+    route!(GET  "/tiphys/v1/runs/{namespace}/{name}/items",     Path [may("get", Workflow)] => runs::items::page),
     route!(GET  "/tiphys/v1/runs/{namespace}/{name}/logs",      Path [may("get", Workflow), POD_LOGS] => runs::logs::own),
     route!(POST "/tiphys/v1/runs/{namespace}/{name}/retry",     Path [may("update", Workflow)] => runs::retry::retry),
+    route!(POST "/tiphys/v1/runs/{namespace}/{name}/limits",    Path [may("patch", Workflow)] => runs::limits::set),
     route!(POST "/tiphys/v1/runs/{namespace}/{name}/terminate", Path [may("patch", Workflow)] => runs::terminate),
 
     route!(GET    "/api/v1/workflows",                              Path [may("list", Workflow)] => workflows::list),

@@ -7,8 +7,10 @@
 //! | `GET runs/{namespace}/{name}` | | [`RunSummary`] |
 //! | `GET runs/{namespace}/{name}/why` | | [`Why`] |
 //! | `GET runs/{namespace}/{name}/nodes` | [`NodeQuery`] | [`NodePage`] |
+//! | `GET runs/{namespace}/{name}/items` | [`ItemQuery`] | [`ItemPage`] |
 //! | `GET runs/{namespace}/{name}/logs` | [`LogQuery`] | one [`LogFrame`] a line |
 //! | `POST runs/{namespace}/{name}/retry` | [`RetryRequest`] | [`RetryOutcome`] |
+//! | `POST runs/{namespace}/{name}/limits` | [`LimitsRequest`] | [`RunBrief`] |
 //! | `POST runs/{namespace}/{name}/terminate` | [`TerminateRequest`] | [`RunBrief`] |
 //!
 //! Stop, suspend and resume are Argo's: `PUT /api/v1/workflows/{namespace}/{name}/stop` with `{}`.
@@ -374,6 +376,45 @@ pub struct NodeItem {
     pub node: Value,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ItemQuery {
+    /// The name of a step or task that loops, or of the template that it calls.
+    pub step: String,
+    /// Phases, separated by commas.
+    pub phase: Option<String>,
+    /// At most 1,000, which is the default.
+    pub limit: Option<u32>,
+    /// The `next` of the page before.
+    pub after: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ItemPage {
+    /// In the order of the loop. An item that has not been started is not among them.
+    pub items: Vec<Item>,
+    /// Present while nodes remain to be looked at, so a short or empty page may have one too.
+    pub next: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Item {
+    pub index: u32,
+    /// Its display name.
+    pub name: String,
+    pub path: String,
+    pub phase: String,
+    pub message: String,
+    /// Of its last attempt.
+    pub exit_code: Option<i32>,
+    pub attempts: u32,
+    /// Parameters, by name.
+    pub inputs: BTreeMap<String, String>,
+    pub outputs: BTreeMap<String, String>,
+    /// Its standard output, if the workflow reads that.
+    pub result: Option<String>,
+}
+
 /// Picks pods as a node query does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -427,6 +468,8 @@ pub struct RetryRequest {
     pub restart_successful: bool,
     /// New values for the workflow's parameters.
     pub parameters: BTreeMap<String, String>,
+    /// Reads the WorkflowTemplates and ClusterWorkflowTemplates that the workflow refers to again.
+    pub refresh_templates: bool,
     /// Only count.
     pub dry_run: bool,
 }
@@ -443,6 +486,25 @@ pub struct RetryOutcome {
     pub following_pods: u32,
     /// The first few nodes that run again.
     pub examples: Vec<NodeRef>,
+    /// As `KIND/NAME`, the referenced templates that have changed, and that this retry did not read again.
+    #[serde(default)]
+    pub stale_templates: Vec<String>,
+}
+
+/// What is left out stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct LimitsRequest {
+    /// Without it, the limits are the workflow's.
+    pub template: Option<String>,
+    pub parallelism: Option<u32>,
+    /// The workflow's `activeDeadlineSeconds`, which count from its start.
+    pub deadline_seconds: Option<u32>,
+    pub priority: Option<i32>,
+    /// A count or a percentage, for a steps or dag template.
+    pub failure_budget: Option<String>,
+    /// The most pods of a pooled template.
+    pub pool: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

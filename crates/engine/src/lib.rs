@@ -10,8 +10,10 @@ pub mod names;
 pub mod pod;
 mod port;
 mod program;
+pub mod revision;
 mod rows;
 mod shard;
+mod sizes;
 pub mod task;
 pub mod view;
 
@@ -19,3 +21,4 @@ pub use error::Error;
 pub use port::{Action, Fuel, Input, Note, PodEvent, Turn, Want};
 pub use program::Program;
 pub use shard::{Corrupt, Shard, expects_pod, range_head, root_head};
+pub use sizes::{Sizes, Wishes};

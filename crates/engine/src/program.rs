@@ -2,10 +2,9 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde_json::json;
-use tiphys_lang::plan::{Body, Budget, Dag, Plan, Site, Template};
+use tiphys_lang::plan::{Body, Dag, Plan, Site, Template};
 use tiphys_lang::tags::{self, Unresolved};
 use tiphys_lang::{Diagnostic, MapScope, Scope, Seed, gofmt};
 use tiphys_model::{Node, Parameter, Path, Phase, RunId, RunSpec, Simulates, TemplateId, Text, Time, labels};
@@ -91,19 +90,8 @@ impl Program {
         self.site_of(node).owner.is_some_and(|owner| self.plan[owner].fail_fast)
     }
 
-    /// The failure budget of the template that calls `node`.
-    pub(crate) fn budget_of(&self, node: &Node) -> Option<Budget> {
-        self.plan[self.site_of(node).owner?].budget
-    }
-
     pub(crate) fn seed(&self) -> Seed {
         seed_of(&self.spec)
-    }
-
-    /// When `activeDeadlineSeconds` passes for a run that began at `started_at`.
-    pub(crate) fn deadline(&self, started_at: Time) -> Option<Time> {
-        let seconds = u64::try_from(self.plan.active_deadline_seconds?).unwrap_or(0);
-        Some(started_at + Duration::from_secs(seconds))
     }
 
     /// Where a step or task that is called `name` may be, in the call of `template` at `boundary`.

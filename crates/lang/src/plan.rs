@@ -9,8 +9,8 @@ use std::ops::Index;
 use std::time::Duration;
 
 use serde_json::Value;
-pub use tiphys_model::Parameter;
 use tiphys_model::{Artifact, Due, LabelSelector, OutputsRead, Phase, SiteId, TemplateId, pool};
+pub use tiphys_model::{Budget, Parameter};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -366,13 +366,6 @@ pub struct Memoize {
     pub cache: String,
     pub key: String,
     pub max_age: Option<String>,
-}
-
-/// How many items of each of a template's fan-outs may fail.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Budget {
-    Count(u32),
-    Percent(f64),
 }
 
 #[derive(Clone, Debug)]

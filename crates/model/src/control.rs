@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::mail::{LetterId, Report, ToCoordinator, ToShard};
-use crate::{Account, CommandId, Halt, Head, Key, Path, RunId, ShardId, Slot, Time};
+use crate::{Account, CommandId, Halt, Head, Key, Overrides, Path, RunId, ShardId, Slot, Time};
 
 /// Everything that a leader must know to carry on.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,6 +30,7 @@ pub struct OpenRun {
     pub shard_size: u32,
     pub halt: Option<Halt>,
     pub paused: bool,
+    pub overrides: Option<Overrides>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -102,6 +103,8 @@ pub struct Batch {
     pub started: Vec<(RunId, ShardId, Time)>,
     /// New values of `Run::halt` and `Run::paused`.
     pub steered: Vec<(RunId, Option<Halt>, bool)>,
+    /// New values of `Run::priority` and `Run::overrides`.
+    pub overridden: Vec<(RunId, i32, Option<Overrides>)>,
     /// Replaces all of a shard's accounts.
     pub accounts: Vec<(RunId, ShardId, Vec<Standing>)>,
     pub closed: Vec<(RunId, Key)>,

@@ -39,6 +39,10 @@ pub const FAILURE_BUDGET: &str = "tiphys.io/failure-budget";
 /// Annotations on a container or script template: the most pods of its pool, and the items at once in each.
 pub const POOL: &str = "tiphys.io/pool";
 pub const POOL_CONCURRENCY: &str = "tiphys.io/pool-concurrency";
+/// The prefixes of annotations on a Workflow that replace a limit of the template named after the slash.
+pub const PARALLELISM_OF: &str = "parallelism.tiphys.io";
+pub const FAILURE_BUDGET_OF: &str = "failure-budget.tiphys.io";
+pub const POOL_OF: &str = "pool.tiphys.io";
 /// Annotations on a template, for the pods that `tiphys run` simulates: their standard output, their
 /// output parameters as a JSON object, and their exit code.
 pub const SIMULATED_RESULT: &str = "tiphys.io/simulated-result";

@@ -20,6 +20,7 @@ mod location_kind;
 pub mod mail;
 pub mod names;
 mod node;
+mod overrides;
 mod path;
 mod permit;
 mod phase;
@@ -45,6 +46,7 @@ pub use location_kind::LocationKind;
 pub use node::{
     Boundary, Delegation, Fanout, Halt, Holds, Lineage, Node, Retry, Role, RootStage, Stage, State,
 };
+pub use overrides::{Budget, Overrides, TemplateLimits, WorkflowLimits};
 pub use path::{BadPath, Path};
 pub use permit::{Account, Key, Lock, PermitChange};
 pub use phase::{Phase, Tally};

@@ -10,7 +10,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::pool::ItemEvent;
-use crate::{Halt, Key, Node, NodeData, Path, PermitChange, Phase, Tally, TemplateId, Time, Var, is_default};
+use crate::{
+    Halt, Key, Node, NodeData, Overrides, Path, PermitChange, Phase, Tally, TemplateId, Time, Var, is_default,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LetterId(pub i64);
@@ -35,6 +37,8 @@ pub enum ToShard {
     Fail(String),
     /// `spec.suspend`. The coordinator sends it to every unsealed shard, and to new ones.
     Pause(bool),
+    /// The run's limits have been edited. It goes to the same shards, and each answers by [`Key::Override`].
+    Override(Overrides),
     /// From the child shard that has a range of the fan-out at `fanout`.
     Report {
         fanout: Path,

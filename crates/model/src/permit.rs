@@ -12,6 +12,10 @@ use crate::{Path, TemplateId};
 /// fan-out under them. So a small run asks the ledger for nothing but locks and pools.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Key {
+    /// Not a limit, but a debt: one for each [`crate::mail::ToShard::Override`] that the shard has yet to
+    /// read. While any is owed, the ledger grants none of the run's own limits, and takes no size from a debtor.
+    /// It sorts first, so that a shard pays it before it names the new sizes.
+    Override,
     /// The `parallelism` of the Steps or DAG node at this path.
     Template(Path),
     /// One permit is a hold on each of these locks, which are sorted and distinct.
@@ -28,6 +32,7 @@ impl Key {
     /// How many permits `items` items of `weight` pods each could use at once.
     pub fn demand(&self, items: u32, weight: u32) -> u32 {
         match self {
+            Self::Override => 0,
             Self::Template(_) | Self::Locks(_) => items,
             Self::Parallelism | Self::Unscheduled | Self::Pool(_) => items.saturating_mul(weight),
         }

@@ -44,6 +44,9 @@ pub struct Pool {
     /// The pods that were not needed after all, and may not have started.
     #[serde(skip_serializing_if = "is_default")]
     pub cancelled: Vec<Path>,
+    /// The pods past a size that was lowered, which get no more items.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retired: Vec<Path>,
     /// How many times in a row pods have failed before they ran an item.
     #[serde(skip_serializing_if = "is_default")]
     pub strikes: u32,
@@ -91,6 +94,8 @@ pub enum PoolOrder {
     FailWaiting(TemplateId, Fault),
     /// Gives this pod no item, if it has not asked for one yet. [`crate::mail::ToShard::Cancelled`] says so.
     Cancel(Path),
+    /// Gives this pod no more items, so that it exits once those that it has are done.
+    Retire(Path),
     /// This pod has ended, so what it had claimed is settled.
     Close(Path, Box<PodEnd>),
     /// Sends away the pods of this generation of the run, and of those before.
@@ -101,7 +106,7 @@ impl PoolOrder {
     /// The one pod that it is about.
     pub fn pod(&self) -> Option<&Path> {
         match self {
-            Self::Cancel(pod) | Self::Close(pod, _) => Some(pod),
+            Self::Cancel(pod) | Self::Retire(pod) | Self::Close(pod, _) => Some(pod),
             _ => None,
         }
     }

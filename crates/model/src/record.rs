@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::mail::{Edit, Reopen};
-use crate::{Halt, Head, Lock, Node, Phase, RunId, ShardId, Summary, Time};
+use crate::{Halt, Head, Lock, Node, Overrides, Phase, RunId, ShardId, Summary, Time};
 
 /// One run of a Workflow. Only the leading coordinator changes it. The archive is these records, kept
 /// after their objects are deleted.
@@ -39,6 +39,8 @@ pub struct Run {
     pub halt: Option<Halt>,
     /// `spec.suspend`, as the shards were last told.
     pub paused: bool,
+    /// The edited limits, as the shards were last told. Once set it stays so, as their heads do.
+    pub overrides: Option<Overrides>,
     /// What a retry that waits its turn will run again.
     pub reopen: Option<Reopen>,
     /// It has finished, and its object shows that or is gone.
@@ -58,6 +60,9 @@ pub enum Command {
         reopen: Reopen,
         /// New values for `spec.arguments.parameters`, by name.
         parameters: BTreeMap<String, String>,
+        /// Reads the templates that the workflow refers to again.
+        #[serde(default)]
+        refresh_templates: bool,
     },
     /// `terminate --force`.
     Abandon,

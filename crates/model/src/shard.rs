@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::mail::{LetterId, Reopen, ToCoordinator, ToShard};
 use crate::pod::PodRef;
 use crate::pool::{Enqueued, PoolOrder};
-use crate::{Account, Key, Node, NodeData, Path, RunId, ShardId, Slot, Summary, Text, Time, is_default};
+use crate::{
+    Account, Key, Node, NodeData, Overrides, Path, RunId, ShardId, Slot, Summary, Text, Time, is_default,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ShardRow {
@@ -39,9 +41,9 @@ pub struct Head {
     pub generation: u32,
     /// When the workflow began to run. Its deadline counts from here.
     pub started_at: Time,
-    /// The size of the enclosing template's `parallelism`, in a child shard.
-    #[serde(rename = "slots", skip_serializing_if = "is_default")]
-    pub template_limit: Option<u32>,
+    /// `None` unless the run's limits have ever been edited.
+    #[serde(skip_serializing_if = "is_default")]
+    pub overrides: Option<Overrides>,
     /// The run's own limits that the ledger counts, because a fan-out was offered under them.
     #[serde(skip_serializing_if = "is_default")]
     pub shared: BTreeSet<Key>,

@@ -42,6 +42,13 @@ pub struct PoolTally {
     pub items: Tally,
 }
 
+impl PoolTally {
+    /// The items that have yet to start.
+    pub fn backlog(&self) -> u32 {
+        self.items.unstarted.saturating_add(self.items.get(Phase::Pending))
+    }
+}
+
 impl Summary {
     /// These keep a shard's head, which every commit rewrites, to a few kilobytes.
     pub const FAILURE_GROUPS: usize = 32;

@@ -25,6 +25,8 @@ pub struct Record {
     turn: u64,
     last: Sequence,
     claims: BTreeMap<Sequence, Held>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_retired: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -139,7 +141,8 @@ impl Claims {
         let withdrawn =
             record.claims.iter().filter_map(|(sequence, held)| Some((*sequence, held.withdrawal?)));
         let reply = Reply::Work { claims: Vec::new(), withdrawn: withdrawn.collect() };
-        (reply, MAX_CLAIMS.saturating_sub(record.claims.len()).min(room as usize))
+        let most = if record.is_retired { 0 } else { MAX_CLAIMS.saturating_sub(record.claims.len()) };
+        (reply, most.min(room as usize))
     }
 
     /// How many items the requests would take from each pool.
@@ -191,7 +194,11 @@ impl Claims {
                     self.dequeue(waiting, &ItemEvent::Failed(fault.clone()));
                 }
                 PoolOrder::Cancel(pod) if self.records.contains_key(pod) => {}
-                PoolOrder::Cancel(pod) => {
+                PoolOrder::Retire(pod) if self.records.contains_key(pod) => {
+                    self.records.get_mut(pod).into_iter().flatten().for_each(|it| it.is_retired = true);
+                    self.changed.insert(pod.clone());
+                }
+                PoolOrder::Cancel(pod) | PoolOrder::Retire(pod) => {
                     self.close(pod, PodEnd::default());
                     self.changes.letters.push((shard, ToShard::Cancelled(pod.clone())));
                 }

@@ -18,6 +18,7 @@ fn play_seed(seed: u64) -> BTreeSet<Feature> {
     }
     scenario::users_break_no_promise(seed, None);
     scenario::pools_change_nothing(seed, None);
+    scenario::edited_limits_hold(seed);
     trace.features
 }
 

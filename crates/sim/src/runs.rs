@@ -74,6 +74,7 @@ impl Runs {
             shard_size: spec.settings.shard_size,
             halt: run.halt,
             paused: run.paused,
+            overrides: run.overrides.clone(),
         };
         self.rows.values().filter(|row| row.run.phase == Phase::Running).map(open).collect()
     }
@@ -99,14 +100,14 @@ impl Runs {
     }
 
     pub fn retry(&mut self, next: &NextGeneration) -> Result<(), Failure> {
-        let Run { id, namespace, name, labels, created_at, priority, root, .. } =
+        let Run { id, namespace, name, labels, created_at, priority, root, overrides, .. } =
             self.finished(&next.run)?.clone();
         let run = Run {
             uid: next.uid.clone(),
             generation: next.spec.generation,
             reopen: Some(next.reopen.clone()),
             object_exists: true,
-            ..Run { id, namespace, name, labels, created_at, priority, root, ..Run::default() }
+            ..Run { id, namespace, name, labels, created_at, priority, root, overrides, ..Run::default() }
         };
         self.rows.insert(id, RunRow::new(run, &next.spec));
         next.command.into_iter().for_each(|command| self.answer(command, Outcome::Done));
@@ -137,6 +138,10 @@ impl Runs {
         for &(id, halt, paused) in &batch.steered {
             let run = self.run_if(id, |_| true).expect("batches name stored runs");
             (run.halt, run.paused) = (halt, paused);
+        }
+        for (id, priority, overrides) in &batch.overridden {
+            let run = self.run_if(*id, |_| true).expect("batches name stored runs");
+            (run.priority, run.overrides) = (*priority, overrides.clone());
         }
         batch.done.iter().for_each(|command| self.answer(*command, Outcome::Done));
     }

@@ -61,7 +61,7 @@ impl Control<'_> {
         let highest: ShardId = sql("SELECT COALESCE(MAX(id), 0) FROM shards").one(&mut tx).await?.get(0)?;
         let mut snapshot = Snapshot { last_shard: counted.max(highest), ..Snapshot::default() };
 
-        let runs = sql("SELECT id, root, priority, created_at, shard_size, halt, paused FROM runs
+        let runs = sql("SELECT id, root, priority, created_at, shard_size, halt, paused, overrides FROM runs
              WHERE NOT settled AND phase = 'Running'");
         for row in runs.all(&mut tx).await? {
             snapshot.runs.push(OpenRun {
@@ -72,6 +72,7 @@ impl Control<'_> {
                 shard_size: row.get(4)?,
                 halt: optional(&row, 5)?,
                 paused: row.get(6)?,
+                overrides: optional(&row, 7)?,
             });
         }
         // One statement, so that a shard that seals meanwhile is seen either unsealed or with its letter.
@@ -164,6 +165,10 @@ async fn write_runs(tx: &mut Tx, batch: &Batch) -> Result<()> {
     for &(run, halt, paused) in &batch.steered {
         let steer = sql("UPDATE runs SET halt = $2, paused = $3 WHERE id = $1");
         steer.bind(run).bind(halt.as_ref().map(json).transpose()?).bind(paused).run(&mut *tx).await?;
+    }
+    for (run, priority, overrides) in &batch.overridden {
+        let update = sql("UPDATE runs SET priority = $2, overrides = $3 WHERE id = $1").bind(*run);
+        update.bind(*priority).bind(overrides.as_ref().map(json).transpose()?).run(&mut *tx).await?;
     }
     Ok(())
 }

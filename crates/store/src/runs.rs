@@ -13,7 +13,7 @@ use crate::{Error, Leader, Result, Store, Tx, values};
 pub(crate) const RUN_COLUMNS: &str = "runs.id, runs.uid, runs.namespace, runs.name, runs.labels, \
     runs.generation, runs.phase, runs.message, runs.created_at, runs.started_at, runs.finished_at, \
     runs.priority, runs.object_exists, runs.estimated_duration, runs.root, runs.halt, runs.paused, \
-    runs.reopen, runs.settled";
+    runs.reopen, runs.settled, runs.overrides";
 
 pub(crate) fn run(row: &Row) -> Result<Run> {
     let phase: String = row.get(6)?;
@@ -37,6 +37,7 @@ pub(crate) fn run(row: &Row) -> Result<Run> {
         paused: row.get(16)?,
         reopen: optional(row, 17)?,
         settled: row.get(18)?,
+        overrides: optional(row, 19)?,
     })
 }
 
@@ -178,7 +179,7 @@ impl RunWrites<'_> {
     }
 }
 
-/// Stores the run as given, but for its id, `halt`, `paused` and `reopen`.
+/// Stores the run as given, but for its id, `halt`, `paused`, `overrides` and `reopen`.
 pub async fn insert_run(tx: &mut Tx, run: &Run, spec: &RunSpec) -> Result<RunId> {
     let insert = sql("INSERT INTO runs (uid, namespace, name, labels, generation, phase, message, created_at,
              started_at, finished_at, priority, object_exists, estimated_duration, root, settled, shard_size, spec)

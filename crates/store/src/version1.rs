@@ -145,10 +145,7 @@ mod tests {
         };
         let (offered, local) = (head(true), head(false));
         let shards = offered.top.fanout().unwrap().delegation.as_ref().unwrap();
-        assert_eq!(
-            (shards.open[&3].start, shards.forwarded, offered.template_limit),
-            (3, Some(Halt::Stop), Some(4))
-        );
+        assert_eq!((shards.open[&3].start, shards.forwarded), (3, Some(Halt::Stop)));
         assert_eq!(local.top.fanout().map(|fanout| (fanout.len, &fanout.delegation)), Some((9, &None)));
     }
 

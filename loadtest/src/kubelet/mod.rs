@@ -79,7 +79,12 @@ struct Pods {
 impl Kubelet {
     pub fn start(api: Api, namespace: &str, playwright: impl FnMut(&Pod) -> Script + Send + 'static) -> Self {
         let writes = Arc::new(Semaphore::new(WRITES_IN_FLIGHT as usize));
-        let shared = Arc::new(Shared { api: api.clone(), writes, problems: Mutex::default(), tally: Mutex::default() });
+        let shared = Arc::new(Shared {
+            api: api.clone(),
+            writes,
+            problems: Mutex::default(),
+            tally: Mutex::default(),
+        });
         let pods = Arc::new(Mutex::new(Pods {
             playwright: Box::new(playwright),
             live: HashMap::new(),

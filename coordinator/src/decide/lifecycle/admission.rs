@@ -1,6 +1,7 @@
 //! Which objects get a run.
 
 use serde_json::json;
+use tiphys_engine::Wishes;
 use tiphys_lang::gofmt;
 use tiphys_model::{Phase, Run, Time};
 
@@ -47,8 +48,7 @@ fn new_run(object: &Workflow, resolved: &Resolved, now: Time) -> Run {
         (Some(reason), _) => (Phase::Failed, reason.into()),
         (None, Err(refusal)) => refusal.clone(),
         (None, Ok(program)) => {
-            let priority = program.plan.spec["priority"].as_i64().unwrap_or(0);
-            run.priority = priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
+            run.priority = Wishes::read(program, object).priority;
             run.labels.extend(program.plan.labels.clone());
             return run;
         }

@@ -30,8 +30,8 @@ pub(super) fn carry_out(
         (Some(run), _) if run.generation != pending.generation => {
             Action::refuse(id, "the workflow has been retried meanwhile")
         }
-        (Some(run), Some(Command::Retry { reopen, parameters })) => {
-            retry::by_command(known, id, run, object, reopen, parameters)?
+        (Some(run), Some(Command::Retry { reopen, parameters, refresh_templates })) => {
+            retry::by_command(known, id, run, object, reopen, parameters, *refresh_templates)?
         }
         (Some(run), Some(Command::Abandon)) if known.facts.ended_unstarted.contains(&run.id) => {
             Action::Answer(id, Outcome::Done)

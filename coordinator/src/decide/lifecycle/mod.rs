@@ -13,6 +13,7 @@ mod publish;
 mod record;
 mod resolve;
 mod retry;
+mod spec;
 mod step;
 #[cfg(test)]
 mod tests;

@@ -9,6 +9,7 @@ use tiphys_model::{Halt, Phase, Picture, Run, Time, labels};
 
 use super::action::{Action, Decided, Requeue, StatusWrite};
 use super::known::{Cache, Known, StatusProgress};
+use super::spec;
 use super::workflow::Workflow;
 use crate::decide::mailbox::Instruction;
 
@@ -63,6 +64,9 @@ pub(super) fn publish(known: &Known, run: &Run, object: &Workflow, now: Time) ->
         if let Some(delay) = &known.cache.delay {
             status["message"] = format!("Waiting to start: {delay}").into();
         }
+    }
+    if let Some(conditions) = status["conditions"].as_array_mut() {
+        conditions.extend(program.and_then(|program| spec::condition(program, object)));
     }
     if known.facts.status == StatusProgress::NodesRejected
         && let Some(fields) = status.as_object_mut()
@@ -150,6 +154,7 @@ fn with_foreign_conditions(ours: &Value, old: &Value) -> Value {
     let is_foreign = |condition: &&Value| {
         condition["type"] != "Completed"
             && condition["type"] != "PodRunning"
+            && condition["type"] != spec::CONDITION
             && ours.iter().all(|own| own["type"] != condition["type"])
     };
     let foreign = list(old).iter().filter(is_foreign);

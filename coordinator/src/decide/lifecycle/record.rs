@@ -133,6 +133,9 @@ fn sent(facts: &mut Facts, instruction: Instruction) {
         }
         Instruction::Halt { run, halt, .. } => change_run(facts, run, |run| run.halt = Some(halt)),
         Instruction::Pause { run, paused } => change_run(facts, run, |run| run.paused = paused),
+        Instruction::Override { run, priority, overrides } => {
+            change_run(facts, run, |run| (run.priority, run.overrides) = (priority, overrides.clone()));
+        }
         Instruction::Fail { .. } => facts.has_failed_run = true,
         Instruction::Resize { .. } | Instruction::Deny { .. } => {
             unreachable!("semaphores are not a Workflow's to size")

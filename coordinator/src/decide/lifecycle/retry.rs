@@ -5,19 +5,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value, json};
+use tiphys_engine::revision::{change_of_graph, says_the_same};
 use tiphys_engine::{names, view};
 use tiphys_model::mail::Reopen;
-use tiphys_model::{CommandId, Node, Outcome, Path, Phase, Role, Run, RunSpec, Time, labels};
+use tiphys_model::{CommandId, Node, ObjectKind, Outcome, Path, Phase, Role, Run, RunSpec, Time, labels};
 
 use super::action::{Action, Decided, NextGeneration};
 use super::known::Known;
-use super::resolve::{Manifest, Resolved};
+use super::resolve::{Manifest, Refusal, Resolved};
 use super::workflow::Workflow;
 use crate::objects::text_map;
 
 /// The argo CLI records none of its flags. What it selected shows only as nodes that are missing.
 pub(super) fn by_edit(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Action> {
-    let resolved = known.resolved(|| manifest(known, run, object))?;
+    let resolved = known.resolved(|| manifest(known, run, object, false))?;
     let mut reopen = Reopen { failed: run.phase.is_failure(), ..Reopen::default() };
     if let Ok(program) = known.program(run)?
         && let Some(left) = object.nodes()
@@ -31,8 +32,21 @@ pub(super) fn by_edit(known: &Known, run: &Run, object: &Workflow, now: Time) ->
         };
         reopen.restart = selected(&picture.rows, is_missing, reopen.failed);
     }
-    let refusal = resolved.program.as_ref().err().map(|refusal| (refusal.clone(), now));
-    Ok(Action::Retry(NextGeneration { refusal, ..next_generation(run, object, resolved, reopen) }.into()))
+    let refusal = refusal(known, run, resolved)?.map(|refusal| (refusal, now));
+    // The stored nodes must keep the plan that made them.
+    let spec = if refusal.is_some() && run.root.is_some() { known.spec(run)? } else { &resolved.spec };
+    Ok(Action::Retry(NextGeneration { refusal, ..next_generation(run, object, spec, reopen) }.into()))
+}
+
+fn refusal(known: &Known, run: &Run, resolved: &Resolved) -> Decided<Option<Refusal>> {
+    let new = match &resolved.program {
+        Ok(new) if run.root.is_some() => new,
+        program => return Ok(program.as_ref().err().cloned()),
+    };
+    let change = known.program(run)?.ok().and_then(|old| change_of_graph(&old.plan, &new.plan));
+    let explain =
+        |change| format!("cannot retry, since the graph has changed: {change}. Undo that, or resubmit");
+    Ok(change.map(|change| (Phase::Failed, explain(change))))
 }
 
 /// Gives the action that answers the command.
@@ -43,6 +57,7 @@ pub(super) fn by_command(
     object: Option<&Workflow>,
     reopen: &Reopen,
     parameters: &BTreeMap<String, String>,
+    refresh_templates: bool,
 ) -> Decided<Action> {
     let refuse = |reason: &str| Ok(Action::refuse(id, reason));
     if !run.phase.is_terminal() {
@@ -66,9 +81,13 @@ pub(super) fn by_command(
         None => revived(run, known.spec(run)?, &command),
     };
     set_parameters(&mut wanted, parameters);
-    let resolved = known.resolved(|| manifest(known, run, &wanted))?;
-    if let Err((_, message)) = &resolved.program {
-        return refuse(message);
+    // As in Argo: it was how the run was terminated.
+    if wanted["spec"]["activeDeadlineSeconds"] == 0 {
+        wanted["spec"]["activeDeadlineSeconds"] = Value::Null;
+    }
+    let resolved = known.resolved(|| manifest(known, run, &wanted, refresh_templates))?;
+    if let Some((_, message)) = refusal(known, run, resolved)? {
+        return refuse(&message);
     }
     // The object changes first, or its old `shutdown` would halt the new generation.
     match (&known.facts.object_write, object) {
@@ -79,15 +98,15 @@ pub(super) fn by_command(
         }
         (Some(Ok(())), Some(written)) => {
             known.out_of_queue(run)?;
-            let next = next_generation(run, written, resolved, reopen.clone());
+            let next = next_generation(run, written, &resolved.spec, reopen.clone());
             Ok(Action::Retry(NextGeneration { command: Some(id), ..next }.into()))
         }
     }
 }
 
-/// A run that never started is admitted afresh. Otherwise only the parameters, the deadline and
-/// `parallelism` may change, since the stored nodes refer to the templates as they were.
-fn manifest(known: &Known, run: &Run, object: &Value) -> Decided<Manifest> {
+/// A run that never started is admitted afresh. Otherwise the parameters, the limits and the templates may
+/// change, as far as [`refusal`] lets them.
+fn manifest(known: &Known, run: &Run, object: &Value, refresh_templates: bool) -> Decided<Manifest> {
     if run.root.is_none() {
         return Ok(known.controller.manifest(object));
     }
@@ -103,19 +122,29 @@ fn manifest(known: &Known, run: &Run, object: &Value) -> Decided<Manifest> {
     }
     if let Some(frozen) = spec.source.workflow.get_mut("spec").and_then(Value::as_object_mut) {
         frozen.remove("shutdown");
-        for field in ["activeDeadlineSeconds", "parallelism"] {
+        for field in ["activeDeadlineSeconds", "parallelism", "priority"] {
             match &object["spec"][field] {
                 Value::Null => frozen.remove(field),
                 value => frozen.insert(field.into(), value.clone()),
             };
         }
     }
+    // Without the old plan, nothing could tell whether the graph is the same.
+    if known.program(run)?.is_ok() {
+        let (frozen, edited) = (&spec.source.workflow["spec"]["templates"], &object["spec"]["templates"]);
+        if !says_the_same(frozen, edited) {
+            spec.source.workflow["spec"]["templates"] = edited.clone();
+        }
+        if refresh_templates {
+            spec.source.library.retain(|(object, _)| object.kind == ObjectKind::ConfigMap);
+        }
+    }
     Ok(Manifest::Retried(spec))
 }
 
-fn next_generation(run: &Run, object: &Workflow, resolved: &Resolved, reopen: Reopen) -> NextGeneration {
+fn next_generation(run: &Run, object: &Workflow, spec: &RunSpec, reopen: Reopen) -> NextGeneration {
     let generation = run.generation + 1;
-    let mut spec = RunSpec { generation, ..RunSpec::clone(&resolved.spec) };
+    let mut spec = RunSpec { generation, ..spec.clone() };
     for field in ["uid", "creationTimestamp"] {
         spec.source.workflow["metadata"][field] = object.metadata(field).into();
     }
@@ -180,6 +209,9 @@ fn reset(object: &Workflow, wanted: &Value, has_parameters: bool) -> Value {
         "spec": {"shutdown": null},
         "status": {"phase": null, "message": null, "finishedAt": null},
     });
+    if object["spec"]["activeDeadlineSeconds"] == 0 {
+        patch["spec"]["activeDeadlineSeconds"] = Value::Null;
+    }
     if has_parameters {
         *parameter_list(&mut patch) = wanted["spec"]["arguments"]["parameters"].clone();
     }

@@ -11,7 +11,7 @@ use super::commands::terminate_unstarted;
 use super::known::{Cache, Controller, Facts, Known};
 use super::publish::{self, publish};
 use super::workflow::Workflow;
-use super::{admission, commands, edits, record, retry};
+use super::{admission, commands, edits, record, retry, spec};
 use crate::decide::mailbox::Instruction;
 use crate::name::Name;
 
@@ -153,6 +153,7 @@ fn queued(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Req
         return Err(terminate_unstarted(run, now));
     }
     let program = known.program(run)?.map_err(|message| end(Phase::Failed, message))?;
+    let run = &spec::as_wished(run, program, object);
     if !known.facts.has_turn.ok_or_else(|| Action::JoinQueue(run.into()))? {
         return publish(known, run, object, now);
     }
@@ -178,6 +179,7 @@ fn start(known: &Known, run: &Run, object: &Workflow, program: &Program, now: Ti
         shard_size: program.spec.settings.shard_size,
         halt: object.halt(),
         paused: object.is_suspended(),
+        overrides: run.overrides.clone(),
     };
     let Some(root) = run.root else {
         let head = Box::new(tiphys_engine::root_head(program, now));
@@ -190,6 +192,12 @@ fn start(known: &Known, run: &Run, object: &Workflow, program: &Program, now: Ti
 fn running(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Requeue> {
     // A run that is being deleted must drain, paused or not.
     halt_and_pause(run, object.halt(), object.is_suspended() && !object.is_deleting())?;
+    if let Ok(program) = known.program(run)? {
+        let Run { priority, overrides, .. } = spec::as_wished(run, program, object);
+        if (priority, &overrides) != (run.priority, &run.overrides) {
+            return Err(Action::Send(Instruction::Override { run: run.id, priority, overrides }.into()));
+        }
+    }
     edits::pass_on(known, run, object)?;
     publish(known, run, object, now)
 }
@@ -209,7 +217,8 @@ fn halt_and_pause(run: &Run, halt: Option<Halt>, paused: bool) -> Decided<()> {
 
 fn finished(known: &Known, run: &Run, object: &Workflow, now: Time) -> Decided<Requeue> {
     known.out_of_queue(run)?;
-    if object.looks_retried() && known.shows(object, run) && !object.is_deleting() {
+    let is_retried = object.looks_retried() || object.is_set_running() && run.phase.is_failure();
+    if is_retried && known.shows(object, run) && !object.is_deleting() {
         return Err(retry::by_edit(known, run, object, now)?);
     }
     if !run.settled || object.needs_reconciling() {

@@ -61,7 +61,7 @@ fn submitted() -> Case {
 
 fn retry() -> Option<(Command, u32)> {
     let reopen = Reopen { failed: true, ..Reopen::default() };
-    Some((Command::Retry { reopen, parameters: Default::default() }, 0))
+    Some((Command::Retry { reopen, parameters: Default::default(), refresh_templates: false }, 0))
 }
 
 /// `None` for a read, or for what changes nothing that lasts.

@@ -127,6 +127,11 @@ impl Workflow {
         had_finished && self.phase().is_empty() && self.label(labels::COMPLETED).is_none()
     }
 
+    /// What Kubeflow Pipelines' retry leaves. Each status of ours has the label `completed`.
+    pub fn is_set_running(&self) -> bool {
+        self.phase() == "Running" && self.label(labels::COMPLETED).is_none()
+    }
+
     pub fn halt(&self) -> Option<Halt> {
         match self["spec"]["shutdown"].as_str() {
             _ if self.is_deleting() => Some(Halt::Terminate),

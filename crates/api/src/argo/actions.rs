@@ -51,11 +51,16 @@ impl Options {
 
 /// Changes the spec of a workflow that has not finished, and labels who did.
 pub async fn edit_spec(call: &Call, workflow: &Value, action: &str, spec: Value) -> Result<Value> {
+    edit(call, workflow, action, json!({"spec": spec})).await
+}
+
+/// The same with any merge patch.
+pub async fn edit(call: &Call, workflow: &Value, action: &str, mut patch: Value) -> Result<Value> {
     let run = RunBrief::of(workflow);
     if run.is_finished() {
         return Err(invalid(format!("cannot {} {}, which has finished", action.to_lowercase(), run.name)));
     }
-    let mut patch = json!({"metadata": {"uid": run.uid}, "spec": spec});
+    patch["metadata"]["uid"] = run.uid.as_str().into();
     if let Some(user) = &call.user {
         let actor = label_value(&user.name);
         patch["metadata"]["labels"] =
@@ -254,7 +259,8 @@ pub async fn retry(call: Call) -> Result<Response> {
     if !failed && reopen.restart.is_empty() {
         return Err(invalid("no node matches the node field selector".into()));
     }
-    reply(retrying::start(&call, &workflow, &planned.run, reopen, parameters).await?)
+    let command = Command::Retry { reopen, parameters, refresh_templates: false };
+    reply(retrying::start(&call, &workflow, &planned.run, command).await?)
 }
 
 #[cfg(test)]

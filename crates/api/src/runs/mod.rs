@@ -3,6 +3,8 @@
 
 mod archived_logs;
 mod item_logs;
+pub mod items;
+pub mod limits;
 pub mod logs;
 pub mod nodes;
 pub mod overview;

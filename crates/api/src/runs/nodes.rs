@@ -13,9 +13,9 @@ use super::steps::{closure, hooks, members, targets};
 use crate::call::{Call, reply};
 use crate::error::{Result, invalid};
 use crate::subject::Planned;
-use crate::types::{NodeItem, NodePage, NodeQuery};
+use crate::types::{ItemQuery, NodeItem, NodePage, NodeQuery};
 
-const MAX_PAGE: u32 = 1000;
+pub(super) const MAX_PAGE: u32 = 1000;
 /// Rows in one statement of a scan that goes on.
 const BATCH: usize = 2000;
 /// Statements for one page. A search that has found too little by then answers with a cursor.
@@ -107,6 +107,17 @@ impl Search {
         scan.sites = (!sites.is_empty()).then(|| closure(plan, sites.iter().copied()).into_iter().collect());
         let selector = query.selector.as_deref().map(Selector::parse).transpose().map_err(invalid)?;
         Ok(Self { scan, planned, sites, item: query.item, selector })
+    }
+
+    /// For the calls at the looping sites of a step. Their attempts and loops are among its nodes too.
+    pub async fn of_items(store: &Store, planned: Planned, query: &ItemQuery) -> Result<Self> {
+        let sites = named_sites(&planned.program.plan, Some(&query.step), true).map_err(invalid)?;
+        let nodes =
+            NodeQuery { phase: query.phase.clone(), after: query.after.clone(), ..NodeQuery::default() };
+        let within = narrow(store, &planned, &sites, None).await?;
+        let search = Self::new(store, planned, &nodes).await?;
+        // The index of failures has attempts, and not the items that they belong to.
+        Ok(Self { scan: NodeScan { among: Among::All, within, sites: Some(sites), ..search.scan }, ..search })
     }
 
     pub async fn page(&self, store: &Store, limit: usize) -> Result<NodeBatch> {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiphys_engine::Program;
+use tiphys_engine::{Program, Sizes};
 use tiphys_model::{Halt, Head, LockStanding, Run, RunId, ShardId, Summary, Wait};
 use tiphys_store::{PodSample, Refusal, ShardMark};
 
@@ -92,6 +92,10 @@ pub struct Overview {
 }
 
 impl Overview {
+    pub fn sizes(&self) -> Option<Sizes<'_>> {
+        Some(Sizes::new(&self.program.as_ref()?.plan, self.run.as_ref()?.overrides.as_ref()))
+    }
+
     pub async fn read(api: &Api, uid: &str, with_samples: bool) -> Result<Self> {
         let read = tokio::time::timeout(PATIENCE, Self::read_patiently(api, uid, with_samples));
         read.await.map_err(|_| Code::Unavailable.because("the database does not answer"))?

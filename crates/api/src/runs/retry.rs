@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use axum::response::Response;
 use serde_json::Value;
 use tiphys_cluster::Kind;
+use tiphys_engine::revision::says_the_same;
 use tiphys_engine::view::Selector;
 use tiphys_lang::plan::{Loop, Plan};
 use tiphys_model::mail::Reopen;
-use tiphys_model::{Command, Node, Path, Role, Run, SiteId, State, Summary};
+use tiphys_model::{Command, Node, ObjectKind, Path, Role, Run, SiteId, State, Summary};
 use tiphys_store::{Among, NodeScan, Store};
 
 use super::nodes;
@@ -57,7 +58,8 @@ impl Choice {
 }
 
 pub async fn retry(call: Call) -> Result<Response> {
-    let RetryRequest { selector, restart_successful, parameters, dry_run } = call.json()?;
+    let RetryRequest { selector, restart_successful, parameters, refresh_templates, dry_run } =
+        call.json()?;
     let mut workflow = call.workflow().await?;
     let (planned, store) = (finished(&call, &workflow).await?, &call.api.store);
     let selector = selector.filter(|text| !text.is_empty());
@@ -86,7 +88,8 @@ pub async fn retry(call: Call) -> Result<Response> {
     }
     if !dry_run {
         let reopen = Reopen { failed: selector.is_none(), ..choice.reopen() };
-        workflow = start(&call, &workflow, &planned.run, reopen, parameters).await?;
+        let command = Command::Retry { reopen, parameters, refresh_templates };
+        workflow = start(&call, &workflow, &planned.run, command).await?;
     }
     let following_pods = following(&planned.program.plan, &choice.calls);
     reply(RetryOutcome {
@@ -95,7 +98,23 @@ pub async fn retry(call: Call) -> Result<Response> {
         pods: choice.pods,
         following_pods,
         examples: choice.examples,
+        stale_templates: if refresh_templates { Vec::new() } else { stale_templates(&call, &planned).await },
     })
+}
+
+/// The objects that the run has an older copy of, among those that the caller may read.
+async fn stale_templates(call: &Call, planned: &Planned) -> Vec<String> {
+    let library = planned.program.spec.source.library.iter();
+    let mut stale = Vec::new();
+    for (object, frozen) in library.filter(|(object, _)| object.kind != ObjectKind::ConfigMap) {
+        let present = call.objects.get(object.kind.into(), &call.namespace, &object.name).await;
+        if let (Ok(present), Some(frozen)) = (present, frozen)
+            && !says_the_same(&present["spec"], &frozen["spec"])
+        {
+            stale.push(format!("{:?}/{}", object.kind, object.name));
+        }
+    }
+    stale
 }
 
 /// The run of a workflow that can be retried.
@@ -112,17 +131,11 @@ pub async fn finished(call: &Call, workflow: &Value) -> Result<Planned> {
 }
 
 /// Answers with the Workflow, which no longer looks finished.
-pub async fn start(
-    call: &Call,
-    workflow: &Value,
-    run: &Run,
-    reopen: Reopen,
-    parameters: BTreeMap<String, String>,
-) -> Result<Value> {
+pub async fn start(call: &Call, workflow: &Value, run: &Run, command: Command) -> Result<Value> {
     if call.archived.is_none() && RunBrief::of(workflow).archived {
         call.require("create", Kind::Workflow).await?;
     }
-    call.api.command(run, &[Command::Retry { reopen, parameters }]).await?;
+    call.api.command(run, &[command]).await?;
     call.reread(workflow).await
 }
 

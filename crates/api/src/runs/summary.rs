@@ -44,15 +44,14 @@ pub fn summarize(brief: RunBrief, overview: &Overview, now: Time) -> RunSummary 
     failures.sort_by_key(|failure| Reverse(failure.count));
 
     let pool = |(template, tally): (&TemplateId, &PoolTally)| {
-        let template = &program.as_ref()?.plan[*template];
-        let size = template.pool?;
+        let (size, template) = (overview.sizes()?.pool(*template)?, &program.as_ref()?.plan[*template]);
         Some(Pool {
             template: template.name.clone(),
             size: size.pods,
             concurrency: size.concurrency,
             pods: Counts::from(&tally.pods),
             items: Counts::from(&tally.items),
-            backlog: tally.items.unstarted.saturating_add(tally.items.get(Phase::Pending)),
+            backlog: tally.backlog(),
         })
     };
 

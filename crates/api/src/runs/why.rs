@@ -156,7 +156,7 @@ fn reason(wait: Wait, waiting: &Waiting, brief: &RunBrief, overview: &Overview) 
         Wait::Lock if waiting.path.depth() == 0 => Reason::new(Cause::Lock, "The workflow waits for a lock."),
         Wait::Lock => say(Cause::Lock, steps_wait, "for a lock"),
         Wait::Parallelism => {
-            let limit = limit(program.and_then(|program| program.plan.parallelism));
+            let limit = limit(overview.sizes().and_then(|sizes| sizes.workflow().parallelism));
             say(Cause::Parallelism, steps_wait, &format!("for the workflow's parallelism{limit}"))
         }
         Wait::TemplateParallelism => {

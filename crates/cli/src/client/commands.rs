@@ -3,13 +3,15 @@
 use futures::TryStreamExt;
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tiphys_api::types::{LogFrame, LogQuery, NodePage, NodeQuery, RetryRequest, RunBrief, RunList, RunQuery};
+use tiphys_api::types::{
+    LimitsRequest, LogFrame, LogQuery, NodePage, NodeQuery, RetryRequest, RunBrief, RunList, RunQuery,
+};
 use tiphys_model::labels;
 
 use super::text::{self, Screen, Tone, plain};
 use super::{
-    CommandResult, Format, Get, List, Logs, Nodes, Resume, Retry, Stop, Target, Terminate, print, remark,
-    render, watch,
+    CommandResult, Format, Get, List, Logs, Nodes, Resume, Retry, Set, Stop, Target, Terminate, print,
+    remark, render, watch,
 };
 
 pub async fn list(flags: List) -> CommandResult {
@@ -125,14 +127,26 @@ pub async fn terminate(Terminate { force, target }: Terminate) -> CommandResult 
     target.common.show(&run, |_| format!("{} is terminating\n", plain(&run.name)))
 }
 
+pub async fn set(flags: Set) -> CommandResult {
+    let Set { template, parallelism, deadline: deadline_seconds, priority, failure_budget, pool, target } =
+        flags;
+    let request = LimitsRequest { template, parallelism, deadline_seconds, priority, failure_budget, pool };
+    let session = target.common.open()?;
+    let run = session.client.set_limits(&session.namespace, &target.name, &request).await?;
+    target.common.show(&run, |_| format!("{} has its new limits\n", plain(&run.name)))
+}
+
 pub async fn retry(flags: Retry) -> CommandResult {
-    let Retry { selector, restart_successful, parameters, dry_run, then, target } = flags;
-    let request =
-        RetryRequest { selector, restart_successful, parameters: parameters.into_iter().collect(), dry_run };
+    let Retry { selector, restart_successful, parameters, refresh_templates, dry_run, then, target } = flags;
+    let parameters = parameters.into_iter().collect();
+    let request = RetryRequest { selector, restart_successful, parameters, refresh_templates, dry_run };
     let session = target.common.open()?;
     let outcome = session.client.retry(&session.namespace, &target.name, &request).await?;
     if then.leaves_room(target.common.output) {
         target.common.show(&outcome, |_| render::retry(&outcome))?;
+    }
+    for stale in &outcome.stale_templates {
+        remark(&format!("{} has changed. Only a retry with --refresh-templates uses that.", plain(stale)));
     }
     watch::then(then, &session.client, &target.common, &outcome.run).await
 }

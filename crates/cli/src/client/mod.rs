@@ -2,6 +2,7 @@
 
 mod commands;
 mod connection;
+mod items;
 mod render;
 mod submit;
 pub mod text;
@@ -13,6 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{Args, Subcommand, ValueEnum};
+use jiff::SignedDuration;
 
 use self::connection::Connection;
 use self::text::Screen;
@@ -32,6 +34,8 @@ pub enum Command {
     Why(Target),
     /// List a workflow's nodes, a page at a time
     Nodes(Nodes),
+    /// Print every item of a loop, one row each
+    Items(Items),
     /// Print the logs of a workflow, a step or an item
     Logs(Logs),
     /// Kill a workflow's pods, and run its exit handlers
@@ -42,6 +46,8 @@ pub enum Command {
     Suspend(Target),
     /// Resume a suspended workflow, and its Suspend nodes
     Resume(Resume),
+    /// Change the limits of a workflow while it runs
+    Set(Set),
     /// Run what failed again, and keep what succeeded
     Retry(Retry),
     /// Print a shell's completion script
@@ -165,6 +171,29 @@ pub struct Nodes {
 }
 
 #[derive(Args)]
+pub struct Items {
+    /// The workflow, or @latest
+    name: String,
+    /// The step or task that loops, or the template that it calls
+    #[arg(long)]
+    step: String,
+    /// Only items in these phases, such as Failed,Error
+    #[arg(long)]
+    phase: Option<String>,
+    #[arg(short, long, value_enum, default_value_t, value_name = "FORMAT")]
+    output: ItemFormat,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum ItemFormat {
+    #[default]
+    Jsonl,
+    Csv,
+}
+
+#[derive(Args)]
 pub struct Logs {
     /// Only this step, task or template
     #[arg(long)]
@@ -234,6 +263,31 @@ pub struct Resume {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("limits").required(true).multiple(true))]
+pub struct Set {
+    /// Change this template's limits, and not the workflow's
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// How many may run at once. Lowering it kills nothing
+    #[arg(long, value_name = "COUNT", group = "limits")]
+    parallelism: Option<u32>,
+    /// From the workflow's start, such as 90m
+    #[arg(long, value_name = "DURATION", value_parser = seconds, conflicts_with = "template", group = "limits")]
+    deadline: Option<u32>,
+    /// Its place in the queues to start, and for locks
+    #[arg(long, allow_negative_numbers = true, conflicts_with = "template", group = "limits")]
+    priority: Option<i32>,
+    /// How many items of each of the template's loops may fail, such as 25 or 0.5%
+    #[arg(long, value_name = "BUDGET", requires = "template", group = "limits")]
+    failure_budget: Option<String>,
+    /// The most pods of the template's pool
+    #[arg(long, value_name = "PODS", requires = "template", group = "limits")]
+    pool: Option<u32>,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
 pub struct Retry {
     /// Only the nodes that match, and what follows them. phase=Failed also finds tolerated failures
     #[arg(long, alias = "node-field-selector", value_parser = selector)]
@@ -244,6 +298,9 @@ pub struct Retry {
     /// A new value for a parameter of the workflow
     #[arg(short, long = "parameter", value_name = "NAME=VALUE", value_parser = pair)]
     parameters: Vec<(String, String)>,
+    /// Read the WorkflowTemplates that the workflow refers to again
+    #[arg(long)]
+    refresh_templates: bool,
     /// Say how many pods would run, and change nothing
     #[arg(long, conflicts_with_all = ["wait", "watch"])]
     dry_run: bool,
@@ -260,6 +317,12 @@ fn selector(text: &str) -> Result<String, &'static str> {
     } else {
         Ok(text.into())
     }
+}
+
+fn seconds(text: &str) -> Result<u32, &'static str> {
+    let duration = text.parse().map(SignedDuration::from_secs).or_else(|_| text.parse());
+    let seconds = duration.ok().and_then(|duration| u32::try_from(duration.as_secs()).ok());
+    seconds.ok_or("expected seconds, or a duration such as 90m or 2h30m")
 }
 
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
@@ -300,11 +363,13 @@ pub async fn run(command: Command, mut whole: clap::Command) -> ExitCode {
         Command::Watch(target) => watch::watch(target).await,
         Command::Why(target) => commands::why(target).await,
         Command::Nodes(flags) => commands::nodes(flags).await,
+        Command::Items(flags) => items::export(flags).await,
         Command::Logs(flags) => commands::logs(flags).await,
         Command::Stop(flags) => commands::stop(flags).await,
         Command::Terminate(flags) => commands::terminate(flags).await,
         Command::Suspend(target) => commands::suspend(target).await,
         Command::Resume(flags) => commands::resume(flags).await,
+        Command::Set(flags) => commands::set(flags).await,
         Command::Retry(flags) => commands::retry(flags).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

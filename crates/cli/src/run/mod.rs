@@ -206,7 +206,11 @@ async fn decide(
 
 async fn retry(store: &Store, run: &Run, flags: &Flags) -> CommandResult {
     let reopen = Reopen { failed: true, ..Reopen::default() };
-    let command = Command::Retry { reopen, parameters: flags.parameters.iter().cloned().collect() };
+    let command = Command::Retry {
+        reopen,
+        parameters: flags.parameters.iter().cloned().collect(),
+        refresh_templates: false,
+    };
     let id = store.commands().submit(run, &command).await?;
     loop {
         match store.commands().await_outcome(id, Duration::from_secs(60)).await? {

@@ -9,6 +9,7 @@ mod cron;
 mod deploy;
 mod examples;
 mod faults;
+mod floor;
 mod hazards;
 mod large;
 mod local;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use serde_json::Value;
+use tiphys_loadtest::browser::{Browser, ENTER};
 
 use crate::local::{Bench, Workflow, can_mount, eventually, has_ended};
 use crate::rig::{builder, why, workflow};
@@ -206,4 +207,40 @@ fn a_killed_pod_fails_only_its_running_item_whatever_else_dies() -> Result<()> {
         "0"
     );
     Ok(())
+}
+
+#[test]
+fn simulated_pods_speak_the_protocol_and_the_page_and_the_metrics_show_their_pool() -> Result<()> {
+    let Some(stack) = builder().simulated_pools().start() else { return Ok(()) };
+    let spec = "
+  templates:
+  - {name: main, steps: [[{name: a, template: item, withSequence: {count: 5}}]]}
+  - name: item
+    metadata: {annotations: {tiphys.io/pool: '2'}}
+    container: {image: none, command: [sleep, '3600']}";
+    stack.submit(&workflow("slow", spec))?;
+    stack.wait_for("the metrics show the pool", || {
+        let metrics = stack.coordinator(0).metrics()?;
+        let shown = [
+            metrics.sum("tiphys_pool_pods", &[("phase", "Running")]),
+            metrics.sum("tiphys_pool_backlog", &[]),
+        ];
+        Ok((shown == [Some(2.0), Some(3.0)]).then_some(()))
+    })?;
+    stack.tiphys(&["set", "slow", "--template", "item", "--pool", "3"])?;
+    if let Some(browser) = Browser::start() {
+        browser.open(&format!("{}/#/?namespace={}", stack.api_url()?, stack.namespace()));
+        browser.sees("h1", "Sign in");
+        browser.press(&format!("{}{ENTER}", stack.token()?));
+        browser.sees("#workflows", "slow");
+        browser.tab_to("slow");
+        browser.press(ENTER);
+        browser.sees("#totals", "Pool item: 3 of 3 pods running, 0 pending. 0 items ended, 2 to start.");
+    }
+
+    stack.submit(&workflow("quick", &spec.replace("3600", "0.01").replace("count: 5", "count: 50")))?;
+    stack.wait_for_phase("quick", "Succeeded")?;
+    let tally = stack.kubelet().take_tally();
+    assert_eq!((tally.items, tally.busy.as_millis()), (50, 500));
+    stack.check().map(drop)
 }

@@ -21,3 +21,4 @@ pub use item::item;
 pub use manifest::Manifest;
 pub use pool::pool_task;
 pub use request::Request;
+pub(crate) use usage::quantity;

@@ -51,7 +51,7 @@ fn declared<'a>(template: &'a Template, name: &str) -> &'a Value {
     lists.into_iter().flat_map(list).find(|each| each["name"] == name).or_else(main).unwrap_or(&Value::Null)
 }
 
-pub(super) fn quantity(value: &Value) -> Option<f64> {
+pub(crate) fn quantity(value: &Value) -> Option<f64> {
     let Some(text) = value.as_str() else { return value.as_f64() };
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let (prefix, base) = match &text[number.len()..] {

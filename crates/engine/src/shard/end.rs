@@ -8,7 +8,7 @@ use super::context::{Context, Step, Stop};
 use super::parts::limits::Hold;
 use super::{fail_fast, halt, hosts, metrics, outputs};
 use crate::rows::{boundary_path, fanout_mut, is_call_error, merge, start_error};
-use crate::{Error, Program, names};
+use crate::{Error, names};
 
 /// A message may quote a `when` or an argument, and so a large value, once for every item.
 pub fn shortened(message: String) -> String {
@@ -123,16 +123,17 @@ fn fulfil(cx: &mut Context, path: &Path, change: impl FnOnce(&mut Node)) {
 }
 
 /// What one fulfilled item adds to its loop. A daemon that is ready has succeeded.
-pub fn report_of(program: &Program, item: &Node) -> Report {
+pub fn report_of(cx: &Context, item: &Node) -> Report {
     let mut report = Report::default();
     let index = item.path.index().unwrap_or_default();
     report.tally.add(if item.phase.is_terminal() { item.phase } else { Phase::Succeeded });
     if item.phase.is_failure() {
-        report.first_failure = Some((index, names::node_id(program.name(), item)));
+        report.first_failure = Some((index, names::node_id(cx.program.name(), item)));
         report.last_failure = Some((index, item.phase));
     }
     // A failure budget covers an item's refused pod or missing outputs, as it does any other failure.
-    let is_budgeted = is_call_error(item) && item.state.has_body() && program.budget_of(item).is_some();
+    let is_budgeted =
+        is_call_error(item) && item.state.has_body() && cx.limits.sizes().budget_of(item).is_some();
     if !is_budgeted {
         report.error = start_error(item).map(|cause| (index, cause));
     }
@@ -140,7 +141,7 @@ pub fn report_of(program: &Program, item: &Node) -> Report {
 }
 
 fn count_item(cx: &mut Context, fanout: &Path, item: &Path) {
-    let report = report_of(&cx.program, &cx.tree[item]);
+    let report = report_of(cx, &cx.tree[item]);
     let failed = report.tally.failures() > 0;
     cx.tree.update(fanout, |node| merge(&mut fanout_mut(node).done, report));
     if failed {

@@ -1,11 +1,11 @@
 //! `failFast` and failure budgets: when failures keep a template or a loop from starting more.
 
 use tiphys_lang::plan::Budget;
-use tiphys_model::{Halt, Node, Path, Role};
+use tiphys_model::{Halt, Node, Path, Role, Stage};
 
 use super::context::Context;
 use super::halt;
-use crate::Program;
+use crate::Sizes;
 use crate::rows::{as_loop, boundary_path, delegation, is_single};
 
 /// A node has failed, which trips the `failFast` of the template that calls it. The items of a
@@ -14,7 +14,9 @@ pub fn handle_failure(cx: &mut Context, path: &Path) {
     let node = &cx.tree[path];
     let counts = match node.role {
         Role::Step | Role::Task => true,
-        Role::Item => cx.program.budget_of(node).is_none() || cx.tree.parent(path).is_none_or(is_single),
+        Role::Item => {
+            cx.limits.sizes().budget_of(node).is_none() || cx.tree.parent(path).is_none_or(is_single)
+        }
         _ => false,
     };
     if counts {
@@ -25,7 +27,7 @@ pub fn handle_failure(cx: &mut Context, path: &Path) {
 /// Halts a loop whose failures have passed what it tolerates.
 pub fn weigh_failures(cx: &mut Context, path: &Path) {
     let node = &cx.tree[path];
-    let tolerated = tolerated(&cx.program, node);
+    let tolerated = tolerated(cx.limits.sizes(), node);
     if tolerated.is_none() && !cx.program.caller_fails_fast(node) {
         return;
     }
@@ -40,6 +42,14 @@ pub fn weigh_failures(cx: &mut Context, path: &Path) {
     }
 }
 
+/// For when the budgets may have changed.
+pub fn weigh_all(cx: &mut Context) {
+    let has_budget = |node: &&Node| node.stage == Stage::Body && tolerated(cx.limits.sizes(), node).is_some();
+    for path in cx.tree.nodes().filter(has_budget).map(|node| node.path.clone()).collect::<Vec<_>>() {
+        weigh_failures(cx, &path);
+    }
+}
+
 /// The parent shard weighs the failures of all ranges together.
 pub fn report_to_parent(cx: &mut Context) {
     let top = cx.tree.top();
@@ -49,9 +59,9 @@ pub fn report_to_parent(cx: &mut Context) {
 }
 
 /// How many of the loop's items may fail, if it has a failure budget.
-pub fn tolerated(program: &Program, node: &Node) -> Option<u32> {
+pub fn tolerated(sizes: Sizes, node: &Node) -> Option<u32> {
     let fanout = as_loop(node)?;
-    Some(match program.budget_of(node)? {
+    Some(match sizes.budget_of(node)? {
         Budget::Count(count) => count,
         Budget::Percent(percent) => (f64::from(fanout.len) * percent / 100.0) as u32,
     })

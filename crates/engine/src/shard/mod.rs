@@ -146,6 +146,11 @@ impl Shard {
             ToShard::Deny { key, message } => {
                 cx.limits.deny(key, message).iter().for_each(|waiter| cx.agenda.wake(waiter));
             }
+            ToShard::Override(overrides) => {
+                cx.limits.set_overrides(&mut cx.tree, overrides);
+                fail_fast::weigh_all(cx);
+                cx.wake_all();
+            }
             ToShard::Halt(halt) => halt::raise_all(cx, halt),
             ToShard::Fail(cause) => self.give_up(cause),
             ToShard::Report { fanout, report } => fanout::handle_report(cx, &fanout, report),

@@ -55,7 +55,6 @@ pub fn range_head(offer: &Offer, range: Range<u32>) -> Head {
     Head {
         generation: offer.generation,
         started_at: offer.started_at,
-        template_limit: offer.template_limit,
         shared: template.into_iter().chain([Key::Parallelism, Key::Unscheduled]).collect::<BTreeSet<_>>(),
         accounts: vec![(wish.key, Account { wanted: wish.wanted, held: 0 })],
         summary: Summary {

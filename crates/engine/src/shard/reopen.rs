@@ -153,6 +153,10 @@ pub fn begin(cx: &mut Context, order: Reopen) {
         (node.stage, node.phase, node.halt, node.finished_at) = (Stage::Permit, Phase::Pending, None, None);
         node.message.clear();
     });
+    // The template around its items may have a `parallelism` that it did not have.
+    if cx.tree.top().fanout().is_some() {
+        cx.limits.share(cx.tree.top());
+    }
     cx.agenda.wake(&top);
 }
 
@@ -313,7 +317,7 @@ fn reopen_fanout(cx: &mut Context, path: &Path, concerned: &[Path], redo: &Redo)
     concerned.iter().for_each(|item| run_again(cx, item, redo));
     let mut done = Report::default();
     for item in cx.tree.children(path).filter(|item| item.stage == Stage::Done) {
-        merge(&mut done, end::report_of(&cx.program, item));
+        merge(&mut done, end::report_of(cx, item));
     }
     let removed = concerned.iter().filter(|item| cx.tree.get(item).is_none()).filter_map(Path::index);
     let removed: Vec<_> = removed.map(|index| index..index + 1).collect();

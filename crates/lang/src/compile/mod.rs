@@ -9,7 +9,7 @@ pub(crate) mod parts;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tiphys_model::{SiteId, TemplateId, labels, pool};
+use tiphys_model::{Budget, SiteId, TemplateId, labels, pool};
 
 use self::mentions::Mentions;
 use crate::calls::{self, Call, Callee, Definition, Graph};
@@ -137,7 +137,7 @@ impl<'w> Compiler<'w> {
             let text = scalar(annotation(&At { value: &raw, field: at.field.clone() }, name)?.value)?;
             Some(self.graph.fill(&text))
         };
-        let budget = annotation(labels::FAILURE_BUDGET).and_then(|text| parts::budget(&text));
+        let budget = annotation(labels::FAILURE_BUDGET).and_then(|text| Budget::parse(&text));
         let [pods, concurrency] =
             [labels::POOL, labels::POOL_CONCURRENCY].map(|name| parts::count(&annotation(name)?));
         let retry = raw.get("retryStrategy").or(self.graph.world.spec.get("retryStrategy"));

@@ -8,8 +8,8 @@ use tiphys_model::{Artifact, ConfigMapKey, Due, LabelSelector, Supplied, ValueFr
 use crate::duration;
 use crate::field::{list, scalar};
 use crate::plan::{
-    Backoff, Budget, Declared, LockKind, LockSpec, Loop, Memoize, Metric, MetricKind, Parameter, PodGc,
-    Policy, RetryPolicy, RetryStrategy, WorkflowMetadata,
+    Backoff, Declared, LockKind, LockSpec, Loop, Memoize, Metric, MetricKind, Parameter, PodGc, Policy,
+    RetryPolicy, RetryStrategy, WorkflowMetadata,
 };
 use crate::world::text_map;
 
@@ -166,16 +166,6 @@ pub(super) fn workflow_metadata(value: &Value) -> WorkflowMetadata {
         labels: text_map(&value["labels"]).collect(),
         annotations: text_map(&value["annotations"]).collect(),
         labels_from: computed.map(|(label, from)| (label.clone(), text(&from["expression"]))).collect(),
-    }
-}
-
-/// Reads a failure budget: `25`, or `0.5%`.
-pub(crate) fn budget(text: &str) -> Option<Budget> {
-    match text.trim().strip_suffix('%') {
-        Some(share) => {
-            share.trim().parse().ok().filter(|share| (0.0..=100.0).contains(share)).map(Budget::Percent)
-        }
-        None => text.trim().parse().ok().map(Budget::Count),
     }
 }
 

@@ -1,6 +1,6 @@
 //! What every kind of template must meet: one body, its inputs and its outputs.
 
-use tiphys_model::labels;
+use tiphys_model::{Budget, labels};
 
 use super::Purpose;
 use super::checker::Checker;
@@ -13,7 +13,7 @@ use super::steps::check_composite;
 use super::values::{Naming, at_most_one, check_names, literal, require, require_if_reachable};
 use super::variables::check_variables;
 use crate::calls::Definition;
-use crate::compile::{self, parts};
+use crate::compile;
 use crate::diagnostic::quoted;
 use crate::field::At;
 use crate::world::BODIES;
@@ -176,7 +176,7 @@ fn check_failure_budget(checker: &mut Checker<'_>, template: &At<'_>, body: &str
     let given_later = checker.purpose() != Purpose::Run && text.contains("{{workflow.parameters.");
     if !matches!(body, "steps" | "dag") {
         checker.error(&at.field, "a failure budget belongs on the steps or dag template that has the loop");
-    } else if parts::budget(&text).is_none() && !given_later {
+    } else if Budget::parse(&text).is_none() && !given_later {
         let expected = "expected a count, such as 25, or a share of at most 100%, such as 0.5%";
         checker.error(&at.field, format!("{expected}, found {}", quoted(&text)));
     }

@@ -6,6 +6,7 @@
 mod barrier;
 mod features;
 mod items;
+mod sizes;
 mod workflows;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,11 +18,13 @@ use tiphys_model::{Commit, Halt, Path, Phase, RunId, Time};
 pub use self::features::Feature;
 use self::features::FeatureChecker;
 use self::items::Items;
+use self::sizes::SizeChecker;
 use self::workflows::WorkflowChecker;
 pub use self::workflows::unfinished_work;
 use crate::cluster::{PodWrite, Script};
 use crate::database::Database;
 use crate::objects::{Objects, WorkflowWrite};
+use crate::options::Options;
 
 #[derive(Default)]
 pub struct Checker {
@@ -33,6 +36,9 @@ pub struct Checker {
     /// The names of the nodes that ran, in order.
     history: Vec<(RunId, String)>,
     parallelism: BTreeMap<RunId, usize>,
+    /// The runs whose own limits have been edited, so that `sizes` alone judges them.
+    edited: BTreeSet<RunId>,
+    sizes: SizeChecker,
     peak: usize,
     finished: BTreeSet<RunId>,
     /// The runs whose unreachable pods someone has given up on.
@@ -49,8 +55,13 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(checks_features: bool, most_runs: Option<u32>, recovered_at: Time) -> Self {
-        Self { checks_features, most_runs, recovered_at, ..Self::default() }
+    pub fn new(options: &Options, recovered_at: Time) -> Self {
+        Self {
+            checks_features: options.generated,
+            most_runs: options.parallelism,
+            recovered_at,
+            ..Self::default()
+        }
     }
 
     pub fn ran(&self, run: RunId) -> impl Iterator<Item = &str> {
@@ -112,6 +123,7 @@ impl Checker {
         } else if !self.live.contains_key(&view.uid) {
             self.workflows.check_live(objects, database.run(run));
             let limits = match pod_id.path.pool_template() {
+                Some(_) if self.edited.contains(&run) => Vec::new(),
                 Some(id) => {
                     let size = database.runs.program(run).plan[id].pool.expect("the template has a pool");
                     vec![(format!("pool {id} of {run}"), size.pods as usize)]
@@ -134,7 +146,9 @@ impl Checker {
 
     fn limits(&self, run: RunId, script: &Script) -> Vec<(String, usize)> {
         let whole = self.parallelism.get(&run).map(|size| (format!("parallelism of {run}"), *size));
-        script.holds.iter().cloned().chain(whole).collect()
+        let all = script.holds.iter().cloned().chain(whole);
+        let is_lock = |limit: &str| matches!(limit, "mutex" | "semaphore");
+        all.filter(|(limit, _)| !self.edited.contains(&run) || is_lock(limit)).collect()
     }
 
     fn admit(&mut self, key: String, run: RunId, name: &str, limits: Vec<(String, usize)>) {
@@ -178,6 +192,9 @@ impl Checker {
         if self.checks_features && database.is_intact() {
             self.items.saw_commit(commit);
         }
+        if database.is_intact() {
+            self.sizes.saw_commit(database, commit);
+        }
         if database.is_intact()
             && let Some(cause) = &commit.head.broken
         {
@@ -203,6 +220,11 @@ impl Checker {
             {
                 self.features.insert(run, FeatureChecker::new(program.clone()));
             }
+        }
+        self.sizes.saw_batch(database, batch);
+        for (run, ..) in batch.overridden.iter().filter(|(.., overrides)| overrides.is_some()) {
+            self.edited.insert(*run);
+            self.features.remove(run);
         }
         if let Some(most) = self.most_runs {
             let running = database.runs.all().filter(|run| run.phase == Phase::Running).count();

@@ -48,7 +48,8 @@ impl WorkflowChecker {
             assert_eq!(first, phase, "P1: {name} has had two final phases");
             let is_true = |run: &Run| run.phase == phase || run.generation > generation;
             assert!(run.is_some_and(is_true), "P1: {name} is {phase} before the barrier");
-        } else if !object.phase().is_empty() {
+        } else if !object.phase().is_empty() && object.label(labels::COMPLETED).is_some() {
+            // Without that label, it is a client that has written the phase.
             let earlier = self.shown.get(&(uid.into(), generation));
             assert!(earlier.is_none(), "P1: {name} is {} again with no retry", object.phase());
         }

@@ -50,7 +50,7 @@ fn act(world: &mut World, rng: &mut Rng) {
     let runs: Vec<_> = world.database.runs.all().filter(|run| run.name == name).map(|run| run.id).collect();
     let retry = |restart| {
         let reopen = Reopen { failed: true, restart, ..Reopen::default() };
-        Command::Retry { reopen, parameters: BTreeMap::new() }
+        Command::Retry { reopen, parameters: BTreeMap::new(), refresh_templates: false }
     };
     let create =
         |world: &mut World, rng: &mut Rng| _ = world.objects.create(user::manifest(name, &spec(rng)));

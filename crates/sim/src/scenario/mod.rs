@@ -1,6 +1,7 @@
 //! What one seed stands for.
 
 mod lifecycle;
+mod limits;
 mod pools;
 
 use std::collections::BTreeSet;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use tiphys_model::{Halt, Phase, RunId};
 
 pub use self::lifecycle::users_break_no_promise;
+pub use self::limits::edited_limits_hold;
 pub use self::pools::pools_change_nothing;
 pub use crate::generate::Workflow;
 use crate::generate::{self, SEMAPHORE};

@@ -10,7 +10,7 @@ use crate::rng::Rng;
 use crate::{Options, Sabotage};
 
 /// The workflow less what no pool can run, and the same with the annotation.
-fn with_and_without(workflow: &Workflow, rng: &mut Rng) -> (Workflow, Workflow) {
+pub(super) fn with_and_without(workflow: &Workflow, rng: &mut Rng) -> (Workflow, Workflow) {
     let mut plain: Value = serde_json::from_str(&workflow.spec).expect("generated workflows are JSON");
     let mut sizes = Vec::new();
     for (index, template) in plain["templates"].as_array_mut().into_iter().flatten().enumerate() {

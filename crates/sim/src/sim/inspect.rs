@@ -29,6 +29,10 @@ impl Sim {
         self.world.database.runs.get(run).map_or(Phase::Pending, |run| run.phase)
     }
 
+    pub fn object(&self, run: RunId) -> &Value {
+        self.world.objects.get(&self.submitted[&run]).expect("the Workflow exists")
+    }
+
     pub fn summary(&self, run: RunId) -> Summary {
         self.world.database.summary(run)
     }

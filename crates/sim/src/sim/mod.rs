@@ -64,7 +64,7 @@ impl Sim {
             database: Database::new(options.sabotage != Some(Sabotage::Fencing)),
             cluster: Cluster::new(rng.fork(), &options),
             objects: Objects::new(options.sabotage),
-            checker: Checker::new(options.generated, options.parallelism, faults_end + recovery),
+            checker: Checker::new(&options, faults_end + recovery),
         };
         let (mut faults, mut leader) = (Faults::new(rng, faults_end, options.workers), Leader::new(&options));
         leader.handle(&mut world, ToLeader::Elect);
@@ -276,8 +276,13 @@ impl Sim {
     }
 
     pub fn pause(&mut self, run: RunId, paused: bool) {
+        self.patch(run, &json!({"spec": {"suspend": paused}}));
+    }
+
+    /// A merge patch of the run's Workflow.
+    pub fn patch(&mut self, run: RunId, patch: &Value) {
         let name = self.submitted[&run].clone();
-        self.act(|world| user::edit_spec(world, &name, json!({"suspend": paused})));
+        self.act(|world| _ = world.objects.patch(&name, patch));
     }
 
     /// From now on, a user resumes whatever is suspended.
@@ -298,15 +303,34 @@ impl Sim {
         let parameters = parameters.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         self.command(
             run,
-            Command::Retry { reopen: Reopen { failed, restart, ..Reopen::default() }, parameters },
+            Command::Retry {
+                reopen: Reopen { failed, restart, ..Reopen::default() },
+                parameters,
+                refresh_templates: false,
+            },
         );
+    }
+
+    /// A manual retry of what failed, which may be refused.
+    pub fn try_retry(&mut self, run: RunId) -> Outcome {
+        let reopen = Reopen { failed: true, ..Reopen::default() };
+        self.outcome_of(run, Command::Retry { reopen, parameters: BTreeMap::new(), refresh_templates: false })
+    }
+
+    pub fn argo_retry(&mut self, run: RunId) {
+        let name = self.submitted[&run].clone();
+        self.act(|world| user::argo_retry(world, &name));
     }
 
     /// Runs until it has been carried out.
     fn command(&mut self, run: RunId, command: Command) {
+        assert_eq!(self.outcome_of(run, command), Outcome::Done);
+    }
+
+    fn outcome_of(&mut self, run: RunId, command: Command) -> Outcome {
         let id = self.act(|world| user::command(world, run, command));
         self.run_patiently(|sim| sim.world.database.runs.outcome(id).is_none());
-        assert_eq!(self.world.database.runs.outcome(id), Some(&Outcome::Done));
+        self.world.database.runs.outcome(id).expect("P4: a command has no answer").clone()
     }
 
     pub fn stop_database(&mut self, length: Duration) {

@@ -4,6 +4,7 @@
 mod argo;
 mod control;
 mod dags;
+mod edits;
 mod halts;
 mod large;
 mod limits;

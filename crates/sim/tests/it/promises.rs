@@ -31,6 +31,11 @@ fn the_promises_hold_through_faults_and_commands() {
 }
 
 #[test]
+fn edited_limits_hold_and_change_no_result() {
+    each_seed(0..60, scenario::edited_limits_hold);
+}
+
+#[test]
 fn every_feature_takes_effect_in_the_first_seeds() {
     let is_seen = |feature| FIRST_SEEDS.iter().flatten().any(|trace| trace.features.contains(feature));
     let missing: Vec<_> = Feature::ALL.iter().filter(|feature| !is_seen(feature)).collect();

@@ -64,3 +64,6 @@ CREATE TABLE pool_pods (
     record BYTEA,          -- NULL once it is served no more
     PRIMARY KEY (run, pod)
 ) WITH (fillfactor = 30, toast_tuple_target = 8000);
+
+-- The limits that were edited while the run was under way.
+ALTER TABLE runs ADD COLUMN overrides BYTEA;

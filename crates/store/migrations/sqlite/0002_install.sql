@@ -60,3 +60,6 @@ CREATE TABLE pool_pods (
     record BLOB,          -- NULL once it is served no more
     PRIMARY KEY (run, pod)
 );
+
+-- The limits that were edited while the run was under way.
+ALTER TABLE runs ADD COLUMN overrides BLOB;

@@ -209,7 +209,11 @@ async fn a_retry_answers_its_command_and_voids_old_mail(url: &str) {
     leader.runs().archive(&run).await.unwrap();
 
     let reopen = Reopen { generation: 1, failed: true, ..Reopen::default() };
-    let retry = Command::Retry { reopen: reopen.clone(), parameters: [("p".into(), "\0".into())].into() };
+    let retry = Command::Retry {
+        reopen: reopen.clone(),
+        parameters: [("p".into(), "\0".into())].into(),
+        refresh_templates: true,
+    };
     let command = store.commands().submit(&run, &retry).await.unwrap();
     assert_eq!(store.commands().pending("n", "a").await.unwrap()[0].command, Some(retry));
     assert_eq!(store.commands().outcome(command).await, Ok(None));

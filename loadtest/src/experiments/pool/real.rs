@@ -19,7 +19,8 @@ pub fn race(options: &Options) -> Result<bool> {
         let theirs = rivals::xargs(items, pods)?;
         println!("xargs: {theirs:.1} s");
         let before = stack.writes()?;
-        let ours = Loop::counted(items, pods, &["/bin/true", ITEM]).measure(&stack, &format!("race-{round}"))?;
+        let ours =
+            Loop::counted(items, pods, &["/bin/true", ITEM]).measure(&stack, &format!("race-{round}"))?;
         xargs.push(ours.seconds / theirs);
         writes.push(ours.a_pod((stack.writes()? - before).total() as f64));
         if let Some(program) = &options.hyperqueue {
@@ -43,7 +44,9 @@ pub fn on_node(options: &Options) -> Result<bool> {
         let measure = |name: &str, items, pods| {
             Loop::counted(items, pods, &["/bin/true", ITEM]).measure(&stack, &format!("{name}-{round}"))
         };
-        ratios.push(measure("pooled", options.items, options.pods)?.rate() / measure("own", OWN_PODS, 0)?.rate());
+        ratios.push(
+            measure("pooled", options.items, options.pods)?.rate() / measure("own", OWN_PODS, 0)?.rate(),
+        );
     }
     Ok(judge("Rate, against a pod an item", ratios, AtLeast(200.0)) & kept_promises(&stack)?)
 }

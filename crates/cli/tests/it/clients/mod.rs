@@ -6,6 +6,7 @@ mod argo;
 mod commands;
 mod hera;
 mod lists;
+mod live;
 mod logs;
 
 use std::collections::BTreeSet;

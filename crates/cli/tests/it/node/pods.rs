@@ -58,7 +58,7 @@ fn a_step_ends_with_its_own_containers_and_a_sidecars_failure_fails_it() -> Resu
     Ok(())
 }
 
-fn start_repository(stack: &Stack, s3: &S3) -> Result<()> {
+pub fn start_repository(stack: &Stack, s3: &S3) -> Result<()> {
     stack.create(s3.secret())?;
     let annotations = json!({"workflows.argoproj.io/default-artifact-repository": "ours"});
     let repository = json!({"archiveLogs": true, "s3": s3.location()});

@@ -4,7 +4,10 @@ use std::fs;
 
 use anyhow::Result;
 use serde_json::Value;
+use tiphys_loadtest::s3::S3;
+use tiphys_loadtest::tools;
 
+use super::pods::start_repository;
 use crate::local::repository;
 use crate::rig::{builder, node, workflow};
 
@@ -55,5 +58,52 @@ fn each_item_in_a_confined_pod_has_its_own_end_output_and_log() -> Result<()> {
     assert!(node(&ended, "a(3:bad)")?.message.contains("no such row"), "{:?}", node(&ended, "a(3:bad)"));
 
     assert_eq!(stack.tiphys(&["logs", &name, "--item", "2", "--raw"])?, "this is two\n");
+    stack.check().map(drop)
+}
+
+/// Each item has megabytes in a parameter and in an artifact, both ways.
+const LARGE: &str = r#"
+  templates:
+  - name: main
+    steps: [[{name: each, template: pair, withSequence: {count: '3'}, arguments: {parameters: [{name: x, value: '{{item}}'}]}}]]
+  - name: pair
+    inputs: {parameters: [{name: x}]}
+    steps:
+    - - {name: make, template: make, arguments: {parameters: [{name: x, value: '{{inputs.parameters.x}}'}]}}
+    - - name: check
+        template: check
+        arguments:
+          parameters: [{name: x, value: '{{inputs.parameters.x}}'}, {name: text, value: '{{steps.make.outputs.parameters.text}}'}]
+          artifacts: [{name: file, from: '{{steps.make.outputs.artifacts.file}}'}]
+  - name: make
+    metadata: {annotations: {tiphys.io/pool: '1'}}
+    inputs: {parameters: [{name: x}]}
+    script: {image: 'busybox:local', command: [sh], source: 'seq {{inputs.parameters.x}} 300000 | tee /tmp/text >/tmp/file; echo made {{inputs.parameters.x}}'}
+    outputs:
+      parameters: [{name: text, valueFrom: {path: /tmp/text}}]
+      artifacts: [{name: file, path: /tmp/file, archive: {none: {}}}]
+  - name: check
+    metadata: {annotations: {tiphys.io/pool: '1'}}
+    inputs: {parameters: [{name: x}, {name: text}], artifacts: [{name: file, path: /tmp/in}]}
+    script:
+      image: busybox:local
+      command: [sh, -e]
+      source: |
+        seq {{inputs.parameters.x}} 300000 | cmp - /tmp/in
+        cmp - /tmp/in <<'END'
+        {{inputs.parameters.text}}
+        END"#;
+
+#[test]
+fn items_pass_megabytes_through_s3_and_parameters_and_archive_their_logs() -> Result<()> {
+    let Some(address) = tools::real_node() else { return Ok(()) };
+    let Some(stack) = builder().start_on_real_node() else { return Ok(()) };
+    let s3 = S3::start(address)?;
+    start_repository(&stack, &s3)?;
+    let name = stack.submit(&workflow("large", LARGE))?;
+    assert_eq!(stack.wait_for_phase(&name, "Succeeded")?.status.progress, "6/6");
+
+    stack.kubectl(&["delete", "pods", "--all"])?;
+    assert_eq!(stack.tiphys(&["logs", &name, "--step", "make", "--item", "1", "--raw"])?, "made 1\n");
     stack.check().map(drop)
 }

@@ -68,7 +68,7 @@ pub fn with_pod_request<T>(
     let step = task_request(cx, node, &scope);
     let timeout = scope.duration("timeout", &step.template.timeout)?;
     let deadlines = [
-        if node.lineage.on_exit { None } else { program.deadline(cx.run.started_at) },
+        if node.lineage.on_exit { None } else { cx.limits.sizes().deadline(cx.run.started_at) },
         timeout.map(|timeout| node.started_at + timeout),
         if node.role == Role::Attempt { path.parent().and_then(|up| retry::deadline(cx, &up)) } else { None },
     ];

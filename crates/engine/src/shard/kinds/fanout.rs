@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tiphys_model::mail::Report;
 use tiphys_model::{Fanout, Halt, Node, NodeData, OutputsRead, Path, Phase, Query, Stage, State, Var, Wait};
 
-use crate::Program;
+use crate::Sizes;
 use crate::rows::{delegation, delegation_mut, fanout_mut, is_single, merge, remaining};
 use crate::shard::context::{Context, Step, Stop};
 use crate::shard::vars::ALL_PARAMETERS;
@@ -45,7 +45,7 @@ pub fn step(cx: &mut Context, path: &Path) -> Step {
             gather(cx, path, &read)?;
         }
     }
-    let (phase, message) = judge(&cx.program, &cx.tree[path]);
+    let (phase, message) = judge(cx.limits.sizes(), &cx.tree[path]);
     end::conclude(cx, path, phase, message);
     Ok(())
 }
@@ -138,7 +138,7 @@ pub fn handle_report(cx: &mut Context, path: &Path, mut report: Report) {
     cx.agenda.wake(path);
 }
 
-fn judge(program: &Program, node: &Node) -> (Phase, String) {
+fn judge(sizes: Sizes, node: &Node) -> (Phase, String) {
     let Some(Fanout { done, len, .. }) = node.fanout() else { unreachable!("only fan-outs are judged") };
     if let Some(cause) = &done.broken {
         return (Phase::Error, cause.clone());
@@ -146,7 +146,7 @@ fn judge(program: &Program, node: &Node) -> (Phase, String) {
     let failures = done.tally.failures();
     // A failure budget does not forgive the items that a stop has killed.
     let stopped = node.halt.is_some_and(Halt::kills);
-    match (done.last_failure, fail_fast::tolerated(program, node), &done.error) {
+    match (done.last_failure, fail_fast::tolerated(sizes, node), &done.error) {
         (Some((_, phase)), Some(budget), _) if failures > budget => {
             (phase, format!("{failures} of {len} items failed, and the failure budget is {budget}"))
         }

@@ -38,7 +38,9 @@ fn update(cx: &mut Context, path: &Path, change: impl FnOnce(&mut Pool)) {
 }
 
 fn size(cx: &Context, path: &Path) -> Size {
-    cx.program.template_of(&cx.tree[path]).pool.expect("only a pooled template has a pool")
+    path.pool_template()
+        .and_then(|template| cx.limits.sizes().pool(template))
+        .expect("only a pooled template has a pool")
 }
 
 pub fn handle_demand(cx: &mut Context, template: TemplateId, items: u32) {
@@ -106,6 +108,13 @@ pub fn step(cx: &mut Context, path: &Path) -> Step {
 
 fn resize(cx: &mut Context, path: &Path) -> Step {
     let (pool, size) = (state(cx, path).clone(), size(cx, path));
+    let staying =
+        cx.tree.children(path).map(|pod| pod.path.clone()).filter(|pod| !pool.retired.contains(pod));
+    for pod in staying.skip(size.pods as usize).collect::<Vec<_>>() {
+        cx.outbox.order_pools(PoolOrder::Retire(pod.clone()));
+        update(cx, path, |pool| pool.retired.push(pod));
+    }
+
     let counted: Vec<_> = cx.tree.children(path).filter(|pod| !pool.cancelled.contains(&pod.path)).collect();
     let mut wanted = pool.demand.div_ceil(size.concurrency).min(size.pods) as usize;
 
@@ -214,6 +223,7 @@ fn close(cx: &mut Context, path: &Path, ending: Ending, is_lasting: bool) {
     let (now, has_failed) = (cx.now, phase.is_failure() && !has_worked && !was_halted);
     update(cx, &pool, |pool| {
         pool.cancelled.retain(|pod| pod != path);
+        pool.retired.retain(|pod| pod != path);
         if has_worked {
             (pool.strikes, pool.struck_at) = (0, None);
         } else if has_failed && pool.struck_at.is_none_or(|at| at <= made_at) {

@@ -97,7 +97,7 @@ pub fn step(cx: &mut Context, path: &Path, retry: Retry) -> Step {
 }
 
 fn halted_message(cx: &Context, halt: Halt, last: &Node) -> String {
-    match cx.program.deadline(cx.run.started_at) {
+    match cx.limits.sizes().deadline(cx.run.started_at) {
         Some(time) if halt == Halt::Deadline => {
             format!("retry exceeded workflow deadline {}", gofmt::rfc3339(time))
         }

@@ -24,7 +24,7 @@ pub fn step(cx: &mut Context, stage: RootStage) -> Step {
     let root = &Path::root();
     if stage > RootStage::Locks
         && cx.tree.top().halt < Some(Halt::Deadline)
-        && let Some(deadline) = cx.program.deadline(cx.run.started_at)
+        && let Some(deadline) = cx.limits.sizes().deadline(cx.run.started_at)
     {
         if deadline <= cx.now {
             halt::raise(cx, root, Halt::Deadline);

@@ -6,12 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tiphys_model::{Head, Holds, Key, Node, Path, PermitChange, TemplateId};
+use tiphys_model::{
+    AttemptStage, Head, Holds, Key, Node, Overrides, Path, PermitChange, Role, Stage, State, TemplateId,
+};
 
 use super::permits::{Limit, Permits};
 use super::tree::Tree;
-use crate::Program;
 use crate::rows::boundary_path;
+use crate::{Program, Sizes};
 
 /// One of the permits that a node may hold.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,14 +43,28 @@ impl Hold {
     fn is_held(self, node: &Node) -> bool {
         *self.flag(&mut node.holds.clone())
     }
+
+    /// Whether an unfinished node would have this permit by now. The cap only paces, and is not made up for.
+    fn is_passed_by(self, node: &Node) -> bool {
+        match self {
+            Self::Template => {
+                matches!(node.role, Role::Step | Role::Task | Role::Item)
+                    && node.stage > Stage::Permit
+                    && !matches!(node.state, State::Group | State::Fanout(_))
+            }
+            Self::Parallelism if node.stage == Stage::Body && !node.path.is_in_pool() => {
+                node.attempt().is_some_and(|it| it.stage != AttemptStage::Queued || node.holds.unscheduled)
+            }
+            _ => false,
+        }
+    }
 }
 
 #[derive(Debug)]
 pub struct Limits {
     program: Arc<Program>,
     permits: Permits,
-    /// In a child shard: the `parallelism` of the template around its items.
-    inherited: Option<u32>,
+    overrides: Option<Overrides>,
     lock_holders: BTreeSet<Path>,
     /// The locks that can never be had, and why, as this turn's mail says.
     denied: BTreeMap<Key, String>,
@@ -60,7 +76,7 @@ impl Limits {
         let mut limits = Self {
             program,
             permits: Permits::new(head.shared.clone(), &head.accounts),
-            inherited: head.template_limit,
+            overrides: head.overrides.clone(),
             lock_holders: tree
                 .nodes()
                 .filter(|node| node.holds.locks)
@@ -75,13 +91,47 @@ impl Limits {
                 }
             }
         }
+        if limits.overrides.is_some() {
+            limits.permits.stop_reuse();
+        }
         limits
+    }
+
+    pub fn sizes(&self) -> Sizes<'_> {
+        Sizes::new(&self.program.plan, self.overrides.as_ref())
+    }
+
+    /// An edit may also take a limit away, or bring one. What is under way then counts as if it had always
+    /// been there, even past its size.
+    pub fn set_overrides(&mut self, tree: &mut Tree, overrides: Overrides) {
+        let each_hold =
+            |node: &Node| Hold::OF_ITEMS.map(|hold| (node.path.clone(), hold, self.on(node, hold)));
+        let before: Vec<_> =
+            tree.nodes().filter(|node| node.stage != Stage::Done).flat_map(each_hold).collect();
+        self.overrides = Some(overrides);
+        for (path, hold, old) in before {
+            match (old, self.on(&tree[&path], hold)) {
+                (Some(old), None) if hold.is_held(&tree[&path]) => {
+                    self.permits.give_back(&old);
+                    tree.update(&path, |node| *hold.flag(&mut node.holds) = false);
+                }
+                (None, Some(new)) if hold.is_passed_by(&tree[&path]) => self.take(tree, &path, hold, &new),
+                _ => {}
+            }
+        }
+        let is_cut =
+            |node: &&Node| node.fanout().is_some_and(|it| it.delegation.is_some() || tree.is_top(&node.path));
+        tree.nodes()
+            .filter(|node| node.stage != Stage::Done)
+            .filter(is_cut)
+            .for_each(|node| self.share(node));
+        self.permits.handle_override();
     }
 
     /// Fills in the fields of a head that [`Self::load`] reads.
     pub fn store(&self, head: Head) -> Head {
         Head {
-            template_limit: self.inherited,
+            overrides: self.overrides.clone(),
             shared: self.permits.shared(),
             accounts: self.permits.accounts(),
             ..head
@@ -92,8 +142,7 @@ impl Limits {
     pub fn on(&self, node: &Node, hold: Hold) -> Option<Limit> {
         match hold {
             Hold::Template => {
-                let plan = &self.program.plan;
-                let size = plan[plan[node.site?].owner?].parallelism?;
+                let size = self.sizes().template_parallelism(self.program.plan[node.site?].owner?)?;
                 Some(Limit { key: Key::Template(boundary_path(node)?), size: Some(size) })
             }
             Hold::Locks if node.data.locks.is_empty() => None,
@@ -107,12 +156,12 @@ impl Limits {
     }
 
     fn of_pool(&self, template: TemplateId) -> Option<Limit> {
-        Some(Limit { key: Key::Pool(template), size: Some(self.program.plan[template].pool?.window()) })
+        Some(Limit { key: Key::Pool(template), size: Some(self.sizes().pool(template)?.window()) })
     }
 
     fn of_run(&self, key: Key) -> Option<Limit> {
         let cap = self.program.spec.settings.unscheduled_cap;
-        let size = match (&key, self.program.plan.parallelism) {
+        let size = match (&key, self.sizes().workflow().parallelism) {
             (Key::Parallelism, parallelism) => parallelism,
             // A `parallelism` within the cap keeps it too.
             (_, parallelism) => parallelism.is_none_or(|size| size > cap).then_some(cap),
@@ -222,10 +271,10 @@ impl Limits {
 
     fn size_of(&self, tree: &Tree, key: &Key) -> Option<u32> {
         match key {
-            Key::Locks(_) => None,
+            Key::Override | Key::Locks(_) => None,
             Key::Template(path) => match tree.get(path) {
-                Some(node) => self.program.plan[node.template?].parallelism,
-                None => self.inherited,
+                Some(node) => self.sizes().template_parallelism(node.template?),
+                None => self.on(tree.top(), Hold::Template)?.size,
             },
             Key::Parallelism | Key::Unscheduled => self.of_run(key.clone())?.size,
             Key::Pool(template) => self.of_pool(*template)?.size,

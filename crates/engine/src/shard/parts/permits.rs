@@ -16,7 +16,7 @@ impl Limit {
         match self.key {
             Key::Template(_) => Wait::TemplateParallelism,
             Key::Locks(_) => Wait::Lock,
-            Key::Parallelism => Wait::Parallelism,
+            Key::Override | Key::Parallelism => Wait::Parallelism,
             Key::Unscheduled => Wait::UnscheduledCap,
             Key::Pool(_) => Wait::PoolRoom,
         }
@@ -36,6 +36,9 @@ struct Counter {
     /// The account as the ledger has it, once it has read our mail.
     told: Account,
     close: bool,
+    /// The limit may have been lowered below what all shards hold. Until the next grant shows otherwise, a
+    /// freed permit goes back to the ledger.
+    may_be_overdrawn: bool,
 }
 
 #[derive(Debug)]
@@ -47,13 +50,21 @@ pub struct Permits {
     to_serve: BTreeSet<Key>,
     /// Where each waiter stands in a queue.
     queued_as: BTreeMap<Path, (Key, Path)>,
+    /// How many overrides this turn has read.
+    overrides_read: u32,
 }
 
 impl Permits {
     pub fn new(shared: BTreeSet<Key>, accounts: &[(Key, Account)]) -> Self {
         let counters =
             accounts.iter().map(|(key, told)| (key.clone(), Counter { told: *told, ..Counter::default() }));
-        Self { counters: counters.collect(), shared, to_serve: BTreeSet::new(), queued_as: BTreeMap::new() }
+        Self {
+            counters: counters.collect(),
+            shared,
+            to_serve: BTreeSet::new(),
+            queued_as: BTreeMap::new(),
+            overrides_read: 0,
+        }
     }
 
     fn is_shared(&self, key: &Key) -> bool {
@@ -90,7 +101,7 @@ impl Permits {
         let keep = self.is_shared(&limit.key) && !matches!(limit.key, Key::Locks(_));
         let counter = self.counter(limit);
         counter.used = counter.used.saturating_sub(1);
-        counter.spare += u32::from(keep);
+        counter.spare += u32::from(keep && !counter.may_be_overdrawn);
         self.serve_soon(&limit.key);
     }
 
@@ -140,9 +151,24 @@ impl Permits {
     pub fn grant(&mut self, key: Key, count: u32) {
         self.serve_soon(&key);
         let counter = self.counters.entry(key).or_default();
-        counter.spare += count;
+        (counter.spare, counter.may_be_overdrawn) = (counter.spare + count, false);
         counter.told.wanted -= i64::from(count);
         counter.told.held += i64::from(count);
+    }
+
+    /// Forgets the sizes, and what was granted under them.
+    pub fn handle_override(&mut self) {
+        self.overrides_read += 1;
+        self.stop_reuse();
+        self.own_counters().for_each(|counter| (counter.size, counter.spare) = (None, 0));
+    }
+
+    pub fn stop_reuse(&mut self) {
+        self.own_counters().for_each(|counter| counter.may_be_overdrawn = true);
+    }
+
+    fn own_counters(&mut self) -> impl Iterator<Item = &mut Counter> {
+        self.counters.iter_mut().filter(|(key, _)| !matches!(key, Key::Locks(_))).map(|(_, counter)| counter)
     }
 
     /// Hands a limit to the ledger, with the permits that are in use.
@@ -166,7 +192,16 @@ impl Permits {
     /// Returns the spare permits, and says what the ledger must learn. A limit that no node has
     /// named since the load comes without its size.
     pub fn settle(&mut self) -> Vec<PermitChange> {
-        let mut changes = Vec::new();
+        let (mut changes, read) = (Vec::new(), i64::from(std::mem::take(&mut self.overrides_read)));
+        if read > 0 {
+            changes.push(PermitChange {
+                key: Key::Override,
+                limit: None,
+                wanted: 0,
+                held: -read,
+                close: false,
+            });
+        }
         for (key, counter) in &mut self.counters {
             let shared = key.is_always_shared() || self.shared.contains(key);
             let now = if shared {
@@ -174,7 +209,8 @@ impl Permits {
             } else {
                 Account::default()
             };
-            if now != counter.told || counter.close {
+            // After an override, the ledger must hear each size again.
+            if now != counter.told || counter.close || shared && read > 0 {
                 changes.push(PermitChange {
                     key: key.clone(),
                     limit: counter.size,
