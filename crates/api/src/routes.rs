@@ -102,6 +102,7 @@ pub static ROUTES: &[Route] = &[
     page!("graph.js"),
     page!("icon.svg"),
     page!("layout.js"),
+    page!("limits.js"),
     page!("list.js"),
     page!("main.js"),
     page!("nodes.js"),

@@ -1,8 +1,9 @@
-// Suspend, resume, stop, terminate and retry. Each asks first, and says what it will do.
+// Suspend, resume, stop, terminate, retry and new limits. Each asks first, and says what it will do.
 
 import { explain, path, request } from "./api.js";
 import { focus, h, submitted } from "./dom.js";
 import { counted, hasEnded, number, shortName } from "./format.js";
+import { limitsForm } from "./limits.js";
 import { alert, button, field } from "./parts.js";
 
 /** @import { RunShell } from "./run.js" */
@@ -10,6 +11,7 @@ import { alert, button, field } from "./parts.js";
 /** @typedef {keyof typeof EFFECTS} Action */
 
 const EFFECTS = {
+  Limit: "What is left empty stays as it is. A lower parallelism or a smaller pool kills nothing.",
   Suspend: "No new step starts until you resume. Running pods go on.",
   Resume: "The workflow goes on, and every Suspend node that waits now succeeds.",
   Stop: "Its pods are killed and nothing new starts. Exit handlers still run.",
@@ -26,7 +28,7 @@ function available({ run, why, failures }) {
   /** @type {Action[]} */
   const resume = run.suspended || why.reasons.some(({ cause }) => cause === "Suspended") ? ["Resume"] : [];
   if (run.shutdown) return [...resume, "Terminate"];
-  return run.suspended ? ["Resume", "Stop"] : [...resume, "Suspend", "Stop"];
+  return run.suspended ? ["Resume", "Limit", "Stop"] : [...resume, "Suspend", "Limit", "Stop"];
 }
 
 /**
@@ -39,10 +41,22 @@ export function actions(shell, refresh) {
   /** What a retry with this selector would do. @type {RetryOutcome | undefined} */
   let forecast;
   let [selector, trouble, isBusy, typing] = ["", "", false, 0];
+  let [limits, refreshTemplates] = [limitsForm(shell.redraw), false];
   const element = () => /** @type {HTMLDialogElement | null} */ (document.getElementById("confirm"));
 
   /** @param {boolean} dryRun @returns {Promise<RetryOutcome>} */
-  const retry = (dryRun) => request(`${shell.route}/retry`, { method: "POST", body: { selector, dryRun } });
+  const retry = (dryRun) => {
+    // Only without it does the answer name the templates that have changed.
+    const body = { selector, dryRun, refreshTemplates: refreshTemplates && !dryRun };
+    return request(`${shell.route}/retry`, { method: "POST", body });
+  };
+
+  const send = (/** @type {Action} */ action) => {
+    if (action === "Retry") return retry(false);
+    if (action === "Limit") return request(`${shell.route}/limits`, { method: "POST", body: limits.request() });
+    const route = path("api", "v1", "workflows", shell.namespace, shell.name, action.toLowerCase());
+    return request(route, { method: "PUT", body: {} });
+  };
 
   const count = async () => {
     const asked = selector;
@@ -68,6 +82,7 @@ export function actions(shell, refresh) {
       undefined,
       "",
     ];
+    [limits, refreshTemplates] = [limitsForm(shell.redraw), false];
     shell.redraw();
     element()?.showModal();
     if (chosen === "Retry") count();
@@ -77,11 +92,9 @@ export function actions(shell, refresh) {
 
   const confirm = async () => {
     if (!action || !isReady()) return;
-    const route = path("api", "v1", "workflows", shell.namespace, shell.name, action.toLowerCase());
     isBusy = true;
     shell.redraw();
-    const sent = action === "Retry" ? retry(false) : request(route, { method: "PUT", body: {} });
-    [trouble, isBusy] = [await sent.then(() => "", explain), false];
+    [trouble, isBusy] = [await send(action).then(() => "", explain), false];
     shell.redraw();
     if (trouble) return;
     element()?.close();
@@ -90,7 +103,13 @@ export function actions(shell, refresh) {
     refresh();
   };
 
+  const toggleRefresh = () => {
+    refreshTemplates = !refreshTemplates;
+    shell.redraw();
+  };
+
   const retryOptions = () => {
+    const stale = forecast?.staleTemplates ?? [];
     const following = forecast?.followingPods
       ? `, and about ${number(forecast.followingPods)} after them`
       : "";
@@ -113,13 +132,18 @@ export function actions(shell, refresh) {
         {},
         forecast?.examples.map(({ name }) => h("li", {}, shortName(name, shell.name))),
       ),
+      stale.length > 0 &&
+        h(
+          "label",
+          {},
+          h("input", { type: "checkbox", checked: refreshTemplates, onchange: toggleRefresh }),
+          ` Use what has changed in ${stale.join(", ")}`,
+        ),
     );
   };
 
-  const tone = (/** @type {Action} */ action) =>
-    ({ Stop: "danger", Terminate: "danger", Suspend: undefined, Resume: "primary", Retry: "primary" })[
-      action
-    ];
+  /** @type {Partial<Record<Action, string>>} */
+  const tones = { Stop: "danger", Terminate: "danger", Resume: "primary", Retry: "primary" };
 
   return {
     buttons: (/** @type {RunSummary} */ summary) =>
@@ -127,7 +151,7 @@ export function actions(shell, refresh) {
         "div.controls",
         { id: "actions" },
         available(summary).map((action) =>
-          button(action, () => ask(action, summary), { key: action, "data-tone": tone(action) }),
+          button(action, () => ask(action, summary), { key: action, "data-tone": tones[action] }),
         ),
       ),
     dialog: () =>
@@ -141,12 +165,13 @@ export function actions(shell, refresh) {
             h("h2", { id: "confirm-title" }, `${action} ${shell.name}?`),
             h("p.muted", {}, EFFECTS[action]),
             action === "Retry" && retryOptions(),
+            action === "Limit" && limits.fields(),
             alert(trouble),
             h(
               "div.controls",
               {},
               button("Cancel", () => element()?.close()),
-              h("button", { "data-tone": tone(action), "aria-disabled": String(!isReady()) }, action),
+              h("button", { "data-tone": tones[action], "aria-disabled": String(!isReady()) }, action),
             ),
           ),
       ),

@@ -144,6 +144,7 @@ export interface LogLine {
 export interface RetryOutcome {
   pods: number;
   followingPods: number;
+  staleTemplates: string[];
   examples: NodeRef[];
 }
 

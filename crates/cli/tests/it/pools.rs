@@ -227,7 +227,6 @@ fn simulated_pods_speak_the_protocol_and_the_page_and_the_metrics_show_their_poo
         ];
         Ok((shown == [Some(2.0), Some(3.0)]).then_some(()))
     })?;
-    stack.tiphys(&["set", "slow", "--template", "item", "--pool", "3"])?;
     if let Some(browser) = Browser::start() {
         browser.open(&format!("{}/#/?namespace={}", stack.api_url()?, stack.namespace()));
         browser.sees("h1", "Sign in");
@@ -235,6 +234,12 @@ fn simulated_pods_speak_the_protocol_and_the_page_and_the_metrics_show_their_poo
         browser.sees("#workflows", "slow");
         browser.tab_to("slow");
         browser.press(ENTER);
+        browser.sees("#totals", "Pool item: 2 of 2 pods running");
+        browser.tab_to("Limit");
+        browser.press(&format!("{ENTER}item"));
+        browser.tab_to("Pods of its pool");
+        browser.screenshot("limits");
+        browser.press(&format!("3{ENTER}"));
         browser.sees("#totals", "Pool item: 3 of 3 pods running, 0 pending. 0 items ended, 2 to start.");
     }
 

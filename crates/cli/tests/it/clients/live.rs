@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tiphys_loadtest::browser::{Browser, ENTER};
 use tiphys_loadtest::kubelet::Script;
 
 use crate::rig::{builder, fan_out, wait_for_running_pods, why, workflow};
@@ -50,6 +51,23 @@ fn a_retry_says_that_a_template_has_changed_and_reads_it_when_asked() -> Result<
     stack.tiphys(&["retry", "fixed", "--refresh-templates"])?;
     stack.wait_for_phase("fixed", "Succeeded")?;
     assert_eq!(stack.check()?.pods_ran, 3);
+
+    let Some(browser) = Browser::start() else { return Ok(()) };
+    stack.api().patch(&path, &json!({"spec": {"templates": templates("old")}}))?;
+    stack.tiphys(&["retry", "fixed", "--refresh-templates", "--restart-successful", "--selector", "name=fixed"])?;
+    stack.wait_for_phase("fixed", "Failed")?;
+    stack.api().patch(&path, &json!({"spec": {"templates": templates("new")}}))?;
+    browser.open(&format!("{}/#/?namespace={}", stack.api_url()?, stack.namespace()));
+    browser.sees("h1", "Sign in");
+    browser.press(&format!("{}{ENTER}", stack.token()?));
+    for control in ["fixed", "Retry"] {
+        browser.tab_to(control);
+        browser.press(ENTER);
+    }
+    browser.sees("#confirm", "Use what has changed in WorkflowTemplate/fixed");
+    browser.click("#confirm [type=checkbox]");
+    browser.click("#confirm [data-tone]");
+    browser.sees("#phase", "Succeeded");
     Ok(())
 }
 
