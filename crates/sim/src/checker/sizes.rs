@@ -75,7 +75,8 @@ fn is_called(node: &Node) -> bool {
     matches!(node.role, Role::Step | Role::Task | Role::Item)
         && !matches!(node.stage, Stage::Permit | Stage::Done)
         && !matches!(node.state, State::Group | State::Fanout(_) | State::Suspend { .. })
-        && (node.holds.template || !node.phase.is_terminal())
+        // A reopened node that is halted winds down without a permit.
+        && (node.holds.template || !node.phase.is_terminal() && node.halt.is_none())
 }
 
 fn is_ordered(node: &Node) -> bool {

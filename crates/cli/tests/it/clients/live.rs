@@ -54,7 +54,14 @@ fn a_retry_says_that_a_template_has_changed_and_reads_it_when_asked() -> Result<
 
     let Some(browser) = Browser::start() else { return Ok(()) };
     stack.api().patch(&path, &json!({"spec": {"templates": templates("old")}}))?;
-    stack.tiphys(&["retry", "fixed", "--refresh-templates", "--restart-successful", "--selector", "name=fixed"])?;
+    stack.tiphys(&[
+        "retry",
+        "fixed",
+        "--refresh-templates",
+        "--restart-successful",
+        "--selector",
+        "name=fixed",
+    ])?;
     stack.wait_for_phase("fixed", "Failed")?;
     stack.api().patch(&path, &json!({"spec": {"templates": templates("new")}}))?;
     browser.open(&format!("{}/#/?namespace={}", stack.api_url()?, stack.namespace()));
