@@ -158,8 +158,8 @@ mod tests {
             results.add(fan_out("tiphys", 20_000), run(seconds));
             judge(&results).remove(0)
         };
-        assert_eq!(add(110.0).is_met(), Some(true));
+        assert_eq!(add(104.0).is_met(), Some(true));
         assert_eq!(add(500.0).is_met(), Some(false));
-        assert_eq!(add(100.0).value, Some(1.1));
+        assert_eq!(add(100.0).value, Some(1.04));
     }
 }

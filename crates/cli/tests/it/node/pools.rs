@@ -104,6 +104,7 @@ fn items_pass_megabytes_through_s3_and_parameters_and_archive_their_logs() -> Re
     assert_eq!(stack.wait_for_phase(&name, "Succeeded")?.status.progress, "6/6");
 
     stack.kubectl(&["delete", "pods", "--all"])?;
-    assert_eq!(stack.tiphys(&["logs", &name, "--step", "make", "--item", "1", "--raw"])?, "made 1\n");
+    let log = stack.tiphys(&["logs", &name, "--step", "each", "--item", "1", "--grep", "made", "--raw"])?;
+    assert_eq!(log, "made 1\n");
     stack.check().map(drop)
 }
