@@ -45,7 +45,7 @@ pub struct Options {
     /// The items of `growth`.
     #[arg(long, default_value = "10000000")]
     large: usize,
-    /// The size of the pool, and the processes that a rival runs at once.
+    /// The size of the pool, and the processes that `xargs` runs at once.
     #[arg(long, default_value = "4")]
     pods: usize,
     /// The median counts.

@@ -24,7 +24,7 @@ pub fn race(options: &Options) -> Result<bool> {
         xargs.push(ours.seconds / theirs);
         writes.push(ours.a_pod((stack.writes()? - before).total() as f64));
         if let Some(program) = &options.hyperqueue {
-            let theirs = rivals::hyperqueue(program, items, pods)?;
+            let theirs = rivals::hyperqueue(program, items)?;
             println!("HyperQueue: {theirs:.1} s");
             hyperqueue.push(ours.seconds / theirs);
         }
