@@ -1,13 +1,10 @@
 //! Generated workflows whose limits are edited while they run.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 use tiphys_model::labels;
 
-use super::pools::with_and_without;
+use super::pools::{drawn_options, with_and_without};
 use super::{assert_same, finish, start, undisturbed, workflows};
-use crate::Options;
 use crate::rng::Rng;
 
 /// Raises, lowers, brings and takes away limits, through faults. The checker holds each size from when all
@@ -16,14 +13,7 @@ pub fn edited_limits_hold(seed: u64) {
     let mut rng = Rng::of(&format!("limits {seed}"));
     let (plain, pooled): (Vec<_>, Vec<_>) =
         workflows(seed).iter().map(|it| with_and_without(it, &mut rng)).unzip();
-    let options = Options {
-        seed,
-        shard_size: rng.pick(&[1, 2, 7, 500]),
-        workers: 1 + rng.below(3),
-        unscheduled_cap: rng.pick(&[1, 3, 5000]),
-        chaos: Duration::from_secs(rng.pick(&[0, 20, 120])),
-        ..Options::default()
-    };
+    let options = drawn_options(seed, &mut rng);
     let (mut sim, runs) = start(if rng.percent(30) { &pooled } else { &plain }, options);
     let spec: Value = serde_json::from_str(&plain[0].spec).expect("generated workflows are JSON");
     let templates = spec["templates"].as_array().expect("they have templates");

@@ -42,6 +42,18 @@ pub(super) fn with_and_without(workflow: &Workflow, rng: &mut Rng) -> (Workflow,
     (plain, pooled)
 }
 
+/// Sizes of shards and of the cap, workers, and a time of faults.
+pub(super) fn drawn_options(seed: u64, rng: &mut Rng) -> Options {
+    Options {
+        seed,
+        shard_size: rng.pick(&[1, 2, 7, 500]),
+        workers: 1 + rng.below(3),
+        unscheduled_cap: rng.pick(&[1, 3, 5000]),
+        chaos: Duration::from_secs(rng.pick(&[0, 20, 120])),
+        ..Options::default()
+    }
+}
+
 /// Runs a seed's workflows in pools, through faults. Unless pods are lost or a user halts a run, each must end
 /// as it would have with a pod for each step, and no fault. Returns how many items ran.
 pub fn pools_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> usize {
@@ -49,17 +61,8 @@ pub fn pools_change_nothing(seed: u64, sabotage: Option<Sabotage>) -> usize {
     let (plain, pooled): (Vec<_>, Vec<_>) =
         workflows(seed).iter().map(|it| with_and_without(it, &mut rng)).unzip();
     let loses_pool_pods = rng.percent(40);
-    let options = Options {
-        seed,
-        shard_size: rng.pick(&[1, 2, 7, 500]),
-        workers: 1 + rng.below(3),
-        unscheduled_cap: rng.pick(&[1, 3, 5000]),
-        chaos: Duration::from_secs(rng.pick(&[0, 20, 120])),
-        mesh: rng.percent(30),
-        loses_pool_pods,
-        sabotage,
-        ..Options::default()
-    };
+    let options = drawn_options(seed, &mut rng);
+    let options = Options { mesh: rng.percent(30), loses_pool_pods, sabotage, ..options };
     let (mut sim, runs) = start(&pooled, options);
     let most = rng.pick(&[300, 5000, 30_000]);
     sim.pass(rng.millis(most));
