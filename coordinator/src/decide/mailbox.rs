@@ -416,10 +416,12 @@ impl Mailbox {
     }
 
     fn reopen(&mut self, parent: ShardId, fanout: &Path, order: &Reopen, child: OpenShard, report: Report) {
-        if self.shards.contains_key(&child.id) {
+        let is_open = self.shards.contains_key(&child.id);
+        if is_open && (!report.sealed || self.batch.unsealed.contains(&child.id)) {
             return;
         }
-        if order.concerns(fanout, &report) {
+        // One whose `Sealed` letter cannot be read cannot be unsealed, and will not report again by itself.
+        if !is_open && order.concerns(fanout, &report) {
             self.unseal(child, ToShard::Reopen(order.narrowed(fanout, &report)));
         } else {
             self.batch.letters.push((parent, ToShard::Report { fanout: fanout.clone(), report }));

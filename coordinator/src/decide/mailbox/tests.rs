@@ -304,6 +304,23 @@ fn a_retry_reopens_only_the_shards_with_failures() {
 }
 
 #[test]
+fn a_reopened_loop_hears_of_a_shard_whose_seal_the_leader_has_not_read() {
+    let mut bench = Bench::new(1);
+    let root = bench.start(open_run(1, 0, 0));
+    let (child, _) = bench.offer(root, 600, (template(), 1)).created.remove(0);
+    let mut report = Report { sealed: true, ..Report::default() };
+    report.tally.add(Phase::Failed);
+    let order = Reopen { revision: 1, failed: true, ..Reopen::default() };
+    let (letter, children) =
+        (ToCoordinator::Reopen { fanout: fanout(), order }, vec![(child, report.clone())]);
+    let batch = bench.step(vec![Inbound { id: LetterId(1), from: root, letter, children }], Vec::new());
+    assert_eq!(
+        (batch.unsealed, batch.letters),
+        (vec![], vec![(root, ToShard::Report { fanout: fanout(), report })])
+    );
+}
+
+#[test]
 fn no_limit_is_exceeded_or_left_unused_whatever_the_shards_do() {
     for seed in 1..=40_u64 {
         let mut state = seed;

@@ -236,7 +236,7 @@ impl Checker {
             self.parallelism.remove(&run);
             self.parallelism.extend(program.plan.parallelism.map(|size| (run, size as usize)));
             if let Some(features) = self.features.get_mut(&run) {
-                features.saw_retry();
+                features.saw_retry(program.clone());
             } else if self.checks_features
                 && program.spec.generation == 0
                 && program.plan.templates.iter().all(|it| it.pool.is_none())

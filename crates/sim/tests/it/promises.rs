@@ -43,6 +43,8 @@ fn live_retries_race_with_everything_and_run_nothing_else_twice() {
     each_seed(0..40, |seed| _ = RETRIED.fetch_add(scenario::live_retries_lose_nothing(seed), Relaxed));
     // In this one, a shard reads a terminate together with the order that unseals it.
     scenario::live_retries_lose_nothing(368);
+    // And here a loop is reopened while the leader cannot read that one of its shards has sealed.
+    scenario::live_retries_lose_nothing(18547);
     assert!(RETRIED.load(Relaxed) > 20, "the retries were for {RETRIED:?} items");
 }
 

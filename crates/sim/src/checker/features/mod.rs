@@ -83,7 +83,9 @@ impl FeatureChecker {
         self.seen.iter().copied()
     }
 
-    pub fn saw_retry(&mut self) {
+    /// It may have brought an edited spec.
+    pub fn saw_retry(&mut self, program: Arc<Program>) {
+        self.record.program = program;
         (self.daemons, self.deadlines, self.fail_fast) = Default::default();
     }
 

@@ -51,7 +51,7 @@ impl NodeChange<'_> {
 }
 
 pub struct Record {
-    program: Arc<Program>,
+    pub program: Arc<Program>,
     nodes: BTreeMap<Path, Node>,
     /// The nodes of the pods that can run, by UID.
     live: BTreeMap<String, Path>,
