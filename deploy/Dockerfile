@@ -2,8 +2,8 @@
 
 # From the root of the checkout:
 #
-#   docker build -f deploy/Dockerfile --target server -t tiphys:0.2.0-dev .
-#   docker build -f deploy/Dockerfile --target executor -t tiphys-executor:0.2.0-dev .
+#   docker build -f deploy/Dockerfile --target server -t tiphys:0.2.0 .
+#   docker build -f deploy/Dockerfile --target executor -t tiphys-executor:0.2.0 .
 #
 # --platform takes linux/amd64 and linux/arm64. Rust is cross-compiled, and only the executor's packages are
 # installed under emulation. Each stage names its platform, since Debian 12's buildah keeps that of the one before.

@@ -76,7 +76,9 @@ pub(crate) async fn provide(objects: &dyn Objects, run: &Run, program: &Program)
             Err(error) => return Err(error.into()),
         };
         if let Some(cause) = cause {
-            return Ok(Some(format!("{field}: cannot create the {kind} {name}: {cause}")));
+            // Argo's words, which alerts match on.
+            let lead = if kind == Kind::PersistentVolumeClaim { "pvc create error: " } else { "" };
+            return Ok(Some(format!("{lead}{field}: cannot create the {kind} {name}: {cause}")));
         }
     }
     Ok(None)

@@ -50,13 +50,14 @@ impl Events {
         wanted: WantedEvents,
         program: Option<&Program>,
         picture: &Picture,
+        entered: &[Phase],
         old: &Value,
         new: &Value,
     ) {
         let Picture { run, summary, .. } = picture;
         let is_small = summary.nodes as usize + summary.pods.unstarted as usize <= view::STATUS_ROWS;
-        let phases = phases_entered(run, old, new).filter(|_| wanted.of_workflows);
-        let of_phase = phases.filter_map(|phase| of_workflow(phase, new));
+        let phases = entered.iter().filter(|_| wanted.of_workflows);
+        let of_phase = phases.filter_map(|phase| of_workflow(*phase, new));
         of_spec(old, new).into_iter().chain(of_phase).for_each(|event| self.add(run, None, event));
         if !(is_small && wanted.of_nodes) {
             return;
@@ -154,14 +155,6 @@ fn of_spec(old: &Value, new: &Value) -> Option<Event> {
     Some(Event { reason: "WorkflowSpecWarning".into(), message, is_warning: true, annotations: Value::Null })
 }
 
-/// Between two statuses. A run that ends before it is shown as Running has been so all the same.
-pub(crate) fn phases_entered(run: &Run, old: &Value, new: &Value) -> impl Iterator<Item = Phase> + use<> {
-    let entered = Phase::parse(text(&new["phase"])).filter(|_| new["phase"] != old["phase"]);
-    let has_run_unseen =
-        run.root.is_some() && old["phase"] == "Pending" && entered.is_some_and(Phase::is_terminal);
-    has_run_unseen.then_some(Phase::Running).into_iter().chain(entered)
-}
-
 fn of_workflow(phase: Phase, new: &Value) -> Option<Event> {
     let (reason, message) = match phase {
         Phase::Running => ("WorkflowRunning", "Workflow Running"),
@@ -220,7 +213,9 @@ mod tests {
     fn queued(nodes: u32, old: &Value, new: &Value) -> Vec<String> {
         let (events, mut picture) = (Events::default(), Picture::default());
         picture.summary.nodes = nodes;
-        events.observe(WantedEvents::default(), None, &picture, old, new);
+        let entered =
+            Vec::from_iter(Phase::parse(text(&new["phase"])).filter(|_| new["phase"] != old["phase"]));
+        events.observe(WantedEvents::default(), None, &picture, &entered, old, new);
         let line = |event: &Value| ["type", "reason", "message"].map(|field| text(&event[field])).join(" ");
         lock(&events.queues).iter().flatten().map(line).collect()
     }

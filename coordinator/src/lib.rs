@@ -10,6 +10,7 @@
 //!
 //! What they decide is in [`decide`], which has no I/O. Beside them run `cron` and `cleanup`.
 
+mod argo_database;
 mod claims;
 mod cleanup;
 mod config;

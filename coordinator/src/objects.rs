@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use tiphys_cluster::{Kind, Preconditions};
 use tiphys_lang::gofmt;
-use tiphys_model::Time;
 use tiphys_model::json::list;
+use tiphys_model::{Time, labels};
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -31,6 +31,12 @@ pub fn controller(object: &Value, kind: Kind) -> Option<&Value> {
 /// rights to set it.
 pub fn owned_by(kind: Kind, name: &str, uid: &str) -> Value {
     json!([{"apiVersion": kind.api_version(), "kind": kind.as_str(), "name": name, "uid": uid, "controller": true}])
+}
+
+/// Whether it is a finished Workflow that has yet to be copied to Argo's archive.
+pub fn awaits_archiving(object: &Value) -> bool {
+    let own = &object["metadata"]["labels"];
+    own[labels::COMPLETED] == "true" && own[labels::ARCHIVING_STATUS] == "Pending"
 }
 
 /// Spares an object that has changed since it was read.

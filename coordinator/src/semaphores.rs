@@ -9,12 +9,15 @@ use std::time::Duration;
 use futures::StreamExt;
 use serde_json::Value;
 use tiphys_cluster::{Kind, Objects, Selection, found};
+use tiphys_lang::configuration::ArgoSizes;
 use tiphys_model::Lock;
 use tiphys_model::names::is_object_name;
-use tiphys_store::Store;
+use tiphys_store::{ArgoTables, Store};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::argo_database::ArgoConnection;
+use crate::config::Configured;
 use crate::decide::Instruction;
 use crate::mail::MailboxHandle;
 use crate::trouble::{Reporter, Result};
@@ -26,6 +29,8 @@ pub(crate) struct Sizer {
     pub store: Store,
     pub objects: Arc<dyn Objects>,
     pub mailbox: Arc<MailboxHandle>,
+    pub configured: Configured,
+    pub argo: ArgoConnection,
     pub reporter: Reporter,
 }
 
@@ -98,17 +103,27 @@ impl Sizer {
                 };
                 size_in(config_map.as_ref(), name, key)
             }
-            Lock::DatabaseSemaphore { namespace, name } => {
-                match self.store.semaphores().size(namespace, name).await {
-                    Ok(Some(size)) => Ok(u32::try_from(size).unwrap_or(u32::MAX)),
-                    Ok(None) | Err(tiphys_store::Error::Data(_)) => {
-                        Err(format!("the database's table \"semaphores\" has no size for {lock}"))
-                    }
-                    Err(error) => return Err(error.into()),
-                }
-            }
+            Lock::DatabaseSemaphore { namespace, name } => match self.in_databases(namespace, name).await? {
+                Ok(size) => Ok(size.clamp(0, u32::MAX.into()) as u32),
+                Err(tables) => Err(format!("{tables} has no size for {lock}")),
+            },
             Lock::Mutex { .. } | Lock::DatabaseMutex { .. } => Ok(1),
         })
+    }
+
+    /// Our own table comes first. The inner error says where it has looked.
+    async fn in_databases(&self, namespace: &str, name: &str) -> Result<Result<i64, String>> {
+        const OURS: &str = "the database's table \"semaphores\"";
+        match self.store.semaphores().size(namespace, name).await {
+            Ok(Some(size)) => return Ok(Ok(size)),
+            Ok(None) | Err(tiphys_store::Error::Data(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let ArgoSizes { database, table } = &self.configured.borrow().argo_sizes.clone();
+        let Some(database) = database else { return Ok(Err(OURS.into())) };
+        let read = |tables: ArgoTables| async move { tables.semaphore_size(table, namespace, name).await };
+        let size = self.argo.with(database, read).await?.unwrap_or_default();
+        Ok(size.map(i64::from).ok_or_else(|| format!("{OURS}, like Argo's table \"{table}\",")))
     }
 }
 

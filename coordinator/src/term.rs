@@ -11,7 +11,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::cleanup::{self, Cleaner, Expirer, HistoryLimit, TtlTimers};
+use crate::argo_database::ArgoConnection;
+use crate::cleanup::{self, Archiver, Cleaner, Expirer, HistoryLimit, TtlTimers, Unarchived};
 use crate::config::{Config, Configured};
 use crate::cron::{self, CronClient};
 use crate::decide::NamespaceLimits;
@@ -73,6 +74,7 @@ fn spawn(
     let (mailbox, instructions) = MailboxHandle::new();
     let (events, estimates) = (Arc::new(Events::default()), Arc::new(Estimates::default()));
     let (run_stats, ttl_timers) = (Arc::new(RunStats::default()), Arc::new(TtlTimers::default()));
+    let unarchived = Arc::new(Unarchived::default());
     let limits = NamespaceLimits { default: config.namespace_pods, ..NamespaceLimits::default() };
     let (published, namespace_limits) = watch::channel(config.namespace.is_some().then(|| limits.clone()));
     let mut tasks = JoinSet::new();
@@ -94,6 +96,8 @@ fn spawn(
         store: store.clone(),
         objects: objects.clone(),
         mailbox: mailbox.clone(),
+        configured: config.configured.clone(),
+        argo: ArgoConnection::new(objects.clone()),
         reporter: reporter.clone(),
     };
     tasks.spawn(Arc::new(sizer).follow_all());
@@ -136,6 +140,7 @@ fn spawn(
         store: store.clone(),
         queues: queues.clone(),
         ttl_timers: ttl_timers.clone(),
+        unarchived: unarchived.clone(),
         reporter: reporter.clone(),
     };
     tasks.spawn(watch.follow(objects.clone(), config.selection()));
@@ -168,6 +173,13 @@ fn spawn(
     tasks.spawn(sampler.serve());
 
     // Clean-up.
+    let archiver = Archiver {
+        objects: objects.clone(),
+        connection: ArgoConnection::new(objects.clone()),
+        config: config.clone(),
+        reporter: reporter.clone(),
+    };
+    tasks.spawn(archiver.serve(unarchived));
     let expirer = Expirer {
         store: store.clone(),
         objects: objects.clone(),

@@ -17,6 +17,8 @@ pub(crate) enum Trouble {
     Store(#[from] tiphys_store::Error),
     #[error("the API server: {0}")]
     Cluster(#[from] tiphys_cluster::Error),
+    #[error("Argo's database at {0}")]
+    ArgoDatabase(String),
     /// The instruction may have taken effect all the same.
     #[error("the mailbox is being reloaded")]
     Mailbox,

@@ -30,7 +30,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: tiphys, app.kubernetes.io/component: coordinator}
       containers:
         - name: coordinator
-          image: tiphys:0.2.0-dev
+          image: tiphys:0.2.0
           command: [/usr/local/bin/tiphys, coordinator]
           envFrom:
             - configMapRef: {name: tiphys-coordinator}

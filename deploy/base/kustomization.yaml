@@ -19,7 +19,7 @@ configMapGenerator:
     literals:
       - TIPHYS_AUTHORITY_CONFIG_MAP=tiphys-authority
       - TIPHYS_CONFIGMAP=workflow-controller-configmap
-      - TIPHYS_EXECUTOR_IMAGE=tiphys-executor:0.2.0-dev
+      - TIPHYS_EXECUTOR_IMAGE=tiphys-executor:0.2.0
       - TIPHYS_LOG_FORMAT=json
       - TIPHYS_METRICS_SECRET=tiphys-metrics
   - name: tiphys-worker

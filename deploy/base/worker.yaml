@@ -30,7 +30,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: tiphys, app.kubernetes.io/component: worker}
       containers:
         - name: worker
-          image: tiphys:0.2.0-dev
+          image: tiphys:0.2.0
           command: [/usr/local/bin/tiphys, worker]
           envFrom:
             - configMapRef: {name: tiphys-worker}

@@ -17,7 +17,7 @@ use crate::config::Configured;
 use crate::cron;
 use crate::decide::lifecycle::Workflow;
 use crate::name::Name;
-use crate::objects::{as_read, time};
+use crate::objects::{as_read, awaits_archiving, time};
 use crate::trouble::{Reporter, Result};
 
 /// In one pass. The watch is not read meanwhile.
@@ -30,6 +30,7 @@ struct Entry {
     finished_at: Option<Time>,
     name: Name,
     version: String,
+    awaits_archiving: bool,
 }
 
 #[derive(Default)]
@@ -55,6 +56,7 @@ impl Finished {
                         finished_at: time(&object["status"]["finishedAt"]),
                         name: name.clone(),
                         version: object.version().into(),
+                        awaits_archiving: awaits_archiving(&object),
                     };
                     self.by_phase.entry(phase).or_default().insert(entry.clone());
                     self.by_name.insert(name, (phase, entry));
@@ -77,7 +79,9 @@ impl Finished {
         ];
         let phases = kept.into_iter().filter(|_| self.is_whole);
         let phases = phases.filter_map(|(phase, kept)| Some((self.by_phase.get(&phase)?, kept as usize)));
-        phases.flat_map(|(entries, kept)| entries.iter().take(entries.len().saturating_sub(kept)))
+        let oldest =
+            phases.flat_map(|(entries, kept)| entries.iter().take(entries.len().saturating_sub(kept)));
+        oldest.filter(|entry| !entry.awaits_archiving)
     }
 }
 

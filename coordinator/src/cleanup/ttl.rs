@@ -19,7 +19,7 @@ use super::progress::{POLL, Progress, TROUBLE_PAUSE, is_retried, read_spec};
 use crate::cron;
 use crate::decide::lifecycle::Workflow;
 use crate::mutex::lock;
-use crate::objects::{as_read, time};
+use crate::objects::{as_read, awaits_archiving, time};
 use crate::trouble::{Reporter, Result};
 
 /// Few strategies are ever edited. This lets the stored clean-up come first, which cancels the timer.
@@ -164,6 +164,7 @@ impl Expirer {
             return Ok(Progress::Done);
         }
         if object["metadata"]["labels"][labels::COMPLETED] != "true"
+            || awaits_archiving(&object)
             || cron::still_needs(&*self.objects, self.instance_id.as_deref(), &object).await?
         {
             return Ok(Progress::NotBefore(Time::now() + POLL));

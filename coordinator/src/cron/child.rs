@@ -5,7 +5,7 @@ use tiphys_cluster::Kind;
 use tiphys_lang::gofmt;
 use tiphys_model::{Phase, Time, labels};
 
-use crate::objects::{controller, owned_by, text, time};
+use crate::objects::{awaits_archiving, controller, owned_by, text, time};
 
 const INHERITED: [&str; 4] = [
     "workflows.argoproj.io/creator",
@@ -54,6 +54,7 @@ pub struct Child {
     pub finished_at: Option<Time>,
     /// It is being deleted or terminated already.
     pub leaving: bool,
+    pub awaits_archiving: bool,
 }
 
 impl Child {
@@ -80,6 +81,7 @@ impl Child {
             finished_at: time(&status["finishedAt"]),
             leaving: !metadata["deletionTimestamp"].is_null()
                 || outcome.is_none() && workflow["spec"]["shutdown"] == "Terminate",
+            awaits_archiving: awaits_archiving(workflow),
         })
     }
 }

@@ -349,7 +349,11 @@ impl<'a> Pass<'a> {
             };
             let mut finished: Vec<&Child> = self.children.iter().filter(ended_so).collect();
             finished.sort_by_key(|child| Reverse((child.finished_at, child.tick)));
-            finished.into_iter().skip(limit.unwrap_or(default)).cloned()
+            finished
+                .into_iter()
+                .skip(limit.unwrap_or(default))
+                .filter(|child| !child.awaits_archiving)
+                .cloned()
         };
         limits.into_iter().flat_map(beyond).collect()
     }

@@ -63,6 +63,7 @@ mod tests {
     fn only_what_the_watch_and_the_status_disagree_on_is_read_again() {
         let child = |(name, tick, outcome): (&str, i64, Option<Phase>)| {
             let child = Child {
+                awaits_archiving: false,
                 name: name.into(),
                 uid: name.into(),
                 resource_version: String::new(),

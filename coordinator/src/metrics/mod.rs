@@ -7,6 +7,7 @@ mod series;
 
 pub use passing::render_passing;
 pub(crate) use passing::{cron_missed, show_large_runs, show_pods};
+pub use runs::ARGO_TEMPLATE_RUNTIME;
 pub(crate) use runs::*;
 pub(crate) use series::{Labels, bounded, set};
 

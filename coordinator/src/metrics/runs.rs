@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use serde_json::Value;
 use tiphys_model::control::Batch;
 use tiphys_model::mail::ToShard;
-use tiphys_model::{Key, Lock, Phase, Wait};
+use tiphys_model::{Key, Lock, Phase, Run, Wait};
 
 use super::passing::{show_large_runs, show_pods, workflow_failed};
 use super::series::{Labels, bounded, to_labels};
@@ -45,6 +46,8 @@ pub(crate) const ARGO_LOCKS_HELD: &str = "argo_workflows_locks_held";
 pub(crate) const ARGO_LOCKS_PENDING: &str = "argo_workflows_locks_pending";
 const ARGO_LOCKS_TAKEN: &str = "argo_workflows_locks_taken_total";
 const ARGO_TOTAL: &str = "argo_workflows_total_count";
+const ARGO_OF_TEMPLATE: &str = "argo_workflows_workflowtemplate_triggered_total";
+pub const ARGO_TEMPLATE_RUNTIME: &str = "argo_workflows_workflowtemplate_runtime";
 const ARGO_OPERATION: &str = "argo_workflows_operation_duration_seconds";
 
 pub(crate) const PHASES: [Phase; 5] =
@@ -99,6 +102,8 @@ pub(super) fn describe() {
     describe_counter!(STATUS_WRITES, "Writes to Workflow objects, by result.");
     describe_counter!(ARGO_LOCKS_TAKEN, "Holds that were granted on each lock.");
     describe_counter!(ARGO_TOTAL, "Workflows that entered each phase.");
+    describe_counter!(ARGO_OF_TEMPLATE, "Workflows with a workflowTemplateRef that entered each phase.");
+    describe_histogram!(ARGO_TEMPLATE_RUNTIME, "Seconds that workflows with a workflowTemplateRef took.");
     describe_histogram!(DRAIN_TIME, "From the halt of a run to its barrier.");
     describe_histogram!(BATCH_TIME, "From reading the leader's mailbox to landing the batch.");
     describe_histogram!(ARGO_OPERATION, "How long the leader takes to look at one workflow.");
@@ -190,6 +195,24 @@ pub(crate) fn entered(namespace: &str, phase: Phase) {
     if phase.is_failure() {
         workflow_failed(namespace);
     }
+}
+
+/// `template` is the Workflow's `workflowTemplateRef`, and `phase` is `None` as it is admitted.
+pub(crate) fn entered_from(template: &Value, run: &Run, phase: Option<Phase>) {
+    let Some(name) = template["name"].as_str() else { return };
+    let mut labels = vec![
+        ("name", name.chars().take(253).collect()),
+        ("namespace", run.namespace.clone()),
+        ("cluster_scope", (template["clusterScope"] == true).to_string()),
+    ];
+    if let Some((started_at, finished_at)) = run.started_at.zip(run.finished_at)
+        && phase.is_some_and(Phase::is_terminal)
+    {
+        let labels = to_labels(&bounded(ARGO_TEMPLATE_RUNTIME, labels.clone()));
+        histogram!(ARGO_TEMPLATE_RUNTIME, labels).record(finished_at.since(started_at));
+    }
+    labels.push(("phase", phase.map_or("New", Phase::as_str).into()));
+    counter!(ARGO_OF_TEMPLATE, to_labels(&bounded(ARGO_OF_TEMPLATE, labels))).increment(1);
 }
 
 pub(crate) fn finished(phase: Phase, drained_for: Option<Duration>) {

@@ -9,7 +9,7 @@ use futures::future::try_join_all;
 use serde_json::Value;
 use tiphys_cluster::{Kind, Objects, found};
 use tiphys_engine::{Program, view};
-use tiphys_model::{Picture, Run, Time};
+use tiphys_model::{Phase, Picture, Run, Time};
 use tiphys_store::{Leader, PendingCommand, Retried, Store};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -21,9 +21,10 @@ use crate::decide::lifecycle::{
 };
 use crate::decide::{Urgency, WorkItem};
 use crate::estimates::Estimates;
-use crate::events::{self, Events};
+use crate::events::Events;
 use crate::mail::MailboxHandle;
 use crate::name::Name;
+use crate::objects::text;
 use crate::queues::Queues;
 use crate::run_stats::RunStats;
 use crate::traces::Traces;
@@ -223,7 +224,7 @@ impl Reconciler {
             Trouble::Cluster(InDoubt(_)) => Failure::InDoubt,
             Trouble::Cluster(_) => Failure::Unavailable,
             Trouble::Store(tiphys_store::Error::Conflict) => Failure::RunChanged,
-            Trouble::Store(_) | Trouble::Mailbox => Failure::Database,
+            Trouble::Store(_) | Trouble::ArgoDatabase(_) | Trouble::Mailbox => Failure::Database,
         }
     }
 
@@ -314,12 +315,18 @@ impl Reconciler {
         let StatusWrite { fields, before, picture, .. } = write;
         let written = self.objects.set_fields(Kind::Workflow, &name.namespace, &name.name, fields);
         let written = self.counted(written).await?;
-        for phase in events::phases_entered(&picture.run, &before["status"], &written["status"]) {
+        let (run, old, new) = (&picture.run, &before["status"], &written["status"]);
+        let (template, entered) = (&before["spec"]["workflowTemplateRef"], phases_entered(run, old, new));
+        if text(&old["phase"]).is_empty() {
+            metrics::entered_from(template, run, None);
+        }
+        for &phase in &entered {
             metrics::entered(&name.namespace, phase);
+            metrics::entered_from(template, run, Some(phase));
         }
         if let Some(events) = &self.events {
             let wanted = self.controller().configuration.events;
-            events.observe(wanted, write.program.as_deref(), picture, &before["status"], &written["status"]);
+            events.observe(wanted, write.program.as_deref(), picture, &entered, old, new);
         }
         Ok(Reply::Written(written))
     }
@@ -331,4 +338,12 @@ impl Reconciler {
         metrics::status_written(result.as_ref().err());
         Ok(result?.into())
     }
+}
+
+/// Between two statuses. A run that ends before it is shown as Running has been so all the same.
+fn phases_entered(run: &Run, old: &Value, new: &Value) -> Vec<Phase> {
+    let entered = Phase::parse(text(&new["phase"])).filter(|_| new["phase"] != old["phase"]);
+    let has_run_unseen =
+        run.root.is_some() && old["phase"] == "Pending" && entered.is_some_and(Phase::is_terminal);
+    has_run_unseen.then_some(Phase::Running).into_iter().chain(entered).collect()
 }

@@ -9,7 +9,7 @@ use tiphys_cluster::{Kind, Objects, Selection, Watched};
 use tiphys_store::Store;
 use tokio::time::sleep;
 
-use crate::cleanup::TtlTimers;
+use crate::cleanup::{TtlTimers, Unarchived};
 use crate::decide::Urgency;
 use crate::decide::lifecycle::{WatchEvent, Workflow};
 use crate::name::Name;
@@ -24,6 +24,7 @@ pub(crate) struct WorkflowWatch {
     pub store: Store,
     pub queues: Arc<Queues>,
     pub ttl_timers: Arc<TtlTimers>,
+    pub unarchived: Arc<Unarchived>,
     pub reporter: Reporter,
 }
 
@@ -40,6 +41,7 @@ impl WorkflowWatch {
                         listed.insert(object.uid().into());
                     }
                     self.ttl_timers.handle_seen(&object);
+                    self.unarchived.handle_seen(&object);
                     if object.needs_reconciling() {
                         self.queues.note_event(&object.name(), WatchEvent::Seen(object.compact()));
                     }

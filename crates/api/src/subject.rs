@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tiphys_cluster::{Kind, Selection, found};
 use tiphys_engine::Program;
 use tiphys_engine::view;
+use tiphys_model::labels::ARCHIVING_STATUS;
 use tiphys_model::{Command, CommandId, Outcome, Run, RunId, Time, labels};
 use tiphys_store::ArchiveFilter;
 
@@ -15,7 +16,6 @@ use crate::cache::{Lru, parsed_bytes};
 use crate::call::Call;
 use crate::error::{Code, Error, Result};
 use crate::runs::headline;
-use crate::submission::ARCHIVING_STATUS;
 use crate::types::RunBrief;
 use crate::{Api, listing};
 

@@ -7,7 +7,6 @@ use tiphys_cluster::Kind;
 use tiphys_model::labels;
 
 pub(crate) const CREATOR: &str = "workflows.argoproj.io/creator";
-pub(crate) const ARCHIVING_STATUS: &str = "workflows.argoproj.io/workflow-archiving-status";
 
 /// Argo's `submitOptions`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -173,7 +172,7 @@ pub(crate) fn resubmission(old: &Value, parameters: &[String]) -> Result<Value, 
     let kept = object(&mut workflow, &["metadata", "labels"])?;
     kept.retain(|label, _| {
         !label.starts_with(CREATOR)
-            && ![labels::PHASE, labels::COMPLETED, ARCHIVING_STATUS].contains(&&**label)
+            && ![labels::PHASE, labels::COMPLETED, labels::ARCHIVING_STATUS].contains(&&**label)
     });
     kept.insert(labels::RESUBMITTED_FROM.into(), name.into());
     object(&mut workflow, &["metadata", "annotations"])?.retain(|annotation, _| {

@@ -4,6 +4,7 @@
 pub const WORKFLOW: &str = "workflows.argoproj.io/workflow";
 pub const COMPLETED: &str = "workflows.argoproj.io/completed";
 pub const PHASE: &str = "workflows.argoproj.io/phase";
+pub const ARCHIVING_STATUS: &str = "workflows.argoproj.io/workflow-archiving-status";
 pub const ON_EXIT: &str = "workflows.argoproj.io/on-exit";
 pub const INSTANCE_ID: &str = "workflows.argoproj.io/controller-instanceid";
 pub const CRON_WORKFLOW: &str = "workflows.argoproj.io/cron-workflow";

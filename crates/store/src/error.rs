@@ -2,7 +2,7 @@
 
 use crate::Refusal;
 
-const TLS_ADVICE: &str = "Off loopback, a database must speak TLS with a certificate for its host's name, \
+pub(crate) const TLS_ADVICE: &str = "Off loopback, a database must speak TLS with a certificate for its host's name, \
     unless its URL has another sslmode. Give a private authority's certificate as ca.crt in the Secret \
     tiphys-database, or as sslrootcert=FILE in the URL. To do without, add sslmode=require (not verified) or \
     sslmode=disable (not encrypted)";

@@ -3,6 +3,7 @@
 //! The store decides nothing. It fences writes, and turns rows into the records of `tiphys-model`.
 
 mod archive;
+mod argo;
 mod authority;
 mod chores;
 mod commands;
@@ -37,6 +38,7 @@ mod value;
 mod version1;
 
 pub use archive::{Archive, ArchiveFilter};
+pub use argo::{ArgoTables, Login, Owner};
 pub use authority::{Authority, Certified};
 pub use chores::{Chore, ChoreWrites, Chores};
 pub use commands::{CommandWrites, Commands, PendingCommand};

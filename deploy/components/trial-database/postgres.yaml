@@ -24,7 +24,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: secret
-          image: tiphys:0.2.0-dev
+          image: tiphys:0.2.0
           command: [/usr/local/bin/tiphys, trial-database, --secret=tiphys-database, --host=tiphys-postgres]
           resources:
             requests: {cpu: 250m, memory: 256Mi}

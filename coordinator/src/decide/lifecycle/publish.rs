@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 use tiphys_engine::trace::Trace;
 use tiphys_engine::{Program, view};
+use tiphys_lang::configuration::ArgoArchive;
 use tiphys_model::json::list;
 use tiphys_model::{Halt, Phase, Run, Time, labels};
 
@@ -83,8 +84,8 @@ pub(super) fn publish(known: &Known, run: &Run, object: &Workflow, now: Time) ->
     if let Some(trace) = program.and_then(|program| Trace::of(&program.spec)) {
         annotations.push((labels::TRACE_ID, trace.to_string().into()));
     }
-    let before = object.expanded();
-    let Some(fields) = patch(&before, run, program, &annotations, status) else {
+    let (before, archive) = (object.expanded(), &known.controller.configuration.argo_archive);
+    let Some(fields) = patch(&before, run, program, archive, &annotations, status) else {
         return Ok(Requeue::OnProgress(look));
     };
     let (fields, pace) = (object.guard(fields), Pace::new(look, picture, object_bytes, node_bytes));
@@ -103,6 +104,7 @@ fn patch(
     object: &Workflow,
     run: &Run,
     program: Option<&Program>,
+    archive: &ArgoArchive,
     annotations: &[(&str, Value)],
     mut status: Value,
 ) -> Option<Value> {
@@ -120,6 +122,12 @@ fn patch(
     }
     wanted["labels"][labels::PHASE] = status["phase"].clone();
     wanted["labels"][labels::COMPLETED] = is_final.to_string().into();
+    // Once the object shows its end, the label is the archiver's.
+    if !(is_final && object.is_completed()) {
+        let label = |key: &str| wanted["labels"][key].as_str().or(object.label(key));
+        let is_due = is_final && archive.target().is_some() && archive.selector.matches(label);
+        wanted["labels"][labels::ARCHIVING_STATUS] = is_due.then_some("Pending").into();
+    }
     for (key, value) in annotations {
         wanted["annotations"][key] = value.clone();
     }
@@ -212,7 +220,10 @@ mod tests {
                 "nodes": {"a": {"phase": "Failed", "name": "a"}},
             },
         });
-        assert_eq!(patch(&running(), &run, None, &[(labels::RUN, "d/u/0".into())], status), Some(expected));
+        assert_eq!(
+            patch(&running(), &run, None, &ArgoArchive::default(), &[(labels::RUN, "d/u/0".into())], status),
+            Some(expected)
+        );
     }
 
     #[test]
@@ -228,6 +239,9 @@ mod tests {
     fn a_status_that_has_not_changed_is_not_written() {
         let run = Run { phase: Phase::Running, root: Some(ShardId(1)), ..Run::default() };
         let status = json!({"phase": "Running", "finishedAt": null, "message": "Stopping", "nodes": running()["status"]["nodes"]});
-        assert_eq!(patch(&running(), &run, None, &[(labels::RUN, "d/u/0".into())], status), None);
+        assert_eq!(
+            patch(&running(), &run, None, &ArgoArchive::default(), &[(labels::RUN, "d/u/0".into())], status),
+            None
+        );
     }
 }

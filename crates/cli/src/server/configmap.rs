@@ -52,6 +52,7 @@ impl ConfigMapFlags {
     pub async fn follow(&self, mut given: Configuration, cluster: Arc<Kubernetes>) -> Configured {
         given.restrictions.also_allowed.clone_from(&self.user_override_allowlist);
         let (mut sources, mut streams) = (Sources::new(given), Vec::new());
+        sources.own_namespace = cluster.default_namespace().into();
         for (role, flag) in [(Role::Own, &self.configmap), (Role::Restrictions, &self.restrictions_from)] {
             let Some(text) = super::given(flag) else { continue };
             let (namespace, name) = text.split_once('/').unwrap_or((cluster.default_namespace(), &text));
@@ -121,6 +122,7 @@ fn sightings(objects: Arc<dyn Objects>, role: Role, name: Name) -> BoxStream<'st
 /// What the configuration is made of. A part is `None` until it has been read.
 struct Sources {
     flags: Configuration,
+    own_namespace: String,
     /// The last that was good.
     own: Option<Configuration>,
     /// Of the second ConfigMap, or why they are not known.
@@ -129,7 +131,8 @@ struct Sources {
 
 impl Sources {
     fn new(flags: Configuration) -> Self {
-        Self { flags, own: Some(Configuration::default()), restrictions: Some(Ok(Referencing::Optional)) }
+        let (own, restrictions) = (Some(Configuration::default()), Some(Ok(Referencing::Optional)));
+        Self { flags, own_namespace: String::new(), own, restrictions }
     }
 
     fn expect(&mut self, role: Role) {
@@ -165,6 +168,7 @@ impl Sources {
             tracing::warn!(configmap = %name, "{flag} is given, and wins over the ConfigMap");
         }
         tracing::info!(configmap = %name, exists, honoured = reading.honoured.join(","), "read the ConfigMap");
+        reading.configuration.locate(&name.namespace, &self.own_namespace);
         self.own = Some(reading.configuration);
     }
 

@@ -25,6 +25,9 @@ const SECONDS: [f64; 17] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0, 1800.0,
     14400.0,
 ];
+/// Those that Argo gives a workflow's seconds, since dashboards name them.
+const ARGOS: [f64; 15] =
+    [0.0, 5.0, 10.0, 25.0, 50.0, 75.0, 100.0, 250.0, 500.0, 750.0, 1000.0, 2500.0, 5000.0, 7500.0, 10000.0];
 /// For the rest, which count rows, pods and the like.
 const SIZES: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
 /// Samples pile up until the next scrape or upkeep.
@@ -63,7 +66,8 @@ pub fn serve(
     ready: Arc<AtomicBool>,
     more: fn() -> String,
 ) -> Result<()> {
-    let builder = PrometheusBuilder::new().set_buckets(&SIZES)?;
+    let runtime = Matcher::Full(tiphys_coordinator::metrics::ARGO_TEMPLATE_RUNTIME.into());
+    let builder = PrometheusBuilder::new().set_buckets(&SIZES)?.set_buckets_for_metric(runtime, &ARGOS)?;
     let recorder =
         builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?.install_recorder()?;
     metrics::describe_gauge!("tiphys_build_info", "Always 1. Its label is the version of Tiphys.");

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use tiphys_model::{ArtifactLocation, Image, LocationKind, Rate};
 
 use super::values::{self, Result, boolean, count, expected, members, text, texts};
-use super::{Reading, Referencing, RetentionPolicy};
+use super::{Reading, Referencing, RetentionPolicy, databases};
 use crate::field::At;
 use crate::schema;
 
@@ -42,7 +42,9 @@ const fn no_meaning(name: &'static str, reason: &'static str) -> Key {
     Key { name, fate: Fate::NoMeaning(reason) }
 }
 
-const OWN_DATABASE: &str = "Tiphys has a database of its own, at `--database-url`";
+const ONLY_POSTGRESQL: &str = "Tiphys reaches Argo's tables only in PostgreSQL";
+const OWN_CONNECTIONS: &str = "Tiphys opens two connections at most, and tries again for as long as it takes";
+const ARGO_SERVERS: &str = "it is Argo Server's setting, and that goes on reading it";
 const OWN_METRICS: &str = "metrics are set by `--metrics`, `--metrics-readers` and `--plain-text`";
 
 pub static KEYS: &[Key] = &[
@@ -89,7 +91,23 @@ pub static KEYS: &[Key] = &[
     honoured("persistence.archiveTTL", |at, out| {
         let ttl = values::days_or_duration(at)?.filter(|ttl| !ttl.is_zero());
         out.configuration.archive_retention = Some(ttl.unwrap_or(Duration::MAX));
+        out.configuration.argo_archive.ttl = ttl;
         Ok(())
+    }),
+    honoured("persistence.postgresql", |at, out| {
+        databases::postgresql(at, out).map(|database| out.configuration.argo_archive.database = database)
+    }),
+    honoured("persistence.archiveLabelSelector", |at, out| {
+        databases::selector(at).map(|selector| out.configuration.argo_archive.selector = selector)
+    }),
+    honoured("persistence.clusterName", |at, out| {
+        text(at).map(|name| out.configuration.argo_archive.cluster = name.unwrap_or_default())
+    }),
+    honoured("synchronization.postgresql", |at, out| {
+        databases::postgresql(at, out).map(|database| out.configuration.argo_sizes.database = database)
+    }),
+    honoured("synchronization.limitTableName", |at, out| {
+        text(at).map(|name| out.configuration.argo_sizes.table = name.unwrap_or_default())
     }),
     honoured("workflowEvents", |at, out| {
         let [enabled] = members(at, ["enabled"])?;
@@ -132,20 +150,19 @@ pub static KEYS: &[Key] = &[
     ),
     no_meaning("metricsConfig", OWN_METRICS),
     no_meaning("telemetryConfig", OWN_METRICS),
-    no_meaning("sso", "it is Argo Server's setting, and that goes on reading it"),
-    no_meaning(
-        "synchronization",
-        "database locks are in Tiphys' own database, and no other controller shares them",
-    ),
+    no_meaning("sso", ARGO_SERVERS),
     no_meaning("persistence.nodeStatusOffLoad", "nodes are always in Tiphys' database, and never in Argo's"),
-    no_meaning("persistence.archiveLabelSelector", "every run is archived"),
-    no_meaning("persistence.postgresql", OWN_DATABASE),
-    no_meaning("persistence.mysql", OWN_DATABASE),
-    no_meaning("persistence.connectionPool", OWN_DATABASE),
-    no_meaning("persistence.connectionTimeoutSeconds", OWN_DATABASE),
-    no_meaning("persistence.reconnectionConfig", OWN_DATABASE),
-    no_meaning("persistence.clusterName", OWN_DATABASE),
-    no_meaning("persistence.skipMigration", OWN_DATABASE),
+    no_meaning("persistence.mysql", ONLY_POSTGRESQL),
+    no_meaning("persistence.connectionPool", OWN_CONNECTIONS),
+    no_meaning("persistence.connectionTimeoutSeconds", OWN_CONNECTIONS),
+    no_meaning("persistence.reconnectionConfig", OWN_CONNECTIONS),
+    no_meaning("persistence.skipMigration", "Tiphys never changes the schema of Argo's database"),
+    no_meaning("synchronization.mysql", ONLY_POSTGRESQL),
+    no_meaning("synchronization.enableAPI", ARGO_SERVERS),
+    no_meaning(
+        "synchronization.*",
+        "who holds a database lock is in Tiphys' own database, and no other controller shares that",
+    ),
 ];
 
 fn cleaned(at: &At, record: &'static str, out: &mut Reading) -> Value {
@@ -252,10 +269,11 @@ fn retention_policy(at: &At, out: &mut Reading) -> Result<()> {
 fn archive(at: &At, out: &mut Reading) -> Result<()> {
     if boolean(at)? == Some(true) {
         out.configuration.archive_retention.get_or_insert(Duration::MAX);
+        out.configuration.argo_archive.is_wanted = true;
     } else {
         out.warn(
             at,
-            "runs are archived all the same: `--archive-retention 0` forgets each with its Workflow",
+            "Tiphys' own archive keeps runs all the same: `--archive-retention 0` forgets each with its Workflow",
         );
     }
     Ok(())

@@ -3,6 +3,7 @@
 //! [`KEYS`] says what becomes of each key. As in Argo, a name matches in any case of letters, and one that is
 //! not known is an error, since it may be a misspelt security rule.
 
+mod databases;
 mod keys;
 mod restrictions;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 use tiphys_model::{Image, Rate, Settings};
 
+pub use self::databases::{ArgoArchive, ArgoDatabase, ArgoSizes, SecretKey};
 use self::keys::Fate;
 pub use self::keys::{KEYS, Key};
 pub use self::restrictions::{Referencing, Restrictions, SPEC_CHANGED, referenced_template, spec_field};
@@ -50,6 +52,8 @@ pub struct Configuration {
     pub retention_policy: Option<RetentionPolicy>,
     /// [`Duration::MAX`] is for ever.
     pub archive_retention: Option<Duration>,
+    pub argo_archive: ArgoArchive,
+    pub argo_sizes: ArgoSizes,
     pub events: WantedEvents,
     /// Executor plugins may be defined in ConfigMaps. Only a flag says so, as for the next.
     pub executor_plugins: bool,
@@ -82,6 +86,12 @@ impl Default for WantedEvents {
 }
 
 impl Configuration {
+    /// `home` is the ConfigMap's namespace, and `own` the one that this process runs in.
+    pub fn locate(&mut self, home: &str, own: &str) {
+        let databases = self.argo_archive.database.iter_mut().chain(&mut self.argo_sizes.database);
+        databases.for_each(|database| database.locate(home, own));
+    }
+
     /// What a run that is admitted now is to keep.
     pub fn over(&self, base: &Settings) -> Settings {
         Settings {

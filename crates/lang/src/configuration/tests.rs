@@ -26,6 +26,11 @@ fn both_forms_say_the_same() {
     let expected = Configuration {
         instance_id: Some("7".into()),
         parallelism: Some(10),
+        argo_archive: ArgoArchive {
+            is_wanted: true,
+            ttl: Some(Duration::from_secs(7 * 24 * 3600)),
+            ..ArgoArchive::default()
+        },
         pod_rate: Some(Rate { per_second: 0.5, burst: 4.0 }),
         executor_container: Map::from_iter([
             ("imagePullPolicy".into(), json!("Never")),
@@ -52,6 +57,32 @@ fn an_archive_without_a_ttl_has_no_end() {
         assert_eq!(reading.configuration.archive_retention, Some(Duration::MAX), "{persistence}");
     }
     assert_eq!(read(&json!({"persistence": "archive: false"})).configuration.archive_retention, None);
+}
+
+#[test]
+fn argos_database_is_found_as_its_controller_would_find_it() {
+    let reach = |fields: &str, own: &str| {
+        let login = "database: d, userNameSecret: {name: s, key: u}, passwordSecret: {name: s, key: p}";
+        let mut reading = read(&json!({"synchronization": format!("postgresql: {{{login}, {fields}}}")}));
+        reading.configuration.locate("argo", own);
+        match (reading.configuration.argo_sizes.database, reading.problems.first()) {
+            (Some(it), None) => format!("{} {} {} {}", it.host, it.port, it.ssl_mode, it.namespace),
+            (_, problem) => problem.map(ToString::to_string).unwrap_or_default(),
+        }
+    };
+    for (fields, own, expected) in [
+        ("host: postgres", "tiphys", "postgres.argo.svc 5432 disable argo"),
+        ("host: postgres, port: 6432, ssl: true", "argo", "postgres 6432 prefer argo"),
+        ("host: 'db.test:7', sslMode: require", "tiphys", "db.test 7 disable argo"),
+        ("host: '[::1]:7', ssl: true, sslMode: verify-full", "tiphys", "::1 7 verify-full argo"),
+        ("host: a, awsRDSToken: {enabled: false}", "argo", "a 5432 disable argo"),
+        ("host: a, awsRDSToken: {enabled: true}", "argo", "so it does not use this database"),
+        ("host: a, ssl: true, sslMode: verify", "argo", "sslMode: expected disable, allow"),
+        ("host: a, port: 70000", "argo", "port: expected a port"),
+        ("port: 1", "argo", "host: expected text"),
+    ] {
+        assert!(reach(fields, own).contains(expected), "{fields}: {}", reach(fields, own));
+    }
 }
 
 #[test]

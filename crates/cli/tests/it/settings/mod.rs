@@ -1,5 +1,6 @@
 //! Argo's `workflow-controller-configmap`, on a real API server and with a scripted kubelet.
 
+mod argo_database;
 mod edits;
 mod keys;
 mod restrictions;

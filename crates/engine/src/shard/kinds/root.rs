@@ -4,6 +4,7 @@ use tiphys_model::{Halt, Head, Node, Path, Phase, Query, Role, RootStage, Stage,
 
 use super::pool;
 use crate::Program;
+use crate::rows::is_call_error;
 use crate::shard::context::{Context, Step, Stop};
 use crate::shard::vars::{FAILURES, STATUS};
 use crate::shard::{end, halt, hooks, locks, start};
@@ -112,6 +113,15 @@ fn list_failures(cx: &mut Context, root: &Path) -> Step {
 fn judge(cx: &Context, root: &Path) -> (Phase, String) {
     let parts = [root.child(0), root.exit()];
     match parts.iter().filter_map(|path| cx.tree.get(path)).find(|node| node.phase.is_failure()) {
+        // Argo's words, with the space that only the second has.
+        Some(node) if is_call_error(node) => {
+            let lead = if node.role == Role::Entry {
+                "entry template execution"
+            } else {
+                "exit template execution "
+            };
+            (node.phase, format!("error in {lead}: {}", node.message))
+        }
         Some(node) => (node.phase, node.message.clone()),
         None => cx.tree[root].data.hook_failure.clone().unwrap_or((Phase::Succeeded, String::new())),
     }
