@@ -171,6 +171,9 @@ mod tests {
         assert_eq!(after(all), "");
         assert_eq!(after(vec![Watched::ListEnded]), "b d");
         assert_eq!(after(vec![seen("d", 9, "Failed")]), "b c");
+        let pending = json!({labels::COMPLETED: "true", labels::ARCHIVING_STATUS: "Pending"});
+        let unarchived = json!({"metadata": {"name": "c", "labels": pending}, "status": {"phase": "Failed"}});
+        assert_eq!(after(vec![Watched::Seen(unarchived.into())]), "b");
         assert_eq!(after(vec![Watched::ListStarted, seen("b", 1, "Succeeded"), Watched::ListEnded]), "");
     }
 }

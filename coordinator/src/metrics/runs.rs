@@ -190,7 +190,7 @@ pub(crate) fn batch_landed(batch: &Batch, took: Duration) {
 
 /// A Workflow object has been given this phase.
 pub(crate) fn entered(namespace: &str, phase: Phase) {
-    let labels = bounded(ARGO_TOTAL, vec![("phase", phase.to_string()), ("namespace", namespace.into())]);
+    let labels = bounded(ARGO_TOTAL, vec![("namespace", namespace.into()), ("phase", phase.to_string())]);
     counter!(ARGO_TOTAL, to_labels(&labels)).increment(1);
     if phase.is_failure() {
         workflow_failed(namespace);
@@ -201,9 +201,9 @@ pub(crate) fn entered(namespace: &str, phase: Phase) {
 pub(crate) fn entered_from(template: &Value, run: &Run, phase: Option<Phase>) {
     let Some(name) = template["name"].as_str() else { return };
     let mut labels = vec![
+        ("cluster_scope", (template["clusterScope"] == true).to_string()),
         ("name", name.chars().take(253).collect()),
         ("namespace", run.namespace.clone()),
-        ("cluster_scope", (template["clusterScope"] == true).to_string()),
     ];
     if let Some((started_at, finished_at)) = run.started_at.zip(run.finished_at)
         && phase.is_some_and(Phase::is_terminal)

@@ -227,6 +227,18 @@ fn history_keeps_the_newest_three_and_one() {
 }
 
 #[test]
+fn history_spares_a_workflow_until_argos_archive_has_it() {
+    let mut world = World::new(json!({"schedule": "* * * * *", "successfulJobsHistoryLimit": 0}));
+    world.pass(60);
+    world.finish(Phase::Succeeded);
+    for awaits_archiving in [true, false] {
+        world.children[0].awaits_archiving = awaits_archiving;
+        world.pass(61);
+        assert_eq!(world.children.len(), usize::from(awaits_archiving));
+    }
+}
+
+#[test]
 fn pass_that_learns_nothing_writes_nothing() {
     let mut world = World::new(json!({"schedule": "* * * * *"}));
     world.pass(60);

@@ -95,3 +95,36 @@ fn a_workflow_that_was_replaced_while_nobody_led_is_terminated() -> Result<()> {
     })?;
     wait_for_running_pods(&stack, 0)
 }
+
+#[test]
+fn a_templates_workflows_are_counted_and_one_that_cannot_start_says_so_in_argos_words() -> Result<()> {
+    let Some(stack) = builder().start() else { return Ok(()) };
+    stack.submit(
+        "apiVersion: argoproj.io/v1alpha1\nkind: WorkflowTemplate\nmetadata: {name: t}\nspec:
+  templates:
+  - {name: good, container: {image: 'busybox:local', command: ['true']}}
+  - {name: bad, container: {image: 'busybox:local', command: ['true'], volumeMounts: [{name: absent, mountPath: /a}]}}",
+    )?;
+    for (name, fields, phase, message) in [
+        ("plain", "entrypoint: good", "Succeeded", ""),
+        ("entry", "entrypoint: bad", "Error", "error in entry template execution: "),
+        ("exit", "entrypoint: good, onExit: bad", "Error", "error in exit template execution : "),
+    ] {
+        let head = format!("apiVersion: argoproj.io/v1alpha1, kind: Workflow, metadata: {{name: {name}}}");
+        stack.submit(&format!("{{{head}, spec: {{workflowTemplateRef: {{name: t}}, {fields}}}}}"))?;
+        let said = stack.wait_for_phase(name, phase)?.status.message;
+        assert!(said.starts_with(message), "{said}");
+    }
+    stack.wait_for("all are counted", || {
+        let metrics = stack.coordinator(0).metrics()?;
+        let counts = ["New", "Running", "Succeeded", "Error"].map(|phase| {
+            metrics.sum("argo_workflows_workflowtemplate_triggered_total", &[("name", "t"), ("phase", phase)])
+        });
+        let timed = metrics.sum("argo_workflows_workflowtemplate_runtime_bucket", &[("le", "10000")]);
+        anyhow::ensure!(
+            (counts, timed) == ([3.0, 3.0, 1.0, 2.0].map(Some), Some(3.0)),
+            "{counts:?} {timed:?}"
+        );
+        Ok(Some(()))
+    })
+}
