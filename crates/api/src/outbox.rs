@@ -66,8 +66,9 @@ impl Outbox {
     }
 
     pub fn charge(&self, bytes: usize) -> Charge {
-        if self.bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > self.budget {
-            self.disconnect_one();
+        let total = self.bytes.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        if total > self.budget {
+            self.disconnect_one(total);
         }
         Charge { bytes, total: self.bytes.clone() }
     }
@@ -98,10 +99,16 @@ impl Outbox {
         chunks
     }
 
-    fn disconnect_one(&self) {
+    fn disconnect_one(&self, total: usize) {
         let peers = self.peers.lock().unwrap_or_else(PoisonError::into_inner);
-        let open = peers.iter().filter_map(Weak::upgrade).filter(|peer| !peer.closed.is_cancelled());
-        let slowest = open.map(|peer| (peer.stalled_for(), peer)).max_by_key(|(stalled, _)| *stalled);
+        let (closing, open): (Vec<_>, Vec<_>) =
+            peers.iter().filter_map(Weak::upgrade).partition(|peer| peer.closed.is_cancelled());
+        // A client's bytes are freed only when its task next runs, and that may be enough.
+        if !closing.is_empty() && total <= 2 * self.budget {
+            return;
+        }
+        let slowest =
+            open.into_iter().map(|peer| (peer.stalled_for(), peer)).max_by_key(|(stalled, _)| *stalled);
         if let Some((stalled, peer)) = slowest.filter(|(stalled, _)| *stalled >= STALLED) {
             tracing::debug!(?stalled, "disconnecting a client that has stopped reading");
             metrics::disconnected();
@@ -140,7 +147,9 @@ mod tests {
         drop(copies);
         drop(outbox.charge(1000));
         assert_eq!(closed(), [true, false, false]);
-        (0..2).for_each(|_| drop(outbox.charge(1001)));
+        drop(outbox.charge(2000));
+        assert_eq!(closed(), [true, false, false], "the first has yet to let go");
+        (0..2).for_each(|_| drop(outbox.charge(2001)));
         assert_eq!(closed(), [true, true, false]);
     }
 }

@@ -86,7 +86,7 @@ fn rejected_claim_fails_its_workflow_and_a_full_quota_only_delays() -> Result<()
     stack.create(workflow("bad", json!({"volumeClaimTemplates": claims("0")})))?;
     let message = stack.wait_for_phase("bad", "Error")?.status.message;
     assert!(
-        message.starts_with("spec.volumeClaimTemplates[0]: cannot create the PersistentVolumeClaim bad-work"),
+        message.starts_with("pvc create error: spec.volumeClaimTemplates[0]: cannot create the"),
         "{message}"
     );
 
