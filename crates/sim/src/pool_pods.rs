@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tiphys_model::exec::{self, Item, Report, Task};
-use tiphys_model::pod::{PodId, PodPhase, PodView};
+use tiphys_model::pod::{PodId, PodView};
 use tiphys_model::pool::{Cut, ItemResult, Runner, Sequence};
 use tiphys_model::{Time, pod};
 use tiphys_pool::{Reply, Request, Window};
@@ -96,7 +96,7 @@ impl PoolPods {
                 process.window.stop(world.clock.read().instant);
                 world.after(Duration::ZERO, Event::InPoolPod(uid.clone(), ToPoolPod::Alarm));
             }
-            None if pod.view.phase == PodPhase::Running && !has_ended && pod.script.serves => {
+            None if pod.view.start_time.is_some() && !has_ended && pod.script.serves => {
                 self.start(world, pod)
             }
             _ => {}

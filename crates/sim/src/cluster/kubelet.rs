@@ -72,7 +72,8 @@ fn start(pod: &mut PodView, script: &Script, now: Time) -> Vec<(Duration, Transi
         reject(pod);
         return Vec::new();
     }
-    (pod.phase, pod.start_time) = (PodPhase::Running, Some(now));
+    pod.phase = if script.is_unreported { PodPhase::Pending } else { PodPhase::Running };
+    pod.start_time = Some(now);
     let own =
         script.containers.iter().map(|(name, _)| Container { ready: !script.unready, ..running(name, now) });
     pod.containers = own.chain(script.has_proxy.then(|| running(PROXY, now))).collect();

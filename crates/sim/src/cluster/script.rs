@@ -12,6 +12,7 @@
 //! | `unready` | is never ready if it is to exit with such a code |
 //! | `linger N` | takes N seconds to die |
 //! | `pend`, `deny`, `evict`, `vanish` | is never scheduled; is refused; is evicted as it ends; loses its node |
+//! | `unreported` | shows as Pending while it runs |
 //! | `reject N` | is turned away by its node the first N times |
 //! | `wipe` | runs, and is then turned away by a restarted kubelet, which leaves no sign of that run |
 //! | `proxy` | has a container injected, which runs until it is killed and then exits 1 |
@@ -48,6 +49,8 @@ pub struct Script {
     pub serves: bool,
     pub unready: bool,
     pub pends: bool,
+    /// It shows as Pending until it has ended.
+    pub is_unreported: bool,
     pub evicted: bool,
     pub vanishes: bool,
     pub rejected: bool,
@@ -111,6 +114,7 @@ impl Script {
                 "unready" => script.unready = true,
                 "linger" => script.linger = Duration::from_secs(number().into()),
                 "pend" => script.pends = true,
+                "unreported" => script.is_unreported = true,
                 "deny" => script.denied = true,
                 "evict" => script.evicted = true,
                 "vanish" => script.vanishes = true,

@@ -40,6 +40,15 @@ fn one_item_gets_one_pod_and_none_gets_none() {
 }
 
 #[test]
+fn a_pod_that_has_run_items_keeps_their_logs_though_it_never_showed_as_running() {
+    check(&pooled(1, "", "unreported", ""), |sim, run| {
+        assert_eq!((sim.finish(run), sim.items_run()), (Phase::Succeeded, 1));
+        sim.settle();
+        assert_eq!(sim.pod_names().len(), 1);
+    });
+}
+
+#[test]
 fn a_suspended_run_starts_no_item_and_keeps_no_pod() {
     check(&pooled(40, "sleep 2", "", ""), |sim, run| {
         sim.pass(seconds(5));

@@ -56,7 +56,8 @@ fn each_item_in_a_confined_pod_has_its_own_end_output_and_log() -> Result<()> {
     assert!(node(&ended, "a(1:hog)")?.message.contains("137"), "{:?}", node(&ended, "a(1:hog)"));
     assert!(node(&ended, "a(3:bad)")?.message.contains("no such row"), "{:?}", node(&ended, "a(3:bad)"));
 
-    assert_eq!(stack.tiphys(&["logs", &name, "--item", "2", "--raw"])?, "this is two\n");
+    let log = stack.run(stack.tiphys_command()?, &["logs", &name, "--item", "2", "--raw"])?;
+    assert_eq!(log.stdout, "this is two\n", "{}", log.stderr);
     stack.check().map(drop)
 }
 

@@ -74,12 +74,17 @@ pub fn drain(cx: &mut Context) -> Step {
     let paths = pooled.map(|(id, _)| Path::pool(TemplateId(id)));
     let pools: Vec<_> = paths.filter(|path| cx.tree.get(path).is_some()).collect();
     let now = cx.now;
-    for path in &pools {
-        if state(cx, path).dismissed_at.is_none() {
-            update(cx, path, |pool| pool.dismissed_at = Some(now));
-            cx.outbox.order_pools(PoolOrder::Dismiss(cx.program.spec.revision()));
-            cx.agenda.wake(path);
-        }
+    let undismissed: Vec<_> = pools.iter().filter(|path| state(cx, path).dismissed_at.is_none()).collect();
+    // A pod may have run items, and so have their logs, before its kubelet says that it runs. Only the claims
+    // tell, and the dismissal forgets those.
+    let pods = undismissed.iter().flat_map(|path| cx.tree.children(path));
+    let unheard: Vec<_> =
+        pods.filter(|pod| pod.phase == Phase::Pending).map(|pod| pod.path.clone()).collect();
+    unheard.into_iter().for_each(|pod| cx.outbox.order_pools(PoolOrder::Cancel(pod)));
+    for path in undismissed {
+        update(cx, path, |pool| pool.dismissed_at = Some(now));
+        cx.outbox.order_pools(PoolOrder::Dismiss(cx.program.spec.revision()));
+        cx.agenda.wake(path);
     }
     if pools.is_empty() { Ok(()) } else { Err(Stop::Blocked) }
 }
@@ -97,9 +102,8 @@ pub fn step(cx: &mut Context, path: &Path) -> Step {
             Ok(())
         }
         Some(at) => {
-            let is_overdue = cx.wait_until(path, at + DISMISSAL_PATIENCE).is_ok();
-            let unheard = cx.tree.children(path).filter(|pod| is_overdue || pod.phase == Phase::Pending);
-            for pod in unheard.map(|pod| pod.path.clone()).collect::<Vec<_>>() {
+            cx.wait_until(path, at + DISMISSAL_PATIENCE)?;
+            for pod in cx.tree.children(path).map(|pod| pod.path.clone()).collect::<Vec<_>>() {
                 halt::raise(cx, &pod, Halt::Dismiss);
             }
             Err(Stop::Blocked)
